@@ -1,0 +1,38 @@
+"""What autotune raises and warns with."""
+
+import difflib
+import functools
+import warnings
+from collections.abc import Iterable
+
+
+class AutotuneError(Exception):
+    """Base class. The message is written to be shown without a traceback."""
+
+
+class ConfigError(AutotuneError):
+    """The config or the call is wrong."""
+
+
+class ProfileError(AutotuneError):
+    """A profile is unreadable, unwritable, or missing or stale where one is required."""
+
+
+class WorkloadError(AutotuneError):
+    """The user's dataset, step or script cannot run."""
+
+
+class AutotuneWarning(UserWarning):
+    """Training goes on, but not as tuned."""
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, AutotuneWarning, stacklevel=2)
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """The likely fix for a name that is not among `known`."""
+    names = sorted(known)
+    close = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.55)
+    return f"Did you mean '{close[0]}'?" if close else f"Known: {', '.join(names) or 'none'}."

@@ -1,0 +1,120 @@
+"""What training calls."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from autotune.building import build_loader
+from autotune.config import Config, load_config
+from autotune.errors import ConfigError
+from autotune.lookup import look_up
+from autotune.settings import KNOBS, Settings, changed, describe, displaced, knob_values, loader_arguments
+
+_log = logging.getLogger("autotune")
+
+# A search may vary a script's batch size only if the script asked for it.
+consulted = False
+
+
+def load_tuned_loader(
+    dataset: Any = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    train: bool = True,
+    loader_cls: Callable[..., Any] | None = None,
+    strict: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """A DataLoader with this machine's tuned settings. What you pass is fixed; the rest is tuned.
+
+    `dataset=None` builds the config's dataset. `train=False` is for validation: no shuffle,
+    `drop_last`, sampler or persistence is inherited, and the process's threads are left alone.
+    A missing or stale profile warns, or raises ProfileError with `strict=True`.
+    """
+    parsed = load_config(config)
+    knobs, source = _knobs(parsed, strict, kwargs)
+    if not train:
+        knobs["persistent_workers"] = False
+    passed = {knob: kwargs[knob] for knob in KNOBS if knob in kwargs}
+    settings = changed(Settings(), **knobs | passed)
+    if dataset is None:
+        dataset = build_dataset(parsed)
+    loader = configured_loader(parsed, dataset, settings, kwargs, train=train, loader_cls=loader_cls)
+    if train:
+        settings.apply_threads()
+    own = f"; {', '.join(passed)} from the call" if passed else ""
+    _log.info("%s (from %s%s)", describe(knob_values(settings)), source, own)
+    return loader
+
+
+def tuned_settings(config: str | os.PathLike[str] | None = None, *, strict: bool = False) -> Settings:
+    """This machine's tuned settings, for code that builds its own loader."""
+    parsed = load_config(config)
+    settings = changed(Settings(), **_knobs(parsed, strict, {})[0])
+    return _Configured(**knob_values(settings), _config=parsed)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _Configured(Settings):
+    """Settings whose `loader_kwargs` include the config's other loader arguments."""
+
+    _config: dataclasses.InitVar[Config | None] = None
+
+    def __post_init__(self, _config: Config | None) -> None:
+        vars(self)["_config"] = _config
+
+    def loader_kwargs(self, **overrides: Any) -> dict[str, Any]:
+        config = vars(self)["_config"]
+        inherited = config.build_arguments(overrides.get("dataset"), displaced(overrides)) if config else {}
+        return loader_arguments(self, inherited, overrides)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Settings) and knob_values(self) == knob_values(other)
+
+    __hash__ = Settings.__hash__
+
+    def __repr__(self) -> str:
+        return f"Settings({describe(knob_values(self))})"
+
+
+def _knobs(config: Config, strict: bool, passed: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+    global consulted
+    consulted = True
+    found = look_up(config, strict=strict, passed=[name for name in passed if passed[name] is not None])
+    return config.baseline | found.tuned, found.source
+
+
+def build_dataset(config: Config) -> Any:
+    if config.dataset is None:
+        raise ConfigError(f"{config.shown}: dataset: is missing. Pass your dataset to load_tuned_loader().")
+    return config.build("dataset", config.dataset)
+
+
+def loader_factory(config: Config) -> Any:
+    from torch.utils.data import DataLoader
+
+    return config.build("loader._target_", config.loader_target, call=False) if config.loader_target else DataLoader
+
+
+def configured_loader(
+    config: Config,
+    dataset: Any,
+    settings: Settings,
+    passed: Mapping[str, Any],
+    *,
+    train: bool = True,
+    loader_cls: Callable[..., Any] | None = None,
+) -> Any:
+    """The config's loader over `dataset`, with `settings` and the caller's arguments."""
+    from torch.utils.data import IterableDataset
+
+    without = displaced(passed, train)
+    if isinstance(dataset, IterableDataset):
+        without |= {"shuffle", "sampler", "batch_sampler"}
+    arguments = loader_arguments(settings, config.build_arguments(dataset, without), passed, train)
+    asked = {*passed, *config.baseline, *config.fixed}
+    return build_loader(loader_cls or loader_factory(config), dataset, arguments, asked)

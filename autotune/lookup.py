@@ -1,0 +1,93 @@
+"""Decide which knob values training gets from a config and its profiles."""
+
+import dataclasses
+import os
+import shlex
+from collections.abc import Collection
+from typing import Any
+
+from autotune import limits, machine
+from autotune.config import Config, shown
+from autotune.errors import ProfileError, warn_once
+from autotune.profile import Profile, all_profiles, chosen_profile, stale_keys
+
+# Set in a search's host, where the search and not a profile decides.
+TRIAL = "AUTOTUNE_TRIAL"
+TRIAL_BATCH_SIZE = "_AUTOTUNE_BATCH_SIZE"
+MB = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookup:
+    """`tuned` overrides the baseline: the profile's searched knobs, then those fixed under `search:`."""
+
+    tuned: dict[str, Any]
+    profile: Profile | None
+    source: str
+
+
+def look_up(config: Config, *, strict: bool, passed: Collection[str] = (), ranks: int | None = None) -> Lookup:
+    if os.environ.get(TRIAL) == "1":
+        size = os.environ.get(TRIAL_BATCH_SIZE)
+        return Lookup(config.fixed | ({"batch_size": int(size)} if size else {}), None, "the search")
+
+    def complain(problem: str, consequence: str) -> None:
+        if strict:
+            raise ProfileError(f"{problem} {remedy}")
+        warn_once(f"{problem} {consequence} {remedy}")
+
+    here = machine.detect(ranks)
+    rank_flag = f" --ranks {here.ranks_per_node}" if here.ranks_per_node > 1 and not config.command else ""
+    remedy = f"Run: autotune search {shlex.quote(config.shown)}{rank_flag}"
+    profile = chosen_profile(config, here)
+    tuned: dict[str, Any] = {}
+    if profile is None:
+        complain(f"There is no profile for this machine ({here}).", "Using the baseline.")
+    else:
+        tuned = _usable(profile, config)
+        if keys := stale_keys(profile, config):
+            complain(
+                f"{shown(profile.path)} is stale: {', '.join(keys)} changed in {config.shown}.",
+                "Using it, except for batch size and persistence.",
+            )
+        if "num_workers" not in passed and (shortage := _shortage(profile)):
+            complain(shortage, "Workers may crash.")
+    if not {"batch_size", "batch_sampler"} & {*passed, *config.fixed}:
+        _require_one_batch_size(config, here, tuned)
+    source = shown(profile.path) if profile else f"the baseline in {config.shown}"
+    return Lookup(tuned | config.fixed, profile, source)
+
+
+def _usable(profile: Profile, config: Config) -> dict[str, Any]:
+    # These two can change what the model sees, so they hold only for the workload that was checked.
+    withheld = ("batch_size", "persistent_workers") if stale_keys(profile, config) else ()
+    return {knob: getattr(profile.settings, knob) for knob in profile.searched if knob not in withheld}
+
+
+def _shortage(profile: Profile) -> str | None:
+    name = shown(profile.path)
+    needed, free = profile.requires.get("shared_memory_mb", 0), limits.shared_memory_free()
+    if free is not None and needed * MB > free:
+        return (
+            f"{name} needs {needed:.0f} MB of shared memory, and /dev/shm has {free // MB} MB free. "
+            "In Docker, raise --shm-size."
+        )
+    if (needed := profile.requires.get("memory_mb", 0)) and needed * MB > (total := limits.Memory().total):
+        return f"{name} needs {needed:.0f} MB of memory, and this machine has {total // MB} MB."
+    return None
+
+
+def _require_one_batch_size(config: Config, here: machine.Machine, tuned: dict[str, Any]) -> None:
+    if machine.world_size() <= here.ranks_per_node or os.environ.get("AUTOTUNE_PROFILE"):
+        return
+    baseline = config.baseline.get("batch_size", 1)
+    sizes = {"this node": tuned.get("batch_size", baseline)}
+    for other in all_profiles(config)[0]:
+        if other.machine.ranks_per_node == here.ranks_per_node:
+            sizes[other.path.name] = _usable(other, config).get("batch_size", baseline)
+    if len(set(sizes.values())) > 1:
+        listing = ", ".join(f"{where}: {size}" for where, size in sizes.items())
+        raise ProfileError(
+            f"The nodes of this job could get different batch sizes ({listing}), and would hang. "
+            "Pass batch_size, fix it under 'search:', or search on all the nodes together."
+        )

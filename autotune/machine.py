@@ -1,0 +1,130 @@
+"""What kind of machine this is: the key of a profile."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+
+from autotune import limits, values
+from autotune.errors import ConfigError, warn_once
+
+_SEEN_ALONE = "_AUTOTUNE_SEEN_ALONE"
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    cpu: str
+    cpus_per_rank: float
+    gpu: str | None
+    ranks_per_node: int
+
+    @property
+    def name(self) -> str:
+        """A readable file name that identical nodes share."""
+        noise = r"\((r|tm)\)|@.*|\b(cpu|processor|nvidia|\d+-core)\b"
+        ranks = f"{self.ranks_per_node}ranks" if self.ranks_per_node > 1 else ""
+        models = [re.sub(noise, " ", model.lower()) for model in (self.cpu, self.gpu or "")]
+        words = f"{models[0]} {self.cpus_per_rank:g}cpu {models[1]} {ranks}"
+        return "-".join(re.findall(r"[a-z0-9]+(?:\.[0-9]+cpu)?", words))
+
+    def __str__(self) -> str:
+        ranks = f" per rank, {self.ranks_per_node} ranks" if self.ranks_per_node > 1 else ""
+        return f"{self.cpu}, {self.cpus_per_rank:g} usable CPUs{ranks}, {self.gpu or 'no GPU'}"
+
+
+def detect(ranks: int | None = None) -> Machine:
+    """This machine, without initialising CUDA."""
+    ranks = ranks or ranks_per_node()
+    return Machine(_cpu_model(), round(cpus_per_rank(ranks), 2), _gpu_model(), ranks)
+
+
+def cpus_per_rank(ranks: int) -> float:
+    allowed = limits.allowed_cpus()
+    # srun binds each task to its own CPUs. Under other launchers the ranks share one mask.
+    bound = _slurm_tasks() == ranks and allowed * ranks <= (_count("SLURM_CPUS_ON_NODE") or 0)
+    share = allowed if bound else allowed / ranks
+    quota = limits.cpu_quota()
+    return min(share, quota / ranks) if quota else share
+
+
+def world_size() -> int:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_world_size())
+    return _count("WORLD_SIZE") or (_slurm_tasks() and _count("SLURM_NTASKS")) or 1
+
+
+def ranks_per_node() -> int:
+    if said := _count("AUTOTUNE_RANKS") or _count("LOCAL_WORLD_SIZE"):
+        return said
+    world, tasks = world_size(), _slurm_tasks()
+    if tasks and world <= (_count("SLURM_NTASKS") or world):
+        return tasks
+    if world == 1:
+        # Lightning's first rank may ask before it starts the others, which must then get the same answer.
+        os.environ[_SEEN_ALONE] = "1"
+        return 1
+    on_one_node = os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost")
+    if on_one_node and "NODE_RANK" in os.environ and _SEEN_ALONE not in os.environ:
+        return world
+    warn_once(
+        f"This job has {world} ranks, but nothing says how many share a node, so autotune assumes one. "
+        "Set AUTOTUNE_RANKS to the number of ranks per node."
+    )
+    return 1
+
+
+def _slurm_tasks() -> int | None:
+    """Tasks per node of a job step. A batch script is one process, whatever it reserved."""
+    if "SLURM_PROCID" not in os.environ or (
+        "SLURM_STEP_ID" not in os.environ and os.environ.get("ENVIRONMENT") == "BATCH"
+    ):
+        return None
+    for name in ("SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE"):
+        if first := re.match(r"\d+", os.environ.get(name, "")):  # as in "4(x2),3"
+            return int(first[0])
+    return None
+
+
+def _count(variable: str) -> int | None:
+    try:
+        return values.whole(os.environ[variable], least=1) if os.environ.get(variable) else None
+    except values.Invalid as error:
+        raise ConfigError(f"${variable}: {error}") from None
+
+
+@functools.cache
+def _cpu_model() -> str:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return " ".join(line.partition(":")[2].split())
+    return platform.processor() or platform.machine()
+
+
+@functools.cache
+def _gpu_model() -> str | None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    if not visible or visible.startswith("-"):
+        return None
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            count = pynvml.nvmlDeviceGetCount()
+            handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(count)]
+            named = [
+                handle
+                for index, handle in enumerate(handles)
+                if visible == str(index) or pynvml.nvmlDeviceGetUUID(handle).startswith(visible)
+            ]
+            return str(pynvml.nvmlDeviceGetName((named or handles)[0])) if handles else None
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return None

@@ -1,0 +1,1 @@
+"""Telling the result: diagnosis, the terminal, the HTML page and exports."""

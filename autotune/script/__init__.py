@@ -1,0 +1,1 @@
+"""Working inside an unmodified training script."""

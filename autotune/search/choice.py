@@ -1,0 +1,81 @@
+"""Pick the finalist from noisy trials."""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Iterable
+
+from autotune.search.evidence import Evidence, Result
+from autotune.search.model import EQUAL, Model
+from autotune.search.rules import Rules
+from autotune.settings import Settings
+
+# Batch size changes the optimisation, and persistence can hide changes to a dataset: they must earn more.
+WORTHWHILE = 0.03
+
+
+class Judge:
+    """The evidence, with what follows from it."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence, self.model, self.rules = evidence, Model(evidence), Rules(evidence)
+
+    def leanness(self, settings: Settings) -> tuple[float, ...]:
+        """Among equals the least of these wins."""
+        baseline = self.evidence.baseline
+        smallest = "batch_size" in self.evidence.space.open_ended
+        return (
+            not smallest and settings.batch_size != baseline.batch_size,
+            settings.batch_size or 0,
+            settings.num_workers,
+            settings.persistent_workers,
+            # One batch for each worker leaves nothing for a hiccup, so it is only for tight memory.
+            2.5 if settings.prefetch_factor == 1 else settings.prefetch_factor or 0,
+            settings.pin_memory != baseline.pin_memory,
+            settings.worker_threads or math.inf,
+            settings.intra_op_threads or math.inf,
+        )
+
+    @functools.cached_property
+    def eligible(self) -> list[Result]:
+        return [result for result in self.evidence.results.values() if self.rules.allows(result.settings)]
+
+    def champions(self, where: Callable[[Settings], bool] = lambda _: True) -> list[Result]:
+        """The best of each family, best first. Within a family only the queue differs, which the model knows."""
+        families = collections.defaultdict(list)
+        for result in self.eligible:
+            s = result.settings
+            if where(s):
+                key = s.batch_size, s.num_workers > 0, s.intra_op_threads, s.pin_memory, s.persistent_workers
+                families[key].append(result)
+        return sorted(map(self._champion, families.values()), key=lambda result: -result.score)
+
+    def _champion(self, family: list[Result]) -> Result:
+        top = max(family, key=lambda result: result.score * (1 - result.error))
+        # Following differences that are only noise leads to too many workers: the prediction breaks such ties.
+        close = [
+            r for r in family if r.score >= top.score * (1 - min(0.3, EQUAL + 1.5 * math.hypot(r.error, top.error)))
+        ]
+        close.sort(key=lambda result: self.leanness(result.settings))
+        by_settings = {result.settings: result for result in close}
+        return by_settings[self.model.best(by_settings, lambda _: True) or top.settings]
+
+    def best(self, where: Callable[[Settings], bool] = lambda _: True) -> Result | None:
+        return self._leanest_of_equals(self.champions(where))
+
+    def _leanest_of_equals(self, results: Iterable[Result]) -> Result | None:
+        ranked = list(results)
+        if not ranked:
+            return None
+        top = ranked[0]
+
+        def equal(result: Result) -> bool:
+            ours, theirs = result.settings, top.settings
+            weighty = ours.batch_size != theirs.batch_size or theirs.persistent_workers > ours.persistent_workers
+            return result.score >= top.score * (1 - (WORTHWHILE if weighty else EQUAL))
+
+        def order(result: Result) -> tuple[float, ...]:
+            lean = self.leanness(result.settings)
+            return (*lean[:2], result.settings.persistent_workers, *lean[2:])
+
+        return min(filter(equal, ranked), key=order)

@@ -1,0 +1,123 @@
+"""All that a search has measured so far, as a value."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import statistics
+
+from autotune.search.space import Space
+from autotune.settings import Settings
+from autotune.trial.messages import Measurement, Reading, Record, Request, Workload
+
+CONFIRM, REMATCH = "confirm", "rematch"  # against the baseline; against the committed profile
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """All search trials of one set of settings."""
+
+    settings: Settings
+    score: float
+    error: float
+    runs: int
+    last: Measurement
+
+
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    workload: Workload
+    space: Space
+    records: tuple[Record, ...] = ()
+    gpu_busy_weight: float = 0.1
+    script: bool = False
+
+    def plus(self, record: Record) -> Evidence:
+        found = record.measurement
+        ceilings = [probe for _, probe in self.probes] + ([found] if found and record.request.kind == "probe" else [])
+        if found and found.gpu_busy is not None and not any(ceiling.gpu_busy for ceiling in ceilings):
+            # A GPU that reads idle even at the ceiling is not the step's, or its driver cannot tell.
+            record = dataclasses.replace(record, measurement=dataclasses.replace(found, gpu_busy=None))
+        return dataclasses.replace(self, records=(*self.records, record))
+
+    @property
+    def baseline(self) -> Settings:
+        return self.workload.baseline
+
+    @property
+    def cores(self) -> float:
+        return self.workload.resources.cpus_per_rank
+
+    def measured(self, kind: str) -> list[tuple[Settings, Measurement]]:
+        return [(r.settings, r.measurement) for r in self.records if r.measurement and r.request.kind == kind]
+
+    @functools.cached_property
+    def probes(self) -> list[tuple[Settings, Measurement]]:
+        return self.measured("probe")
+
+    @functools.cached_property
+    def trials(self) -> list[tuple[Settings, Measurement]]:
+        return self.measured("trial")
+
+    @functools.cached_property
+    def reading(self) -> Reading | None:
+        return next((record.reading for record in self.records if record.reading), None)
+
+    @functools.cached_property
+    def epoch_samples(self) -> int | None:
+        return (self.reading and self.reading.epoch_samples) or self.workload.epoch_samples
+
+    @functools.cached_property
+    def search_records(self) -> list[Record]:
+        return [r for r in self.records if r.request.kind == "trial" and r.request.purpose not in (CONFIRM, REMATCH)]
+
+    @functools.cached_property
+    def results(self) -> dict[Settings, Result]:
+        runs: dict[Settings, list[Measurement]] = {}
+        for record in self.search_records:
+            if record.measurement:
+                runs.setdefault(record.settings, []).append(record.measurement)
+        return {
+            settings: Result(
+                settings,
+                statistics.fmean(map(self.score, each)),
+                math.hypot(*map(self.noise, each)) / len(each),
+                len(each),
+                each[-1],
+            )
+            for settings, each in runs.items()
+        }
+
+    def score(self, found: Measurement) -> float:
+        if found.gpu_busy is None:
+            return found.samples_per_sec
+        # NVML reads whole percents, and zero would erase the rate.
+        return float(found.samples_per_sec * max(0.01, found.gpu_busy) ** self.gpu_busy_weight)
+
+    def cores_full(self, found: Measurement) -> bool:
+        return found.cpu_cores + min(found.other_cores, 0.5 * self.cores) >= 0.92 * self.cores
+
+    def noise(self, found: Measurement) -> float:
+        """How far a repeat of this run would differ. A run's own spread misses the machine's drift."""
+        computing = min(1.0, max(found.host_cores * (not found.on_gpu), found.cpu_cores / self.cores))
+        return math.hypot(found.error, 0.005, 0.035 * computing**2)
+
+    def asked(self, request: Request) -> int:
+        """How often the same thing has been run."""
+
+        def key(each: Request) -> object:
+            if each.kind == "check":
+                batched = each.settings.batch_size if self.workload.stream else None
+                return each.kind, each.settings.num_workers, batched
+            return (each.kind, each.settings) if each.kind in ("probe", "trial") else each.kind
+
+        return sum(key(record.request) == key(request) for record in self.records)
+
+    def probe(self, batch_size: int | None, threads: int | None = None) -> Measurement | None:
+        """The ceiling at a batch size: with the nearest thread count, or else the best."""
+        found = [(s, m) for s, m in self.probes if s.batch_size == batch_size]
+        if threads is None:
+            return max((m for _, m in found), key=lambda m: m.samples_per_sec, default=None)
+        found.sort(key=lambda pair: abs(math.log((pair[0].intra_op_threads or 1) / threads)))
+        return found[0][1] if found else None

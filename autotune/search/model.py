@@ -1,0 +1,206 @@
+"""Predict the rate of settings that have not run, from what the workers and the step were seen to cost."""
+
+import dataclasses
+import functools
+import math
+import statistics
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from autotune.search.evidence import Evidence
+from autotune.settings import Settings
+from autotune.trial.messages import Loads, Measurement
+
+EQUAL = 0.02  # rates this close are the same rate
+_HEADROOM = 1.08
+_CROWDING = 0.015  # lost for each runnable worker per core beyond the first
+
+
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    """Seconds for one batch of one size."""
+
+    samples: float
+    loads: tuple[float, ...]  # in a worker that has a core to itself: a typical sequence
+    load: float  # their mean
+    blocked: float
+    worker_cpu: float
+    handover: float
+    collate: float
+
+
+def _middle_blocked(found: Measurement, loads: Loads) -> float:
+    return statistics.median(loads.blocked) / found.batch_samples
+
+
+@functools.lru_cache(maxsize=4096)
+def _queue_period(loads: tuple[float, ...], workers: int, depth: int, consume: float) -> float:
+    """Seconds per batch when batches are dealt to the workers in turn and taken in order."""
+    window, count = workers * depth, len(loads)
+    finished, taken, last = [0.0] * workers, [0.0] * window, 0.0
+    start = 2 * workers
+    total = start + math.ceil(max(count, 4 * window) / count) * count
+    total += -(total - start) % workers
+    opened = 0.0
+    for index in range(total + 1):
+        worker, slot = index % workers, index % window
+        finished[worker] = max(finished[worker], taken[slot]) + loads[index % count]
+        last = taken[slot] = max(finished[worker], last + consume)
+        if index == start:
+            opened = last
+    return max((last - opened) / (total - start), consume)
+
+
+class Model:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence = evidence
+        self.costs = functools.cache(self._costs)
+        self.predict = functools.cache(self._predict)
+        runs = [(s, m, m.loads) for s, m in evidence.probes + evidence.trials if m.loads]
+        fewest = min((s.worker_threads or 2**10 for s, _, _ in runs), default=0)
+        calm = [
+            statistics.fmean(each.cpu) / m.batch_samples for s, m, each in runs if (s.worker_threads or 2**10) == fewest
+        ]
+        # Thread pools that fight each other say nothing of what a batch costs.
+        runs = [run for run in runs if statistics.fmean(run[2].cpu) / run[1].batch_samples <= 1.3 * max(calm)]
+        self._runs = [run for run in runs if not self._slowed_by_others(*run, runs)]
+        # The most that storage gave, if more workers only made each of them wait longer.
+        largest = max(runs, key=lambda run: run[0].num_workers, default=None)
+        self.storage_rate = math.inf
+        self.storage_slowdown = 1.0
+        if largest and largest not in self._runs and largest[1].data_wait > 0.1:
+            self.storage_rate = max(m.steady_per_sec for _, m in evidence.trials) / evidence.workload.world
+            least = min(_middle_blocked(m, each) for _, m, each in runs)
+            self.storage_slowdown = _middle_blocked(*largest[1:]) / max(least, 1e-9)
+
+    @staticmethod
+    def _slowed_by_others(
+        settings: Settings, found: Measurement, loads: Loads, runs: list[tuple[Settings, Measurement, Loads]]
+    ) -> bool:
+        blocked, cpu = _middle_blocked(found, loads), statistics.median(loads.cpu) / found.batch_samples
+        fewer = [_middle_blocked(m, each) for s, m, each in runs if s.num_workers < settings.num_workers]
+        return bool(fewer) and blocked > 1.4 * min(fewer) + 0.3 * cpu
+
+    def _costs(self, batch_size: int | None) -> Costs:
+        evidence = self._evidence
+        probe = evidence.probe(batch_size)
+        samples = probe.batch_samples if probe else float(batch_size or 1)
+        # Trials see many more batches than probes do.
+        runs = [run for run in self._runs if run[1].timeline and run[2].count] or self._runs
+        if not runs:
+            cpu, blocked = (evidence.reading.cpu, evidence.reading.blocked) if evidence.reading else (0.0, 0.0)
+            load = samples * (cpu + blocked)
+            return Costs(samples, (load,), load, samples * blocked, samples * cpu, 0.0, 0.0)
+        nearest = min((m.batch_samples for _, m, _ in runs), key=lambda size: abs(math.log(size / samples)))
+        runs = [run for run in runs if abs(math.log(run[1].batch_samples / nearest)) < 0.3]
+        weights = [max(1, each.count) for _, _, each in runs]
+
+        def pooled(value: Callable[[Measurement, Loads], float]) -> float:
+            return float(np.average([value(m, each) for _, m, each in runs], weights=weights))
+
+        scales = [samples / m.batch_samples for _, m, _ in runs]
+        times = np.concatenate([np.add(run[2].cpu, run[2].blocked) * k for run, k in zip(runs, scales, strict=True)])
+        shares = np.concatenate(
+            [np.full(len(run[2].cpu), w / len(run[2].cpu)) for run, w in zip(runs, weights, strict=True)]
+        )
+        load = float(np.average(times, weights=shares))
+        # Means of equal slices keep the rare stall that a random draw could miss.
+        order = np.argsort(times)
+        edges = np.linspace(0, shares.sum(), 508)
+        area = np.interp(edges, np.cumsum([0, *shares[order]]), np.cumsum([0, *(shares * times)[order]]))
+        sequence = np.random.default_rng(0).permutation(np.diff(area) / np.diff(edges))
+        fetch_cpu = pooled(lambda m, each: statistics.fmean(each.cpu) * samples / m.batch_samples)
+        handovers = [m.handover for _, m, _ in runs if m.handover is not None]
+        return Costs(
+            samples,
+            tuple(sequence.tolist()),
+            load,
+            load - fetch_cpu,
+            fetch_cpu + max(0.0, pooled(lambda m, each: each.total_cpu - statistics.fmean(each.cpu))),
+            min(handovers, default=0.0),
+            pooled(lambda m, each: each.collate * samples / m.batch_samples),
+        )
+
+    def step(self, settings: Settings) -> tuple[float, float]:
+        """Wall and CPU seconds of one step."""
+        probe = self._evidence.probe(settings.batch_size, settings.intra_op_threads or 1)
+        if probe is None:
+            return 0.0, 0.0
+        return probe.step_seconds, probe.step_seconds * probe.host_cores
+
+    def stall(self, batch_size: int | None) -> float:
+        """How much longer than usual the slowest batches take, or 0 if loading is even."""
+        loads = self.costs(batch_size).loads
+        usual, worst = statistics.median(loads), max(loads)
+        return worst - usual if worst > 3 * usual and worst > usual + 0.03 else 0.0
+
+    def bound(self, settings: Settings, costs: Costs | None = None, cores: float | None = None) -> float:
+        """Samples/s that no number of workers can pass, at this batch size and thread count."""
+        costs = costs or self.costs(settings.batch_size)
+        wall, cpu = self.step(settings)
+        period = max(
+            wall + costs.handover,
+            (cpu + costs.worker_cpu + costs.handover / 2) / (cores or self._evidence.cores),
+            costs.samples / self.storage_rate,
+            1e-7,
+        )
+        return self._evidence.workload.world * costs.samples / period
+
+    @functools.cached_property
+    def start_costs(self) -> tuple[float, float]:
+        """Seconds to start the workers of an epoch: once, and for each worker."""
+        runs = [run for run in self._runs if not run[0].persistent_workers]
+        if not runs:
+            return 0.0, 0.0
+        waits = [m.epoch_start - m.spawn_seconds - statistics.median(np.add(e.cpu, e.blocked)) for _, m, e in runs]
+        return max(0.0, min(waits)), statistics.median(m.spawn_seconds / s.num_workers for s, m, _ in runs)
+
+    def _predict(self, settings: Settings, headroom: float = 1.0, even: bool = False) -> float:
+        """Samples/s of the job. `headroom` makes loading dearer; `even` is a quick upper limit."""
+        evidence, costs = self._evidence, self.costs(settings.batch_size)
+        wall, cpu = self.step(settings)
+        workers, cores, world = settings.num_workers, evidence.cores, evidence.workload.world
+        if not workers:
+            alone = costs.load
+            if reading := evidence.reading:  # nothing is copied into shared memory
+                alone = min(alone, max(costs.samples * (reading.cpu + reading.blocked), alone - costs.collate))
+            return world * costs.samples / max(wall + alone, 1e-7)
+        load, worker_cpu, consume = costs.load * headroom, costs.worker_cpu * headroom, wall + costs.handover
+        threads = min(settings.intra_op_threads or 1, cores) if cpu > 1.15 * wall else 0
+        if threads:
+            # A threaded step waits for its slowest thread, so loading that the idle cores cannot take stalls it.
+            consume += 1.2 * max(0.0, worker_cpu - (cores - threads) * wall) / min(workers, cores)
+        crowd = max(1.0, workers * worker_cpu / max(load, 1e-9) / cores)
+        period = max(
+            consume,
+            load / workers,
+            (cpu + worker_cpu + costs.handover / 2) / cores * (1 + _CROWDING * min(crowd - 1, 10)),
+            costs.samples / self.storage_rate * headroom,
+            1e-7,
+        )
+        if not even and max(costs.loads) > 1.05 * costs.load:
+            # Rare stalls are undercounted in a few seconds, so headroom weighs them more.
+            stalls = 1 + 6 * (headroom - 1) if self.stall(settings.batch_size) else 1
+            usual = 3 * statistics.median(costs.loads)
+            loads = tuple(each * headroom * (stalls if each > usual else 1) for each in costs.loads)
+            period = max(period, _queue_period(loads, workers, settings.prefetch_factor or 2, consume))
+        if not evidence.epoch_samples:
+            return world * costs.samples / period
+        batches = max(1, math.ceil(evidence.epoch_samples / costs.samples))
+        once, each = (0.0, 0.0005) if settings.persistent_workers else self.start_costs
+        epoch = max(
+            load * crowd + batches * consume,
+            math.ceil(batches / workers) * load + ((batches - 1) % workers + 1) * consume,
+            batches * period + consume,
+        )
+        return world * batches * costs.samples / (once + each * workers + epoch)
+
+    def best(self, candidates: Iterable[Settings], allows: Callable[[Settings], bool]) -> Settings | None:
+        """The first of `candidates`, which come leanest first, that is about as fast as any."""
+        rated, top = [], 0.0
+        for settings in candidates:
+            if self.predict(settings, _HEADROOM, True) > top * 1.002 and allows(settings):
+                rated.append((self.predict(settings, _HEADROOM), settings))
+                top = max(top, rated[-1][0])
+        return next((settings for rate, settings in rated if rate >= top * (1 - EQUAL / 2)), None)

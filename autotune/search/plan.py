@@ -1,0 +1,342 @@
+"""Choose what to run next: probe, predict, then search around the prediction.
+
+Each stage yields its wishes in order, and the first that has not run is next. So the plan is a
+function of the records alone, and a resumed search goes on where it stopped.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from autotune.search.choice import WORTHWHILE, Judge
+from autotune.search.evidence import Result
+from autotune.search.model import EQUAL
+from autotune.settings import Settings, changed
+from autotune.trial.messages import EXHAUSTED, Request
+
+MOST_TRIALS = 14
+SAMPLED = "sampled"
+_REPEATS = ("repeat", "baseline again")
+
+Wishes = Iterator[Request]
+Explore = Callable[[Callable[[Settings], bool]], Settings | None]
+
+
+def propose(judge: Judge, explore: Explore = lambda promising: None) -> Request | None:
+    """The next request, or None when the search is over. `explore` asks the sampler for promising settings."""
+    evidence = judge.evidence
+    for wish in Plan(judge, explore).wishes():
+        if evidence.asked(wish) > (wish.purpose in _REPEATS):
+            continue
+        if wish.kind == "trial":
+            spent = len(evidence.search_records) >= MOST_TRIALS and judge.eligible
+            if not judge.rules.allows(wish.settings) or (spent and wish.settings != evidence.baseline):
+                continue
+        return wish
+    return None
+
+
+def trial_request(judge: Judge, settings: Settings, purpose: str, seconds: float = 0.7) -> Request:
+    best = max(judge.eligible, key=lambda result: result.last.samples_per_sec, default=None)
+    # Uneven loading needs a window that holds several stalls.
+    seconds = max(seconds, min(3.0, 4 * judge.model.stall(settings.batch_size)))
+    if best is None or best.settings == settings:
+        return Request("trial", settings, purpose, seconds)
+    return Request("trial", settings, purpose, seconds, best.last.samples_per_sec, max(2.0, 4 * best.last.epoch_start))
+
+
+class Plan:
+    def __init__(self, judge: Judge, explore: Explore = lambda promising: None) -> None:
+        self._judge, self._explore = judge, explore
+        self._evidence, self._model, self._rules = judge.evidence, judge.model, judge.rules
+        self._space, self._baseline = judge.evidence.space, judge.evidence.baseline
+        self._options = self._space.options
+
+    def wishes(self) -> Wishes:
+        baseline = self._baseline
+        yield from self._survey()
+        yield from self._first_probes()
+        if self._evidence.probes:
+            size = self._evidence.probes[0][0].batch_size
+            yield from self._thread_probes(size)
+            if size in self._options["batch_size"] and not self._evidence.search_records:
+                yield from self._predicted(self._start(size), "predicted")
+        if baseline.num_workers or not self._evidence.probes:
+            yield from self._baseline_trial()
+        if not self._evidence.probes:
+            return
+        yield from self._batch_probes()
+        for size in self._batch_sizes():
+            yield from self._thread_probes(size)
+            yield from self._tune(size)
+        yield from self._ties(lambda settings: settings.num_workers > 0)
+        yield from self._checks()
+        # Last, since loading in the host can leave things behind that later workers would inherit.
+        yield from self._without_workers()
+        yield from self._baseline_trial()
+        if not any(record.traced for record in self._evidence.records):
+            yield from self._ties(lambda settings: True)
+        yield from self._checks()
+
+    def _trial(self, settings: Settings, purpose: str) -> Request:
+        return trial_request(self._judge, settings, purpose)
+
+    def _survey(self) -> Wishes:
+        workload, most = (
+            self._evidence.workload,
+            max(*self._options["num_workers"], self._baseline.num_workers),
+        )
+        if not most:
+            return
+        yield Request("inspect", self._baseline)
+        if not self._evidence.reading:
+            return
+        if workload.has_set_epoch and (
+            True in self._options["persistent_workers"] or self._baseline.persistent_workers
+        ):
+            yield Request("epochs", self._baseline)
+        if workload.stream and most > 1:
+            yield Request("check", changed(self._baseline, num_workers=2))
+
+    def _start(self, size: int | None) -> Settings:
+        """What the knobs that the model does not choose start from."""
+        evidence, baseline = self._evidence, self._baseline
+        threads = min(baseline.intra_op_threads or 1, max(1, math.floor(evidence.cores)))
+        on_gpu = not evidence.probes or evidence.probes[0][1].on_gpu
+        knobs = {
+            "intra_op_threads": threads,
+            "worker_threads": 1,
+            "pin_memory": on_gpu,
+            "persistent_workers": False,
+        }
+        nearest = {knob: self._space.nearest(knob, value) for knob, value in knobs.items()}
+        return changed(baseline, num_workers=1, batch_size=size, **nearest)
+
+    def _probe(self, size: int | None, threads: int | None = None) -> Wishes:
+        settings = changed(self._start(size), prefetch_factor=1, persistent_workers=False)
+        settings = changed(settings, intra_op_threads=threads or settings.intra_op_threads)
+        through = [1] * any((*self._options["num_workers"], self._baseline.num_workers)) + [0] * (
+            0 in self._options["num_workers"]
+        )
+        for workers in through:
+            probe = changed(settings, num_workers=workers)
+            done = [r for r in self._evidence.records if r.request.kind == "probe" and r.settings.batch_size == size]
+            if any(
+                r.failure.where == "step" if r.failure else r.settings.intra_op_threads == probe.intra_op_threads
+                for r in done
+            ):
+                return
+            ruled_out = any(rule.covers(probe) for rule in self._rules.learnt)
+            if not ruled_out and not self._rules.fit.shortage(probe, spare=False):
+                yield Request("probe", probe, seconds=0.25)
+
+    def _first_probes(self) -> Wishes:
+        today = self._baseline.batch_size
+        smaller = [size for size in self._options["batch_size"] if size and today and size < today]
+        for size in [today, *reversed(smaller)]:
+            yield from self._probe(size)
+            failures = [record.failure for record in self._evidence.records if record.failure]
+            if self._evidence.probes or (failures and failures[-1].kind not in EXHAUSTED):
+                return
+
+    def _thread_probes(self, size: int | None) -> Wishes:
+        probe, cores = self._evidence.probe(size), max(1, math.floor(self._evidence.cores))
+        computes = probe and probe.step_seconds > 5e-4 and probe.host_cores > (1.15 if probe.on_gpu else 0.4)
+        if not probe or not computes:
+            return
+        loading = math.ceil(self._model.costs(size).worker_cpu / probe.step_seconds)
+        counts = [1, min(4, cores)] if probe.on_gpu else [1, cores, cores // 2, cores // 4, cores - loading]
+        for count in counts:
+            yield from self._probe(size, self._space.nearest("intra_op_threads", max(1, count)))
+
+    def _thread_counts(self, size: int | None) -> list[int | None]:
+        probed = {s.intra_op_threads for s, _ in self._evidence.probes if s.batch_size == size}
+        return sorted(probed, key=lambda count: count or 0)
+
+    def prediction(self, start: Settings, allows: Callable[[Settings], bool] | None = None) -> Settings | None:
+        """The model's choice of workers and queue depth."""
+        counts = [count for count in self._options["num_workers"] if count]
+        candidates = [
+            changed(start, num_workers=count, prefetch_factor=depth)
+            for count, depth in itertools.product(counts, self._options["prefetch_factor"])
+        ]
+        return self._model.best(sorted(candidates, key=self._judge.leanness), allows or self._rules.allows)
+
+    def _predicted(self, start: Settings, purpose: str) -> Wishes:
+        # Storage may not scale, and finding that out with a crowd of workers is slow.
+        tried = max((settings.num_workers for settings, _ in self._evidence.trials), default=0)
+        reach = max(16, 2 * self._evidence.cores, 4 * tried, min(self._options["num_workers"]))
+        settings = self.prediction(start, lambda each: each.num_workers <= reach and self._rules.allows(each))
+        if settings := settings or self.prediction(start):
+            yield self._trial(settings, purpose)
+
+    def _attainable(self, start: Settings) -> float:
+        settings = self.prediction(start)
+        return self._model.predict(settings) if settings else 0.0
+
+    def _attainable_at(self, size: int | None) -> float:
+        starts = [changed(self._start(size), intra_op_threads=count) for count in self._thread_counts(size)]
+        rates = [
+            self._attainable(changed(start, persistent_workers=kept))
+            for start in starts
+            for kept in self._options["persistent_workers"]
+        ]
+        alone = [changed(start, num_workers=0) for start in starts if 0 in self._options["num_workers"]]
+        return max([0.0, *rates, *(self._model.predict(each) for each in alone if self._rules.allows(each))])
+
+    def _batch_probes(self) -> Wishes:
+        sizes, first = self._options["batch_size"], self._evidence.probes[0][0].batch_size
+        if "batch_size" not in self._space.open_ended:
+            for size in sizes:
+                yield from self._probe(size)
+            return
+        rates = [self._attainable_at(first)]
+        for size in (size for size in sizes if size > first):
+            yield from self._probe(size)
+            rates.append(self._attainable_at(size))
+            if rates[-1] < rates[-2] * (1 + EQUAL):
+                break
+        smallest = rates[0]
+        for size in (size for size in reversed(sizes) if size < first):
+            if smallest < max(rates) * (1 - WORTHWHILE):
+                break
+            yield from self._probe(size)
+            rates.append(smallest := self._attainable_at(size))
+
+    def _batch_sizes(self) -> Iterator[int | None]:
+        """The leanest batch size that promises the top rate, and others while they promise more than was found."""
+        sizes = [size for size in self._options["batch_size"] if self._evidence.probe(size)]
+        if len(sizes) < 2:
+            yield from sizes
+            return
+        rates = {size: self._attainable_at(size) for size in sizes}
+        sizes.sort(key=lambda size: self._judge.leanness(self._start(size)))
+        near_top = [size for size in sizes if rates[size] >= max(rates.values()) * (1 - WORTHWHILE)]
+        yield near_top[0]
+        for size in near_top[1:3]:
+            best = self._judge.best()
+            if best is None or best.last.samples_per_sec * (1 + WORTHWHILE + best.error) < rates[size]:
+                yield size
+
+    def _tune(self, size: int | None) -> Wishes:
+        starts = [changed(self._start(size), intra_op_threads=count) for count in self._thread_counts(size)]
+        starts.sort(key=lambda start: -self._attainable(start))
+
+        def leader() -> Result | None:
+            return self._judge.best(lambda each: each.batch_size == size and each.num_workers > 0)
+
+        for number, start in enumerate(starts[:3]):
+            best = leader()
+            if not number or not best or self._model.bound(start) > best.last.samples_per_sec * (1 + EQUAL):
+                yield from self._family(start, "predicted")
+        if not (best := leader()):
+            return
+        kept = changed(best.settings, persistent_workers=True)
+        if True in self._options["persistent_workers"]:
+            fresh = self._attainable(changed(kept, persistent_workers=False))
+            if self._attainable(kept) > fresh * (1 + WORTHWHILE) or best.last.start_share > 3 * WORTHWHILE:
+                yield from self._family(kept, "persistent")
+        if (best := leader()) and best.last.on_gpu and not self._tried(size, pin_memory=not best.settings.pin_memory):
+            other = self._space.nearest("pin_memory", not best.settings.pin_memory)
+            yield self._trial(changed(best.settings, pin_memory=other), "pinning")
+        if best := leader():
+            yield from self._sampled(best)
+
+    def _tried(self, size: int | None, **knobs: Any) -> list[Settings]:
+        """The settings at this batch size that the search chose to run, with these values."""
+        chosen = [r.settings for r in self._evidence.search_records if r.settings != self._baseline]
+        return [s for s in chosen if s.batch_size == size and all(getattr(s, k) == v for k, v in knobs.items())]
+
+    def _family(self, start: Settings, purpose: str) -> Wishes:
+        """Find the workers and the queue for one choice of the other knobs."""
+        same = ("batch_size", "intra_op_threads", "pin_memory", "persistent_workers")
+        best = self._judge.best(
+            lambda s: s.num_workers > 0 and all(getattr(s, knob) == getattr(start, knob) for knob in same)
+        )
+        tried = self._tried(start.batch_size, **{knob: getattr(start, knob) for knob in same[1:]})
+        for wish in self._predicted(start, purpose):
+            if not best or not tried or self._improves(wish.settings, best.settings):
+                yield wish
+        if not best or best.last.data_wait - best.last.start_share < 2 * EQUAL or self._evidence.cores_full(best.last):
+            return
+        # The loop still waits and cores are idle, whatever the model says.
+        settings, found = best.settings, best.last
+        if found.steady_per_sec > self._model.bound(settings) * (1 - WORTHWHILE) and math.isinf(
+            self._model.storage_rate
+        ):
+            return
+        more = self._space.nearest("num_workers", max(settings.num_workers + 1, 1.5 * settings.num_workers))
+        if self._model.storage_slowdown < 2.5 and not any(s.num_workers >= more for s in tried):
+            yield self._trial(changed(self._space.snap(settings), num_workers=more), "more workers")
+        deeper = self._space.nearest("prefetch_factor", 4 * (settings.prefetch_factor or 2))
+        if self._model.stall(settings.batch_size) and not any((s.prefetch_factor or 0) >= deeper for s in tried):
+            yield self._trial(changed(self._space.snap(settings), prefetch_factor=deeper), "deeper queue")
+        capped = more == settings.num_workers or not self._rules.allows(changed(settings, num_workers=more))
+        if capped and found.cpu_cores - found.host_cores > 0.5:
+            spare = self._space.nearest("worker_threads", self._evidence.cores // settings.num_workers)
+            yield self._trial(changed(self._space.snap(settings), worker_threads=spare), "worker threads")
+
+    def _improves(self, candidate: Settings, incumbent: Settings) -> bool:
+        gain = self._model.predict(candidate) / self._model.predict(incumbent)
+        return gain > 1 + EQUAL or candidate.num_workers <= 0.7 * incumbent.num_workers
+
+    def _sampled(self, best: Result) -> Wishes:
+        """Where the model cannot explain the gap to its bound, let the sampler look around."""
+        rate, records = best.last.steady_per_sec, self._evidence.search_records
+        if (
+            self._evidence.cores_full(best.last)
+            or best.last.data_wait < 0.1
+            or rate > 0.88 * self._model.bound(best.settings)
+            or sum(record.request.purpose == SAMPLED for record in records) >= 2
+            or len(records) >= MOST_TRIALS
+        ):
+            return
+
+        def promising(settings: Settings) -> bool:
+            return (
+                settings.num_workers > 0
+                and self._evidence.probe(settings.batch_size) is not None
+                and not self._evidence.asked(Request("trial", settings))
+                and self._rules.allows(settings)
+                and self._model.predict(settings) > max(1.05 * rate, 0.9 * self._model.predict(best.settings))
+            )
+
+        if settings := self._explore(promising):
+            yield self._trial(settings, SAMPLED)
+
+    def _without_workers(self) -> Wishes:
+        if 0 not in self._options["num_workers"]:
+            return
+        for size in self._batch_sizes():
+            starts = [changed(self._start(size), num_workers=0, intra_op_threads=n) for n in self._thread_counts(size)]
+            for start in sorted(starts, key=lambda each: -self._model.predict(each))[:2]:
+                start = changed(start, worker_threads=self._baseline.worker_threads)  # it has no effect here
+                best = self._judge.best()
+                if not best or self._model.predict(start) > 0.85 * best.last.samples_per_sec:
+                    yield self._trial(start, "no workers")
+                # The dataset's own tensor operations now run on the step's threads.
+                if (alone := self._evidence.results.get(start)) and alone.last.host_cores > 1.2 and len(starts) == 1:
+                    one = self._space.nearest("intra_op_threads", 1)
+                    yield self._trial(changed(start, intra_op_threads=one), "one thread")
+
+    def _baseline_trial(self) -> Wishes:
+        yield self._trial(self._baseline, "baseline")
+        if self._baseline not in self._evidence.results:
+            yield self._trial(self._baseline, "baseline again")
+
+    def _ties(self, where: Callable[[Settings], bool]) -> Wishes:
+        """Run the two best families again when noise could have swapped them. Confirmation does that for the baseline."""
+        top = self._judge.champions(where)[:2]
+        if len(top) == 2 and all(result.settings != self._baseline for result in top):
+            noise = math.hypot(top[0].error, top[1].error)
+            if noise > EQUAL and top[1].score > top[0].score * (1 - 2 * noise):
+                yield from (self._trial(result.settings, "repeat") for result in top)
+
+    def _checks(self) -> Wishes:
+        if not self._evidence.reading:
+            return
+        best = self._judge.best(lambda settings: settings.num_workers > 0)
+        for settings in ([best.settings] if best else []) + [self._baseline]:
+            if settings.num_workers and self._rules.allows(settings):
+                yield Request("check", settings)

@@ -1,0 +1,96 @@
+"""The knobs, and the DataLoader arguments that they stand for."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from autotune import values
+from autotune.threads import WorkerInit, set_process_threads
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """One value for each knob. A thread count of None leaves the libraries' own."""
+
+    num_workers: int = 0
+    batch_size: int | None = 1
+    prefetch_factor: int | None = None
+    pin_memory: bool = False
+    persistent_workers: bool = False
+    intra_op_threads: int | None = None
+    worker_threads: int | None = None
+
+    def loader_kwargs(self, **overrides: Any) -> dict[str, Any]:
+        """A valid set of DataLoader arguments, `worker_init_fn` included. `overrides` win."""
+        return loader_arguments(self, {}, overrides)
+
+    def apply_threads(self) -> None:
+        """Set this process's torch, OpenMP and BLAS threads."""
+        if self.intra_op_threads:
+            set_process_threads(self.intra_op_threads)
+
+
+KNOBS = tuple(field.name for field in dataclasses.fields(Settings))
+THREAD_KNOBS = ("intra_op_threads", "worker_threads")
+LOADER_KNOBS = tuple(knob for knob in KNOBS if knob not in THREAD_KNOBS)
+WORKER_KNOBS = ("prefetch_factor", "persistent_workers", "worker_threads")
+
+
+def knob_values(settings: Settings) -> dict[str, Any]:
+    return {knob: getattr(settings, knob) for knob in KNOBS}
+
+
+def changed(settings: Settings, **knobs: Any) -> Settings:
+    """`settings` with other values, in the one form that equal loaders share."""
+    merged = knob_values(settings) | knobs
+    if merged["num_workers"]:
+        merged["prefetch_factor"] = merged["prefetch_factor"] or 2
+    else:
+        merged |= {"prefetch_factor": None, "persistent_workers": False}
+    return Settings(**merged)
+
+
+def parse_knob(knob: str, value: object) -> Any:
+    if knob in ("pin_memory", "persistent_workers"):
+        return values.flag(value)
+    if knob == "num_workers":
+        return values.whole(value)
+    return None if value in (None, "None") else values.whole(value, least=1)
+
+
+def displaced(passed: Mapping[str, Any], train: bool = True) -> set[str]:
+    """The config's loader arguments that a call leaves no room for."""
+    names = set(passed)
+    if not train or passed.get("batch_sampler") is not None:
+        names |= {"shuffle", "drop_last", "sampler", "batch_sampler"}
+    if passed.get("sampler") is not None or passed.get("shuffle"):
+        names |= {"shuffle", "sampler", "batch_sampler"}
+    if "batch_size" in passed or passed.get("drop_last"):
+        names.add("batch_sampler")
+    return names
+
+
+def loader_arguments(
+    settings: Settings, inherited: Mapping[str, Any], passed: Mapping[str, Any], train: bool = True
+) -> dict[str, Any]:
+    """Merge the knobs, the config's other arguments and the call's into what torch accepts."""
+    merged = {**knob_values(settings), **inherited, **passed}
+    del merged["intra_op_threads"]
+    fixed = frozenset(passed).intersection(KNOBS)
+    merged["worker_init_fn"] = WorkerInit(merged.pop("worker_threads"), merged.get("worker_init_fn"), fixed, train)
+    dropped = []
+    if not merged["num_workers"]:
+        dropped += ["prefetch_factor", "persistent_workers", "multiprocessing_context", "timeout"]
+    elif merged["prefetch_factor"] is None:
+        dropped.append("prefetch_factor")
+    if merged.get("batch_sampler") is not None:
+        dropped.append("batch_size")
+    elif merged["batch_size"] is None:
+        dropped.append("drop_last")
+    return {name: value for name, value in merged.items() if name not in dropped}
+
+
+def describe(knobs: Mapping[str, Any]) -> str:
+    return ", ".join(f"{knob}={value}" for knob, value in knobs.items())

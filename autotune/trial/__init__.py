@@ -1,0 +1,1 @@
+"""Running trials: the host and its feed, and the supervisor that owns them."""

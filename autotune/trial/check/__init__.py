@@ -1,0 +1,1 @@
+"""Checks, by behaviour, that a setting leaves the data as it is."""

@@ -1,0 +1,181 @@
+"""One running host, as the driver sees it."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, Listener
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from autotune.config import Config
+from autotune.trial import launch, link
+from autotune.trial.messages import Failure, classified
+from autotune.trial.watchdog import Patience, Watchdog, tree_activity
+
+
+class HostProcess:
+    """Starts the host under a keeper, and carries messages to and from its ranks."""
+
+    def __init__(
+        self,
+        config: Config,
+        log: Path,
+        *,
+        ranks: int,
+        batch_size: int | None,
+        patience: Patience,
+        deadline: float,
+        **orders: Any,
+    ) -> None:
+        self._log, self._log_start = log, log.stat().st_size
+        # Checkpoints go beside the log: the temporary folder is often small, or in memory.
+        scratch = log.parent / f"scratch-{os.urandom(4).hex()}"
+        command, environment = launch.host_command(config, batch_size, scratch / "output")
+        (scratch / "output").mkdir(parents=True)
+        self._folder = Path(tempfile.mkdtemp(prefix="autotune-"))
+        self._key = os.urandom(16)
+        address = None if sys.platform == "win32" else str(self._folder / "driver")
+        self._listener = Listener(address, backlog=64, authkey=self._key)
+        told = link.Orders(str(config.path), str(self._folder), self._listener.address, self._key.hex(), **orders)
+        environment |= {
+            link.VARIABLE: json.dumps(dataclasses.asdict(told)),
+            "_AUTOTUNE_SCRATCH": str(scratch),
+        }
+        plan = {
+            "command": command,
+            "environments": launch.rank_environments(ranks),
+            "log": str(log),
+            "folders": [str(self._folder), str(scratch)],
+        }
+        self._keeper = subprocess.Popen(
+            [sys.executable, str(Path(__file__).with_name("keeper.py")), json.dumps(plan)],
+            cwd=config.folder,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C is the driver's to handle
+        )
+        self._tree = psutil.Process(self._keeper.pid)
+        self.watchdog = Watchdog(patience, deadline, lambda: tree_activity(self._tree))
+        self._inbox: queue.SimpleQueue[tuple[str, Any, Any]] = queue.SimpleQueue()
+        self._speaker: Any = None
+        self._pulses = 0
+        self._closed = False
+        self.status: int | None = None
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # `receive` reports a dead host
+            self._speaker.send(message)
+
+    def receive(self) -> tuple[str, Any]:
+        """The next message. After a `failure`, the host is closed."""
+        while True:
+            try:
+                topic, content, connection = self._inbox.get(timeout=0.05)
+            except queue.Empty:
+                if failure := self._trouble():
+                    self.close()
+                    return "failure", failure
+                continue
+            self.watchdog.progress()
+            if topic == "phase":
+                self.watchdog.enter(content)
+                continue
+            if topic == "hello":
+                self._speaker = connection
+            elif topic == "failure":
+                content = self._first_cause(content)
+                self.close()
+            return topic, content
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        with contextlib.suppress(OSError, EOFError):
+            Client(self._listener.address, authkey=self._key).close()  # wakes `_accept`
+        with contextlib.suppress(OSError):
+            self._listener.close()
+        assert self._keeper.stdin
+        with contextlib.suppress(OSError):
+            # Written as well as closed: a fork of the driver may hold the pipe too.
+            self._keeper.stdin.write(b".")
+            self._keeper.stdin.close()
+        self._keeper.wait()
+
+    def _accept(self) -> None:
+        while not self._closed:
+            with contextlib.suppress(OSError, EOFError, AuthenticationError):
+                threading.Thread(target=self._read, args=(self._listener.accept(),), daemon=True).start()
+
+    def _read(self, connection: Any) -> None:
+        with connection, contextlib.suppress(OSError, EOFError):
+            while True:
+                self._inbox.put((*connection.recv(), connection))
+
+    def _first_cause(self, failure: Failure) -> Failure:
+        """One rank's failure breaks the others' collectives, and theirs may be heard of first."""
+        deadline = time.monotonic() + 1
+        while "gloo" in failure.details.lower() and time.monotonic() < deadline:
+            with contextlib.suppress(queue.Empty):
+                topic, content, _ = self._inbox.get(timeout=0.1)
+                failure = content if topic == "failure" else failure
+        return failure
+
+    def _trouble(self) -> Failure | None:
+        where = "setup" if self._speaker is None else "step" if "step" in self.watchdog.phase else "load"
+        self.status = self._keeper.poll()
+        if self.status is not None:
+            return self._exit(self.status, where) if self._inbox.empty() else None
+        with contextlib.suppress(OSError):
+            if (pulses := (self._folder / "pulse").stat().st_size) != self._pulses:
+                self._pulses = pulses
+                self.watchdog.progress()
+        failure = self.watchdog.check()
+        if failure is None:
+            return None
+        if failure.kind == "hang":
+            # A batch that finds no shared memory is only printed about, and the loader waits for it.
+            failure = classified(dataclasses.replace(failure, details=self._output() + self._stacks()))
+        return dataclasses.replace(failure, where=where)
+
+    def _exit(self, status: int, where: str) -> Failure:
+        if status == 0:
+            return Failure("ended", "the workload ended by itself", self._output(), where)
+        message = f"the workload exited with status {status}"
+        if status - 128 in set(signal.Signals):
+            message = f"the workload was killed by {signal.Signals(status - 128).name}"
+        kind = "host_memory" if status == 128 + 9 else "crash"
+        return classified(Failure(kind, message, self._output(), where))
+
+    def _output(self) -> str:
+        with self._log.open("rb") as file:
+            file.seek(max(self._log_start, self._log.stat().st_size - 6000))
+            return file.read().decode(errors="replace").strip()
+
+    def _stacks(self) -> str:
+        """Have every process write where it is, and add that to the log."""
+        for process in self._tree.children(recursive=True) if link.STACKS_SIGNAL else ():
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(link.STACKS_SIGNAL or 0)
+        time.sleep(0.3)
+        stacks = "".join(
+            f"\n[autotune: process {file.name.partition('-')[2]} hangs here]\n{text}"
+            for file in sorted(self._folder.glob("stacks-*"))
+            if (text := file.read_text(errors="replace"))
+        )
+        with contextlib.suppress(OSError), self._log.open("a", encoding="utf-8") as log:
+            log.write(stacks)
+        return stacks[:6000]

@@ -1,0 +1,105 @@
+"""Read a YAML file safely, within stated limits."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from autotune.values import Invalid
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 32
+MAX_VALUES = 50_000
+
+_TAG = "tag:yaml.org,2002:"
+
+
+class _Loader(yaml.SafeLoader):
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise Invalid(f"is nested more than {MAX_DEPTH} levels deep.")
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def construct_whole(self, node: yaml.ScalarNode) -> int:
+        # YAML 1.1 reads 010 as eight, which nobody who pads a number means.
+        return int(node.value) if node.value.isdigit() else int(self.construct_yaml_int(node))
+
+
+_Loader.add_constructor(_TAG + "int", _Loader.construct_whole)
+_Loader.add_constructor(_TAG + "timestamp", lambda loader, node: loader.construct_yaml_str(node))
+_Loader.add_implicit_resolver(_TAG + "float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789"))
+
+
+def read_yaml(path: Path, *, inside: str | None = None) -> Any:
+    """The file's content, or only what stands under the top-level key `inside` if it has one."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise Invalid(f"cannot be read: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise Invalid(f"is larger than {MAX_BYTES // 1024} KB.")
+    if re.search(rb"^(<{7}|>{7})( |\r?$)", data, re.MULTILINE):
+        raise Invalid("has merge conflict markers. Keep one side of the conflict.")
+    try:
+        loader = _Loader(data)
+        node = loader.get_single_node()
+        if isinstance(node, yaml.MappingNode) and any(key.value == inside for key, _ in node.value):
+            # The other keys belong to the training code, and may use tags that only it knows.
+            node.value = [pair for pair in node.value if pair[0].value == inside]
+            _check(node, 0, [MAX_VALUES])
+            node = node.value[0][1]
+        if node is None:
+            return None
+        _check(node, 0, [MAX_VALUES])
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+            if key.value == "name" and isinstance(value, yaml.ScalarNode) and value.tag != _TAG + "null":
+                value.tag = _TAG + "str"  # `name: 1.10` and `name: no` are names
+        return loader.construct_document(node)
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise Invalid(f"is not valid YAML: {line}{error.problem}.{_hint(str(error))}") from None
+    except yaml.YAMLError:
+        raise Invalid("is not UTF-8 text. Save it as UTF-8, without control characters.") from None
+    except (ValueError, KeyError) as error:
+        raise Invalid(f"is not valid YAML: bad value {str(error)[:80]}.") from None
+
+
+def _hint(problem: str) -> str:
+    if "'\\t'" in problem:
+        return " Use spaces, not tabs."
+    if "escape" in problem:
+        return " Put a path with backslashes in single quotes."
+    if "but got '{'" in problem:
+        return " Inside {...} or [...], put a value that has ${...} in quotes."
+    return ""
+
+
+def _check(node: yaml.Node, depth: int, allowance: list[int]) -> None:
+    """Refuse repeated keys, and aliases that expand too far, before anything is built."""
+    allowance[0] -= 1
+    if depth > MAX_DEPTH:
+        raise Invalid(f"is nested more than {MAX_DEPTH} levels deep once its aliases are expanded.")
+    if allowance[0] < 0:
+        raise Invalid(f"has more than {MAX_VALUES} values once its aliases are expanded.")
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _check(item, depth + 1, allowance)
+    elif isinstance(node, yaml.MappingNode):
+        lines: dict[str, int] = {}
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode):
+                raise Invalid(f"line {line}: a key must be plain text. Put values with braces in quotes.")
+            if key.tag != _TAG + "merge":
+                if key.value in lines:
+                    raise Invalid(f"repeated on lines {lines[key.value]} and {line}. Keep one.", key.value)
+                lines[key.value] = line
+                key.tag = _TAG + "str"  # `on:` and `no:` are argument names
+            _check(value, depth + 1, allowance)

@@ -1,0 +1,144 @@
+"""The workloads, with costs that a seed varies by up to 30% either way."""
+
+import dataclasses
+import random
+from pathlib import Path
+from typing import Any
+
+from recipes import workloads
+
+Spec = tuple[str, dict[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    dataset: Spec
+    step: Spec
+    baseline: dict[str, Any]
+    bottlenecks: tuple[str, ...] = ()  # what was planted, where tuning leaves one sure cause
+    sweep: dict[str, list[Any]] = dataclasses.field(default_factory=dict)  # beyond the judge's usual grid
+    search: dict[str, Any] = dataclasses.field(default_factory=dict)
+    short_epochs: bool = False
+
+    def make_dataset(self) -> Any:
+        return getattr(workloads, self.dataset[0])(**self.dataset[1])
+
+    def make_step(self) -> Any:
+        return getattr(workloads, self.step[0])(**self.step[1])
+
+    def config(self) -> dict[str, Any]:
+        def reference(spec: Spec) -> dict[str, Any]:
+            return {"_target_": f"{Path(workloads.__file__).resolve()}:{spec[0]}", **spec[1]}
+
+        loader = self.baseline | ({} if "Stream" in self.dataset[0] else {"shuffle": True})
+        return {
+            "dataset": reference(self.dataset),
+            "step": reference(self.step),
+            "loader": loader,
+            "search": self.search,
+        }
+
+    def but(self, **arguments: Any) -> "Case":
+        """The same with other dataset arguments."""
+        return dataclasses.replace(self, dataset=(self.dataset[0], self.dataset[1] | arguments))
+
+
+def _loader(workers: int, batch_size: int) -> dict[str, Any]:
+    return {"num_workers": workers, "batch_size": batch_size}
+
+
+def cases(seed: int) -> dict[str, Case]:
+    """The ten kinds that the tuners are compared on."""
+    generator = random.Random(seed)
+
+    def vary(value: float) -> Any:
+        varied = value * generator.uniform(0.7, 1.3)
+        return round(varied) if isinstance(value, int) else round(varied, 3)
+
+    def sleep(fixed_ms: float, **more: float) -> Spec:
+        return "accelerator", {"fixed_ms": vary(fixed_ms), **more}
+
+    few, many = [0, 1, 2, 3, 4, 8], [2, 4, 6, 8, 12, 16, 20, 24, 32, 48]
+    sizes = [16, 32, 64, 128, 256]
+    stalls = {"latency_ms": vary(0.3), "slow_every": vary(400), "slow_ms": vary(200.0)}
+    listed = [
+        Case("jpeg", ("Jpegs", {"side": vary(320)}), sleep(8.0), _loader(16, 32), ("cpu",), {"num_workers": few}),
+        Case(
+            "blas",
+            ("PackedFaces", {"side": vary(180), "products": vary(5)}),
+            sleep(4.0),
+            _loader(4, 16),
+            ("cpu",),
+            {"num_workers": [0, 1, 2, 3, 4], "intra_op_threads": [1, 2]},
+        ),
+        Case(
+            "latency", ("Features", {"latency_ms": vary(8.0)}), sleep(10.0), _loader(2, 16), (), {"num_workers": many}
+        ),
+        Case(
+            "short-epochs",
+            ("Features", {"length": 16 * vary(40), "latency_ms": vary(1.0), "start_ms": vary(400.0)}),
+            sleep(15.0),
+            _loader(2, 16),
+            sweep={"num_workers": [0, 1, 2, 3, 4, 6], "persistent_workers": [False, True]},
+            short_epochs=True,
+        ),
+        Case(
+            "rare-stalls",
+            ("Features", stalls),
+            sleep(10.0),
+            _loader(2, 16),
+            sweep={"num_workers": [2, 3, 4, 6, 8, 16], "prefetch_factor": [2, 8, 32]},
+        ),
+        Case("in-memory", ("tensors", {"width": vary(32)}), sleep(0.3), _loader(4, 32), (), {"num_workers": few[:5]}),
+        Case(
+            "cpu-training",
+            ("Jpegs", {"side": vary(160)}),
+            ("cpu_training", {"width": 8 * vary(4)}),
+            _loader(4, 32),
+            sweep={"num_workers": few[:5], "intra_op_threads": [1, 2]},
+        ),
+        Case(
+            "slow-step",
+            ("Features", {"latency_ms": vary(0.5)}),
+            sleep(100.0),
+            _loader(2, 16),
+            ("step",),
+            {"num_workers": [0, 1, 2, 4]},
+        ),
+        Case("cold-files", ("Files", {}), sleep(8.0), _loader(0, 32), (), {"num_workers": [*few, 6, 16]}),
+        Case(
+            "batch-size",
+            ("Features", {"latency_ms": vary(0.1)}),
+            sleep(10.0, sample_ms=vary(0.2)),
+            _loader(2, 32),
+            ("step",),
+            {"num_workers": [0, 1, 2, 4], "batch_size": sizes[2:]},
+            {"batch_size": sizes},
+        ),
+    ]
+    return {case.name: case for case in listed}
+
+
+def planted(seed: int) -> list[tuple[Case, Case | None]]:
+    """Workloads with one planted cause, each beside the same with the advised fix made."""
+    scale = random.Random(seed).uniform(0.8, 1.25)
+
+    def case(name: str, dataset: Spec, step_ms: float, bottleneck: str, batch_size: int = 16, workers: int = 2) -> Case:
+        step = "accelerator", {"fixed_ms": round(step_ms * scale, 2)}
+        return Case(name, dataset, step, _loader(workers, batch_size), (bottleneck,), short_epochs=name == "restarts")
+
+    decoding = case("decoding", ("Jpegs", {"side": 400}), 12, "cpu", 32)
+    disk = case("bandwidth", ("Features", {"latency_ms": 1, "mb_per_sec": 8}), 10, "storage")
+    restarts = case("restarts", ("EpochFeatures", {"length": 480, "latency_ms": 2, "start_ms": 400}), 12, "startup")
+    large = case("large-batches", ("LargeImages", {}), 6, "transfer", 8)
+    stream = case("unsharded", ("FeatureStream", {"latency_ms": 2}), 10, "serial", workers=1)
+    healthy = case("healthy", ("Features", {"latency_ms": 0.5}), 40, "step", workers=1)
+    return [
+        (decoding, decoding.but(decoded=True)),
+        (disk, disk.but(latency_ms=0, mb_per_sec=0)),
+        (restarts, restarts.but(shared=True)),
+        (large, large.but(dtype="uint8")),
+        (stream, stream.but(sharded=True)),
+        (healthy, None),
+    ]

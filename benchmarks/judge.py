@@ -1,0 +1,116 @@
+"""Times settings with a plain DataLoader and a stopwatch. It imports nothing from autotune."""
+
+import functools
+import itertools
+import os
+import random
+import statistics
+import time
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from threadpoolctl import ThreadpoolController
+from torch.utils.data import DataLoader
+
+from benchmarks.cases import Case
+
+CORES = len(os.sched_getaffinity(0))
+Pick = dict[str, Any]
+
+warnings.filterwarnings("ignore", "This DataLoader will create")
+_BLAS = ThreadpoolController().select(user_api="blas")
+_DEFAULTS = {
+    "num_workers": 0,
+    "prefetch_factor": 2,
+    "persistent_workers": False,
+    "intra_op_threads": torch.get_num_threads(),
+    "worker_threads": _BLAS.info()[0]["num_threads"],
+}
+
+
+def _limit_blas(count: int, worker_id: int = 0) -> None:
+    if _BLAS.info()[0]["num_threads"] != count:
+        _BLAS.limit(limits=count)
+
+
+class Judge:
+    def __init__(self, case: Case, seconds: float) -> None:
+        self.case, self.dataset, self._step = case, case.make_dataset(), case.make_step()
+        # A window must hold many of the rare stalls.
+        self._seconds = seconds * (2 if case.dataset[1].get("slow_every") else 1)
+
+    def complete(self, pick: Pick) -> Pick:
+        """Every knob, in one form for equal loaders."""
+        full = _DEFAULTS | {"batch_size": self.case.baseline["batch_size"]}
+        full |= {knob: value for knob, value in pick.items() if knob in full and value is not None}
+        idle = () if full["num_workers"] else ("prefetch_factor", "persistent_workers", "worker_threads")
+        return full | {knob: _DEFAULTS[knob] for knob in idle}
+
+    def cool(self) -> None:
+        if hasattr(self.dataset, "evict"):
+            self.dataset.evict()
+
+    def rate(self, pick: Pick, seconds: float | None = None) -> float:
+        pick, seconds = self.complete(pick), seconds or self._seconds
+        self.cool()
+        torch.set_num_threads(pick["intra_op_threads"])
+        _limit_blas(pick["intra_op_threads"])
+        workers, arguments = pick["num_workers"], {}
+        if workers:
+            arguments = {knob: pick[knob] for knob in ("num_workers", "prefetch_factor", "persistent_workers")}
+            arguments["worker_init_fn"] = functools.partial(_limit_blas, pick["worker_threads"])
+        loader = DataLoader(self.dataset, pick["batch_size"], shuffle=True, **arguments)
+        return (
+            self._epochs(loader, seconds) if self.case.short_epochs else self._steady(loader, max(1, workers), seconds)
+        )
+
+    def _epochs(self, loader: DataLoader, seconds: float) -> float:
+        if loader.persistent_workers or not loader.num_workers:
+            for _ in loader:  # what is paid once in a whole training run
+                pass
+        began, samples = time.perf_counter(), 0
+        while time.perf_counter() - began < seconds:
+            for batch in loader:
+                self._step(batch)
+                samples += len(batch[0])
+        return samples / (time.perf_counter() - began)
+
+    def _steady(self, loader: DataLoader, workers: int, seconds: float) -> float:
+        started, opened, samples = time.perf_counter(), None, 0
+        for number, batch in enumerate(loader):
+            self._step(batch)
+            now, samples = time.perf_counter(), samples + len(batch[0])
+            if number % workers or not number:
+                continue
+            if opened is None and now - started > 0.3:
+                opened, samples = now, 0
+            elif opened and now - opened >= seconds:
+                break
+        return samples / (now - (opened or started))
+
+    def interleaved(self, picks: Iterable[Pick], rounds: int, seconds: float | None = None) -> list[float]:
+        """Mean rates. Each round runs every distinct pick once, in a new order."""
+        keys = [tuple(self.complete(pick).items()) for pick in picks]
+        rates: dict[Any, list[float]] = {key: [] for key in keys}
+        for number in range(rounds):
+            for key in random.Random(number).sample(list(rates), len(rates)):
+                rates[key].append(self.rate(dict(key), seconds))
+        return [statistics.geometric_mean(rates[key]) for key in keys]
+
+    def sweep(self) -> tuple[Pick, int]:
+        """The best settings on the grid, and the fewest workers that come within 3% of them."""
+        grid = {"worker_threads": [1]} | self.case.sweep
+        points = [self.complete(dict(zip(grid, values, strict=True))) for values in itertools.product(*grid.values())]
+        rough = sorted(
+            zip(self.interleaved(points, 1, self._seconds / 2), range(len(points)), strict=True), reverse=True
+        )
+        near = [points[index] for rate, index in rough if rate > 0.93 * rough[0][0]]
+        leanest = sorted(near, key=lambda point: point["num_workers"])[:2]
+        final = [points[index] for _, index in rough[:3]] + leanest
+        rates = self.interleaved(final, 2)
+        fewest = min(
+            point["num_workers"] for point, rate in zip(final, rates, strict=True) if rate >= 0.97 * max(rates)
+        )
+        return final[rates.index(max(rates))], fewest

@@ -1,0 +1,93 @@
+"""Each tuner's pick for a case, and how long it took to find."""
+
+import json
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import optuna
+import yaml
+
+from benchmarks.cases import Case
+from benchmarks.judge import CORES, Judge, Pick
+
+ROOT = Path(__file__).resolve().parent.parent
+
+_LOADTUNE_WORKLOAD = """
+import pathlib, pickle
+import loadtune, torch
+
+def get_workload():
+    case = pickle.loads(pathlib.Path(__file__).with_name("case.pickle").read_bytes())
+    step, loss = case.make_step(), torch.zeros(())
+    return loadtune.Workload(
+        name=case.name,
+        make_dataset=case.make_dataset,
+        make_model=lambda: torch.nn.Linear(1, 1),
+        train_step=lambda model, optimizer, batch, device: (step(batch), loss)[1],
+        make_optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0.1),
+        default_batch_size=case.baseline["batch_size"],
+    )
+"""
+
+
+def timed(command: list[str], folder: str) -> tuple[str, float]:
+    """A command's output, and its wall time from start to exit."""
+    program, began = str(Path(sys.executable).with_name(command[0])), time.perf_counter()
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run([program, *command[1:]], cwd=folder, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
+    return done.stdout, time.perf_counter() - began
+
+
+def autotune(config: dict[str, Any], *flags: str) -> dict[str, Any]:
+    """The JSON result of a search, with its wall time."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "train_cfg.yaml").write_text(yaml.safe_dump(config))
+        output, seconds = timed(["autotune", "search", "--json", *flags], folder)
+    return json.loads(output) | {"wall": seconds}
+
+
+def loadtune(case: Case, *flags: str) -> tuple[Pick, float]:
+    workers = case.baseline["num_workers"]
+    flags += ("--auto-batch",) * ("batch_size" in case.search)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "case.pickle").write_bytes(pickle.dumps(case))
+        Path(folder, "workload.py").write_text(_LOADTUNE_WORKLOAD)
+        command = ["loadtune", "tune", "workload.py", "--workers", str(workers), "--max-rounds", "3", "--no-plots"]
+        output, seconds = timed([*command, *flags], folder)
+    if not (line := re.search(r"best overall: (.*)", output)):
+        return case.baseline, seconds
+    names = {"workers": "num_workers", "prefetch": "prefetch_factor", "bs": "batch_size", "threads": "intra_op_threads"}
+    pick: Pick = {names[name]: int(value) for name, value in re.findall(r"(\w+)=(\d+)", line[1])}
+    return pick | {"persistent_workers": "persistent" in line[1]}, seconds
+
+
+def lightning_rule() -> Pick:
+    return {"num_workers": max(1, CORES - 1)}
+
+
+def plain_tpe(judge: Judge, seconds: float, seed: int) -> Pick:
+    """Optuna's default sampler over the same knobs, with one-second trials. It is not charged for set-up."""
+
+    def objective(trial: optuna.Trial) -> float:
+        trial.suggest_int("num_workers", 0, 32)
+        trial.suggest_int("prefetch_factor", 1, 16, log=True)
+        trial.suggest_categorical("persistent_workers", [False, True])
+        for knob in ("intra_op_threads", "worker_threads"):
+            trial.suggest_int(knob, 1, CORES)
+        if sizes := judge.case.search.get("batch_size"):
+            trial.suggest_categorical("batch_size", sizes)
+        return judge.rate(trial.params, 1.0)
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed))
+    study.optimize(objective, timeout=seconds)
+    return study.best_params
