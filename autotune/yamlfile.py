@@ -32,7 +32,7 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor(_TAG + "int", _Loader.construct_whole)
-_Loader.add_constructor(_TAG + "timestamp", lambda loader, node: loader.construct_yaml_str(node))
+_Loader.add_constructor(_TAG + "timestamp", _Loader.yaml_constructors[_TAG + "str"])
 _Loader.add_implicit_resolver(_TAG + "float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789"))
 
 

@@ -7,9 +7,8 @@ import statistics
 from collections.abc import Iterator
 
 from autotune.report.doubts import doubts, fewer_cpus
-from autotune.report.finding import Finding, milliseconds, size
+from autotune.report.finding import Finding, milliseconds, size, workers
 from autotune.search.choice import Judge
-from autotune.search.model import Costs
 from autotune.settings import Settings, changed
 from autotune.trial.messages import Measurement
 
@@ -56,7 +55,10 @@ class _Run:
         found, costs, settings = self.found, self.costs, self.settings
         waiting = found.data_wait - found.start_share
         slowed_step = max(0.0, found.step_seconds - self.step_wall) / self.period * (1 - found.start_share)
-        if self.rate >= 0.9 * self.ceiling or found.data_wait + slowed_step < 0.1:
+        starved = self._evidence.starved(found)
+        # Taking a batch from a worker always costs a little, so a fed step still waits.
+        fed = starved + found.start_share + slowed_step < 0.1 and found.data_wait < 0.35
+        if self.rate >= 0.9 * self.ceiling or (fed and not (self.moving and found.data_wait > 0.1)):
             return "step"
         if found.start_share > waiting + slowed_step:
             return "startup"
@@ -71,9 +73,9 @@ class _Run:
             return "cpu" if costs.worker_cpu > 0.12 * self.step_cpu else "step"
         if found.data_wait < 0.1:
             return "step"
-        if costs.blocked > 0.4 * costs.load or self._model.storage_rate < math.inf:
+        if starved > waiting / 2 and (costs.blocked > 0.4 * costs.load or self._model.storage_rate < math.inf):
             return "storage"
-        if settings.num_workers and costs.handover > 0.5 * waiting * self.period:
+        if starved <= waiting / 2:
             return "transfer" if self.moving else "serial"
         return "cpu" if settings.num_workers >= self._evidence.cores else "serial"
 
@@ -92,15 +94,17 @@ class _Run:
             count += 1
             return Finding(kind, "baseline", title, evidence, gain, "The tuned settings mend this.")
 
-        pools = (mine.worker_threads or 1) if found.loads and found.loads.threads > 3 else 1
+        fought = found.loads and statistics.fmean(found.loads.cpu) > 1.3 * self.costs.worker_cpu
+        pools = (mine.worker_threads or round(cores)) if fought else 1
+        handing = not better.num_workers and self.costs.handover + self.moving > self.costs.load / 2
         step_threads = (mine.intra_op_threads or 1) if self.step_cpu > 1.15 * self.step_wall else 1
         fewer = better.num_workers < mine.num_workers or (pools > 1 and (better.worker_threads or 1) < pools)
         fewer |= step_threads > (better.intra_op_threads or 1)
-        if fewer and mine.num_workers * pools + step_threads > cores and found.cpu_cores > 0.7 * cores:
+        if fewer and not handing and mine.num_workers * pools + step_threads > cores and found.cpu_cores > 0.7 * cores:
             yield finding(
                 "oversubscribed",
                 "Too many workers or threads",
-                f"{mine.num_workers} workers of {pools} thread(s) each and a step of {step_threads} shared "
+                f"{workers(mine)} with {pools} pool threads each and {step_threads} for the step shared "
                 f"{cores:g} usable cores. {found.kernel_share:.0%} of CPU time was the kernel's, with "
                 f"{found.context_switches:,.0f} context switches/s (tuned: {tuned.found.kernel_share:.0%} and "
                 f"{tuned.found.context_switches:,.0f}).",
@@ -113,7 +117,7 @@ class _Run:
                 f"Each epoch waited {milliseconds(found.epoch_start)} for {cause}: {found.start_share:.0%} of the "
                 "epoch.",
             )
-        waiting = found.data_wait - found.start_share
+        waiting = self._evidence.starved(found)
         if (stall := self._stall_evidence()) and waiting > 0.05:
             yield finding("stalls", "Stalls every few batches", stall)
         elif better.num_workers > mine.num_workers and waiting > 0.05:
@@ -121,7 +125,7 @@ class _Run:
             yield finding(
                 "starved",
                 "Too few workers",
-                f"With {mine.num_workers} workers the loop waited for data {waiting:.0%} of the time. A batch takes "
+                f"With {workers(mine)} the loop waited for data {waiting:.0%} of the time. A batch takes "
                 f"{milliseconds(self.costs.load)} to load, mostly {doing}, and a step {milliseconds(self.step_wall)}.",
             )
         if mine.batch_size != better.batch_size:
@@ -131,12 +135,12 @@ class _Run:
                 f"The step alone runs {self.ceiling:,.0f} samples/s at batch size {mine.batch_size}, and "
                 f"{tuned.ceiling:,.0f} at {better.batch_size}.",
             )
-        if not count and not better.num_workers:
+        if handing:
             yield finding(
                 "handover",
                 "Workers cost more than they saved",
-                f"A batch takes {milliseconds(self.costs.load)} to load, and handing it over from a worker "
-                f"{milliseconds(self.costs.handover)}.",
+                f"Handing a batch over from a worker took {milliseconds(self.costs.handover + self.moving)}, and "
+                f"loading it in place takes {milliseconds(tuned.found.data_wait * tuned.period)}.",
             )
         if not count:
             yield finding(
@@ -152,7 +156,7 @@ class _Run:
             return None
         usual = statistics.median(self.costs.loads)
         share = sum(load > 3 * usual for load in self.costs.loads) / len(self.costs.loads)
-        lost = self.found.data_wait - self.found.start_share
+        lost = self._evidence.starved(self.found)
         epoch = (self._evidence.epoch_samples or 0) * self._evidence.workload.world / self.rate
         cost = f"{lost:.0%} of the time" + (f", {lost * epoch:,.1f} s an epoch" if epoch else "")
         return (
@@ -218,7 +222,7 @@ class _Run:
             advice += f" A faster decoder (Pillow-SIMD, FFCV, DALI) could give up to {most:.1f}x."
         elif functions:
             advice += " A faster image decoder would not help."
-        gain = self._gain(math.inf) if step_kind != "none" else None
+        gain = self._gain(self._model.bound(self.settings, cores=math.inf)) if step_kind != "none" else None
         return Finding("cpu", "tuned", "Loading fills the cores", evidence + ".", gain, advice)
 
     def _storage(self, step_kind: str) -> Finding:
@@ -297,31 +301,27 @@ class _Run:
             return Finding(
                 "transfer", "tuned", "Large batches are slow to hand over", text, self._gain(math.inf), advice
             )
-        gain = self._gain(
-            self.rate * self._model.bound(self.settings, self._narrowed(shrink)) / self._model.bound(self.settings)
-        )
+        # What a batch costs beyond the step shrinks with its bytes.
+        gain = self._gain(self.rate * self.period / (self.step_wall + (self.period - self.step_wall) * shrink))
         advice = f"As uint8 it would be {size(found.narrow_bytes)}: convert to float in the step, on the device."
         return Finding("transfer", "tuned", "Large batches are slow to hand over", text, gain, advice)
 
-    def _narrowed(self, shrink: float) -> Costs:
-        # Making the samples also costs by the byte, when that is all a loader does.
-        return dataclasses.replace(self.costs, worker_cpu=self.costs.worker_cpu * shrink)
-
     def _refused(self, kind: str, title: str) -> Finding:
-        workers = self.settings.num_workers
-        refusal = self._judge.rules.refusal(changed(self.settings, num_workers=workers + 1))
+        count = self.settings.num_workers
+        refusal = self._judge.rules.refusal(changed(self.settings, num_workers=count + 1))
         text = (
-            f"With {workers} workers the loop waits for data {self.found.data_wait:.0%} of the time, while only "
+            f"With {workers(self.settings)} the loop waits for data {self.found.data_wait:.0%} of the time, while only "
             f"{self.found.cpu_cores:.1f} of {self._evidence.cores:g} cores are busy."
         )
         if refusal:
             return Finding(kind, "tuned", title, text, self._gain(self._model.bound(self.settings)), refusal.reason)
-        if workers >= max(self._evidence.space.options["num_workers"]):
+        if count >= max(self._evidence.space.options["num_workers"]):
             advice = "The config or the script fixes num_workers: allow more."
             return Finding(kind, "tuned", title, text, self._gain(self._model.bound(self.settings)), advice)
         text += (
             " The training process itself spends "
-            f"{milliseconds(self.costs.handover if workers else self.costs.load)} on getting each batch."
+            f"{milliseconds(self.costs.handover if count else self.found.data_wait * self.period)} on getting "
+            "each batch."
         )
         advice = "Use larger batches or fewer tensors in each, and keep the sampler cheap."
         return Finding(kind, "tuned", title, text, self._gain(math.inf) if self.step_wall > 1e-4 else None, advice)

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from autotune.settings import Settings
+
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
@@ -17,6 +19,10 @@ def milliseconds(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.1f} s"
     return f"{seconds * 1000:.0f} ms" if seconds >= 0.01 else f"{seconds * 1000:.2g} ms"
+
+
+def workers(settings: Settings) -> str:
+    return {0: "no workers", 1: "one worker"}.get(settings.num_workers, f"{settings.num_workers} workers")
 
 
 def size(count: float) -> str:

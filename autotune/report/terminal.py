@@ -18,6 +18,7 @@ from rich.text import Text
 from autotune.config import DEFAULT_NAME, Config, shown
 from autotune.profile import as_document
 from autotune.report import wording
+from autotune.report.finding import workers
 from autotune.search.outcome import Outcome
 from autotune.search.session import Progress
 from autotune.settings import describe, knob_values
@@ -47,7 +48,7 @@ def _activity(request: Request) -> str:
     if request.kind == "epochs":
         return "checking set_epoch"
     if request.kind == "check":
-        return f"checking the data with {settings.num_workers} worker{'s' * (settings.num_workers > 1)}"
+        return f"checking the data with {workers(settings)}"
     if request.kind == "probe":
         return f"ceiling at batch {settings.batch_size}, threads {settings.intra_op_threads}"
     cells = zip(wording.SETTING_HEADINGS, wording.setting_cells(settings), strict=True)

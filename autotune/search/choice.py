@@ -63,6 +63,27 @@ class Judge:
     def best(self, where: Callable[[Settings], bool] = lambda _: True) -> Result | None:
         return self._leanest_of_equals(self.champions(where))
 
+    def finalist(self, where: Callable[[Settings], bool]) -> Settings | None:
+        """What to put against the baseline: the baseline itself if nothing else has a chance."""
+        baseline = self.evidence.baseline
+        other = self.best(lambda each: each != baseline and where(each))
+        today = self.evidence.results.get(baseline) if where(baseline) and self.rules.allows(baseline) else None
+        if not other or not today:
+            return other.settings if other else today and baseline
+        ratio, noise = other.score / today.score, math.hypot(other.error, today.error)
+        if self.leaner(other.settings, baseline):
+            return other.settings if ratio > 1 - EQUAL - 2.5 * noise else baseline
+        expected = self.model.predict(other.settings) / self.model.predict(baseline)
+        return other.settings if ratio > 1 + EQUAL or (expected > 1 + EQUAL and ratio > 1 - 2 * noise) else baseline
+
+    def leaner(self, ours: Settings, theirs: Settings) -> bool:
+        """Whether `ours` is worth a change even at the same rate."""
+        if ours.persistent_workers > theirs.persistent_workers:
+            return False
+        if ours.batch_size != theirs.batch_size:
+            return self.leanness(ours)[:2] < self.leanness(theirs)[:2]
+        return ours.num_workers < theirs.num_workers
+
     def _leanest_of_equals(self, results: Iterable[Result]) -> Result | None:
         ranked = list(results)
         if not ranked:

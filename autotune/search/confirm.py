@@ -4,8 +4,6 @@ import dataclasses
 import math
 import statistics
 
-from scipy.special import stdtrit
-
 from autotune.search.choice import Judge
 from autotune.search.plan import trial_request
 from autotune.settings import Settings
@@ -46,6 +44,8 @@ class Duel:
     @property
     def interval(self) -> tuple[float, float] | None:
         """95% limits of challenger over rival."""
+        from scipy.special import stdtrit  # not at the top, where it would delay the host's start
+
         logs, noise = self._logs(), self.judge.evidence.noise
         if len(logs) < 2:
             return None
@@ -64,17 +64,14 @@ class Duel:
 
     @property
     def as_fast(self) -> bool:
-        return self.interval is not None and self.interval[0] > 0.92 and (self.ratio or 0) > 0.985
+        """Equal within the noise, and at worst a little slower."""
+        if not self.interval or not self.ratio:
+            return False
+        return (self.interval[0] > 0.85 and self.interval[1] > 1 and self.ratio > 0.97) or self.interval[0] > 0.98
 
     @property
     def leaner(self) -> bool:
-        """Whether the challenger is worth a change even at the same rate."""
-        ours, theirs = self.challenger, self.rival
-        if theirs is None or ours.persistent_workers > theirs.persistent_workers:
-            return False
-        if ours.batch_size != theirs.batch_size:
-            return self.judge.leanness(ours)[:2] < self.judge.leanness(theirs)[:2]
-        return ours.num_workers < theirs.num_workers
+        return self.rival is not None and self.judge.leaner(self.challenger, self.rival)
 
     def _decided(self) -> bool:
         if not self.interval:

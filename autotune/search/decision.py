@@ -36,8 +36,7 @@ class Decision:
         request = None if hurry and self.judge.eligible else propose(self._chooser, explore)
         if request:
             return request
-        best = self._chooser.best()
-        for settings in (best and best.settings, self.evidence.baseline, self.committed):
+        for settings in (self._chooser.finalist(lambda _: True), self.evidence.baseline, self.committed):
             if settings and self._unchecked(settings) and self.judge.rules.allows(settings):
                 return Request("check", settings)
         if self.duel and (request := self.duel.next()):
@@ -61,10 +60,9 @@ class Decision:
     @functools.cached_property
     def finalist(self) -> Settings | None:
         """Unchecked settings may not win, but the baseline may stay."""
-        best = self._chooser.best(
+        return self._chooser.finalist(
             lambda each: self.judge.rules.allows(each) and (each == self.evidence.baseline or not self._unchecked(each))
         )
-        return best.settings if best else None
 
     @functools.cached_property
     def duel(self) -> Duel | None:

@@ -98,6 +98,11 @@ class Evidence:
     def cores_full(self, found: Measurement) -> bool:
         return found.cpu_cores + min(found.other_cores, 0.5 * self.cores) >= 0.92 * self.cores
 
+    def starved(self, found: Measurement) -> float:
+        """The share of the time spent waiting for batches that were not loaded yet, the epoch's start aside."""
+        batches_per_sec = found.samples_per_sec / self.workload.world / found.batch_samples
+        return max(0.0, found.data_wait - found.start_share - (found.handover or 0) * batches_per_sec)
+
     def noise(self, found: Measurement) -> float:
         """How far a repeat of this run would differ. A run's own spread misses the machine's drift."""
         computing = min(1.0, max(found.host_cores * (not found.on_gpu), found.cpu_cores / self.cores))

@@ -13,8 +13,8 @@ from autotune.settings import Settings
 from autotune.trial.messages import Loads, Measurement
 
 EQUAL = 0.02  # rates this close are the same rate
-_HEADROOM = 1.08
-_CROWDING = 0.015  # lost for each runnable worker per core beyond the first
+_HEADROOM = 1.15  # workers that only just keep up fall behind at every hiccup
+_CROWDING = 0.01  # lost for each runnable worker per core beyond the first
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,14 +111,16 @@ class Model:
         area = np.interp(edges, np.cumsum([0, *shares[order]]), np.cumsum([0, *(shares * times)[order]]))
         sequence = np.random.default_rng(0).permutation(np.diff(area) / np.diff(edges))
         fetch_cpu = pooled(lambda m, each: statistics.fmean(each.cpu) * samples / m.batch_samples)
-        handovers = [m.handover for _, m, _ in runs if m.handover is not None]
+        # With the cores full, a hand-over also waits its turn for one.
+        calm = [m for _, m, _ in runs if not evidence.cores_full(m)] or [m for _, m, _ in runs]
+        handovers = [m.handover for m in calm if m.handover is not None]
         return Costs(
             samples,
             tuple(sequence.tolist()),
             load,
             load - fetch_cpu,
             fetch_cpu + max(0.0, pooled(lambda m, each: each.total_cpu - statistics.fmean(each.cpu))),
-            min(handovers, default=0.0),
+            statistics.median(handovers or [0.0]),
             pooled(lambda m, each: each.collate * samples / m.batch_samples),
         )
 
@@ -166,7 +168,7 @@ class Model:
             if reading := evidence.reading:  # nothing is copied into shared memory
                 alone = min(alone, max(costs.samples * (reading.cpu + reading.blocked), alone - costs.collate))
             return world * costs.samples / max(wall + alone, 1e-7)
-        load, worker_cpu, consume = costs.load * headroom, costs.worker_cpu * headroom, wall + costs.handover
+        load, worker_cpu, consume = costs.load * headroom, costs.worker_cpu, wall + costs.handover
         threads = min(settings.intra_op_threads or 1, cores) if cpu > 1.15 * wall else 0
         if threads:
             # A threaded step waits for its slowest thread, so loading that the idle cores cannot take stalls it.
@@ -176,7 +178,7 @@ class Model:
             consume,
             load / workers,
             (cpu + worker_cpu + costs.handover / 2) / cores * (1 + _CROWDING * min(crowd - 1, 10)),
-            costs.samples / self.storage_rate * headroom,
+            costs.samples / self.storage_rate,
             1e-7,
         )
         if not even and max(costs.loads) > 1.05 * costs.load:

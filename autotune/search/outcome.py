@@ -81,7 +81,9 @@ def conclude(config: Config, decision: Decision, settings: Settings, *, cut_shor
     rounded = {name: _rounded(rate.value) for name, rate in rates.items()}
     measured = Measured(
         verdict,
-        *(_rounded(rates[name].value) if name in rates else None for name in ("tuned", "baseline", "ceiling")),
+        samples_per_sec=rounded["tuned"],
+        baseline_samples_per_sec=rounded.get("baseline"),
+        ceiling_samples_per_sec=rounded.get("ceiling"),
         speedup_interval=(round(interval[0], 2), round(interval[1], 2)) if interval else None,
         gpu_busy=round(statistics.fmean(busy), 2) if busy else None,
         data_wait=round(statistics.fmean(run.data_wait for run in tuned), 2),

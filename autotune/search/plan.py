@@ -39,9 +39,10 @@ def propose(judge: Judge, explore: Explore = lambda promising: None) -> Request 
 
 def trial_request(judge: Judge, settings: Settings, purpose: str, seconds: float = 0.7) -> Request:
     best = max(judge.eligible, key=lambda result: result.last.samples_per_sec, default=None)
-    # Uneven loading needs a window that holds several stalls.
-    seconds = max(seconds, min(3.0, 4 * judge.model.stall(settings.batch_size)))
-    if best is None or best.settings == settings:
+    # Uneven loading needs a window that holds several stalls, and one stall must not end it.
+    stall = judge.model.stall(settings.batch_size)
+    seconds = max(seconds, min(3.0, 4 * stall))
+    if best is None or best.settings == settings or stall > 10 * best.last.step_seconds > 0.01:
         return Request("trial", settings, purpose, seconds)
     return Request("trial", settings, purpose, seconds, best.last.samples_per_sec, max(2.0, 4 * best.last.epoch_start))
 
@@ -258,7 +259,7 @@ class Plan:
         for wish in self._predicted(start, purpose):
             if not best or not tried or self._improves(wish.settings, best.settings):
                 yield wish
-        if not best or best.last.data_wait - best.last.start_share < 2 * EQUAL or self._evidence.cores_full(best.last):
+        if not best or self._evidence.starved(best.last) < 2 * EQUAL or self._evidence.cores_full(best.last):
             return
         # The loop still waits and cores are idle, whatever the model says.
         settings, found = best.settings, best.last
@@ -286,7 +287,7 @@ class Plan:
         rate, records = best.last.steady_per_sec, self._evidence.search_records
         if (
             self._evidence.cores_full(best.last)
-            or best.last.data_wait < 0.1
+            or self._evidence.starved(best.last) < 0.1
             or rate > 0.88 * self._model.bound(best.settings)
             or sum(record.request.purpose == SAMPLED for record in records) >= 2
             or len(records) >= MOST_TRIALS
@@ -296,6 +297,7 @@ class Plan:
         def promising(settings: Settings) -> bool:
             return (
                 settings.num_workers > 0
+                and settings.persistent_workers <= best.settings.persistent_workers
                 and self._evidence.probe(settings.batch_size) is not None
                 and not self._evidence.asked(Request("trial", settings))
                 and self._rules.allows(settings)
@@ -326,7 +328,7 @@ class Plan:
             yield self._trial(self._baseline, "baseline again")
 
     def _ties(self, where: Callable[[Settings], bool]) -> Wishes:
-        """Run the two best families again when noise could have swapped them. Confirmation does that for the baseline."""
+        """Repeat the two best families if noise could have swapped them. The baseline is confirmed anyway."""
         top = self._judge.champions(where)[:2]
         if len(top) == 2 and all(result.settings != self._baseline for result in top):
             noise = math.hypot(top[0].error, top[1].error)
@@ -336,7 +338,6 @@ class Plan:
     def _checks(self) -> Wishes:
         if not self._evidence.reading:
             return
-        best = self._judge.best(lambda settings: settings.num_workers > 0)
-        for settings in ([best.settings] if best else []) + [self._baseline]:
-            if settings.num_workers and self._rules.allows(settings):
+        for settings in (self._judge.finalist(lambda settings: settings.num_workers > 0), self._baseline):
+            if settings and settings.num_workers and self._rules.allows(settings):
                 yield Request("check", settings)

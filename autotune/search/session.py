@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import shutil
 import statistics
 import tempfile
@@ -19,7 +20,6 @@ from autotune.search.evidence import CONFIRM, REMATCH, Evidence
 from autotune.search.outcome import Outcome, conclude
 from autotune.search.records import RunFolder
 from autotune.search.space import build_space
-from autotune.search.study import Study
 from autotune.settings import changed
 from autotune.trial.messages import Record, Request, Workload
 from autotune.trial.supervisor import Supervisor, workload_error
@@ -96,6 +96,9 @@ def search(config: Config, options: Options, progress: Progress | None = None) -
     progress, began = progress or Progress(), time.monotonic()
     _require_writable(profile_folder(config))
     with hosted(config, options, progress) as (supervisor, folder):
+        supervisor.launch()
+        for module in ("optuna", "scipy.special"):  # these load while the host imports torch
+            importlib.import_module(module)
         workload = supervisor.start()
         progress.ready(workload)
         committed = _committed(config, workload.machine, folder, progress)
@@ -137,6 +140,8 @@ def _lead(
     fresh: Profile | None,
     deadline: float,
 ) -> Outcome:
+    from autotune.search.study import Study
+
     space = build_space(config.candidates, workload)
     evidence = Evidence(workload, space, (), config.gpu_busy_weight, bool(config.command))
     study = Study(space, workload.baseline, options.seed)

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any
 
-import numpy as np
 import psutil
 
 from autotune.errors import ConfigError
@@ -318,8 +317,9 @@ def _handover(rows: Any, workers: int, asked: list[float], got: list[float]) -> 
         ends = rows["end"][rows["worker"] == worker]
         times = zip(ends, asked[worker::workers], got[worker::workers], strict=False)
         delays += [arrived - max(end, wanted) for end, wanted, arrived in times]
-    usual = [delay for delay in delays if delay >= 0]
-    return float(np.quantile(usual, 0.4)) if len(usual) > 1 else None
+    # A mean, as one wait often receives several batches. The longest hold the workers' start.
+    usual = sorted(delay for delay in delays if delay >= 0)
+    return statistics.fmean(usual[: int(0.92 * len(usual))]) if len(usual) > 1 else None
 
 
 def _size_fields(sizes: list[Size]) -> dict[str, Any]:

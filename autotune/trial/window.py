@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from autotune.trial.messages import Request
 
-_PRECISE = 0.02
-_LONGEST = 2.5  # times the shortest window
+_PRECISE = 0.025
+_LONGEST = 2.0  # times the shortest window
 _WARM_UP = 0.12
 _SLOW_ROUND = 3.0
 _WHOLE_EPOCH = 2.0
@@ -105,7 +105,7 @@ class Window:
         if seconds < shortest / 2:
             return False
         found = self.estimate()
-        if self._hopeless(found.steady * (1 + 2 * found.error)):
+        if self._hopeless(found.steady / max(0.01, 1 - 2 * found.error)):
             return True
         return seconds >= shortest and (found.error <= _PRECISE or seconds >= _LONGEST * shortest)
 

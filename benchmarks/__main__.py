@@ -1,0 +1,47 @@
+"""Run the benchmark. Use an otherwise idle machine."""
+
+import argparse
+import json
+from pathlib import Path
+
+from benchmarks import compare, simulated, targets
+
+PARTS = ("compare", *targets.TARGETS, "simulated", "simulator_check")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}; default: all")
+    parser.add_argument("--quick", action="store_true", help="only autotune against the sweep, with shorter runs")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1], help="vary the workloads' costs")
+    parser.add_argument("--cases", nargs="+", default=[], help="only these workloads")
+    parser.add_argument("--save", type=Path, help="write the comparison's rows here, as JSON lines")
+    parser.add_argument("--plot", help="write the comparison's plot here")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"unknown part: {', '.join(unknown)}")
+    for part in arguments.parts or (["compare"] if arguments.quick else PARTS):
+        print(f"\n## {part}", flush=True)
+        if part == "compare":
+            _compare(arguments)
+            continue
+        run = targets.TARGETS.get(part) or getattr(simulated, part)
+        for seed in arguments.seeds:
+            for line in run(seed):
+                print(line, flush=True)
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    rows = []
+    for row in compare.run(arguments.seeds, arguments.cases, arguments.quick):
+        rows.append(row)
+        print(f"{row['case']}: {row['share']['autotune']:.2f} in {row['seconds']['autotune']:.0f} s", flush=True)
+        if arguments.save:
+            arguments.save.write_text("".join(json.dumps(each) + "\n" for each in rows))
+    print(compare.table(rows))
+    if arguments.plot:
+        compare.plot(rows, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
