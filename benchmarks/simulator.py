@@ -171,7 +171,7 @@ def true_rate(world: World, settings: Settings, seed: int = 0) -> float:
     """The job's samples/s over a real epoch, from a long run without drift."""
     simulation = Simulation(dataclasses.replace(world, drift=0), settings, random.Random(seed))
     workers = max(1, settings.num_workers)
-    warm, span = 2 * workers, workers * math.ceil(max(6 * workers, 6000 if world.stall else 400) / workers)
+    warm, span = 2 * workers, workers * math.ceil(max(30 * workers, 6000 if world.stall else 1000) / workers)
     done = []
     for kind, at in simulation.events():
         if kind == "epoch":

@@ -4,6 +4,7 @@ import collections
 import functools
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from autotune.search.evidence import Evidence, Result
 from autotune.search.model import EQUAL, Model
@@ -48,7 +49,14 @@ class Judge:
             if where(s):
                 key = s.batch_size, s.num_workers > 0, s.intra_op_threads, s.pin_memory, s.persistent_workers
                 families[key].append(result)
-        return sorted(map(self._champion, families.values()), key=lambda result: -result.score)
+        champions = [self._champion(family) for family in families.values()]
+        if any(result.settings.pin_memory and result.last.on_gpu for result in champions):
+            # Pinning seldom hurts a GPU, so going without must win by more than luck.
+            champions = [
+                result if result.settings.pin_memory else replace(result, score=result.score * (1 - 2 * result.error))
+                for result in champions
+            ]
+        return sorted(champions, key=lambda result: -result.score)
 
     def _champion(self, family: list[Result]) -> Result:
         top = max(family, key=lambda result: result.score * (1 - result.error))
@@ -69,7 +77,7 @@ class Judge:
         other = self.best(lambda each: each != baseline and where(each))
         today = self.evidence.results.get(baseline) if where(baseline) and self.rules.allows(baseline) else None
         if not other or not today:
-            return other.settings if other else today and baseline
+            return other.settings if other else baseline if today else None
         ratio, noise = other.score / today.score, math.hypot(other.error, today.error)
         if self.leaner(other.settings, baseline):
             return other.settings if ratio > 1 - EQUAL - 2.5 * noise else baseline

@@ -168,6 +168,8 @@ class Model:
             if reading := evidence.reading:  # nothing is copied into shared memory
                 alone = min(alone, max(costs.samples * (reading.cpu + reading.blocked), alone - costs.collate))
             return world * costs.samples / max(wall + alone, 1e-7)
+        if headroom > 1 and self.storage_rate < math.inf:
+            headroom *= 1.35  # a disk nears its limit slowly, as reads come to queue
         load, worker_cpu, consume = costs.load * headroom, costs.worker_cpu, wall + costs.handover
         threads = min(settings.intra_op_threads or 1, cores) if cpu > 1.15 * wall else 0
         if threads:

@@ -291,14 +291,15 @@ class Plan:
             or rate > 0.88 * self._model.bound(best.settings)
             or sum(record.request.purpose == SAMPLED for record in records) >= 2
             or len(records) >= MOST_TRIALS
+            or self._model.storage_rate < math.inf
         ):
             return
 
         def promising(settings: Settings) -> bool:
             return (
-                settings.num_workers > 0
+                0 < settings.num_workers <= 4 * best.settings.num_workers
+                and settings.intra_op_threads in self._thread_counts(settings.batch_size)
                 and settings.persistent_workers <= best.settings.persistent_workers
-                and self._evidence.probe(settings.batch_size) is not None
                 and not self._evidence.asked(Request("trial", settings))
                 and self._rules.allows(settings)
                 and self._model.predict(settings) > max(1.05 * rate, 0.9 * self._model.predict(best.settings))

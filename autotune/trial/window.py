@@ -107,6 +107,8 @@ class Window:
         found = self.estimate()
         if self._hopeless(found.steady / max(0.01, 1 - 2 * found.error)):
             return True
+        if count - first == self._round and seconds < _SLOW_ROUND:
+            return False  # one round rests on the luck of two batches
         return seconds >= shortest and (found.error <= _PRECISE or seconds >= _LONGEST * shortest)
 
     def _first(self) -> int:
@@ -140,7 +142,7 @@ class Window:
         return Estimate(
             steady * (1 - share),
             steady,
-            _error(paces),
+            max(_error(paces), 0.06 / rounds**2 if stride > 1 else 0.0),  # a round or two can agree by luck
             wait,
             share,
             stepping / batches,
