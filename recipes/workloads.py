@@ -156,8 +156,10 @@ class FeatureStream(IterableDataset):
 class LargeImages(_Counted):
     """Crops of very large images, in a reader that each process takes `start_ms` to open."""
 
-    def __init__(self, length: int = 200_000, side: int = 512, dtype: str = "float32", start_ms: float = 0) -> None:
-        self.length, self.start, self.opened_in = length, start_ms / 1000, None
+    def __init__(
+        self, length: int = 200_000, side: int = 512, dtype: str = "float32", start_ms: float = 0, read_ms: float = 0
+    ) -> None:
+        self.length, self.start, self.read, self.opened_in = length, start_ms / 1000, read_ms / 1000, None
         self.image = (torch.rand(3, side + 64, side, generator=torch.Generator().manual_seed(0)) * 255).to(
             getattr(torch, dtype)
         )
@@ -166,6 +168,8 @@ class LargeImages(_Counted):
         if self.start and self.opened_in != os.getpid():
             time.sleep(self.start)
             self.opened_in = os.getpid()
+        if self.read:
+            time.sleep(self.read)
         return self.image[:, index % 64 :][:, : self.image.shape[2]], index % CLASSES
 
 

@@ -77,7 +77,7 @@ class Duel:
         if not self.interval:
             return False
         count, high, ratio = len(self.pairs), self.interval[1], self.ratio or 0
-        if self.faster or count >= MOST_PAIRS:
+        if self.faster or count >= MOST_PAIRS * (2 if ratio > 1.1 else 1):  # a large gain is worth more pairs
             return True
         if self.leaner:
             return (self.as_fast and (high < 1.05 or count >= 3)) or high < 0.985

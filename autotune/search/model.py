@@ -92,6 +92,10 @@ class Model:
             cpu, blocked = (evidence.reading.cpu, evidence.reading.blocked) if evidence.reading else (0.0, 0.0)
             load = samples * (cpu + blocked)
             return Costs(samples, (load,), load, samples * blocked, samples * cpu, 0.0, 0.0)
+        # In a crowd, a worker's own threads keep each other waiting, which looks like a stall.
+        runs = [
+            run for run in runs if run[0].num_workers <= 3 * evidence.cores or not evidence.cores_full(run[1])
+        ] or runs
         nearest = min((m.batch_samples for _, m, _ in runs), key=lambda size: abs(math.log(size / samples)))
         runs = [run for run in runs if abs(math.log(run[1].batch_samples / nearest)) < 0.3]
         weights = [max(1, each.count) for _, _, each in runs]
@@ -112,8 +116,8 @@ class Model:
         sequence = np.random.default_rng(0).permutation(np.diff(area) / np.diff(edges))
         fetch_cpu = pooled(lambda m, each: statistics.fmean(each.cpu) * samples / m.batch_samples)
         # With the cores full, a hand-over also waits its turn for one.
-        calm = [m for _, m, _ in runs if not evidence.cores_full(m)] or [m for _, m, _ in runs]
-        handovers = [m.handover for m in calm if m.handover is not None]
+        handovers = [m.handover for _, m, _ in runs if m.handover and not evidence.cores_full(m)]
+        handovers = handovers or sorted(m.handover for _, m, _ in self._runs if m.handover)[:1]
         return Costs(
             samples,
             tuple(sequence.tolist()),
@@ -170,7 +174,8 @@ class Model:
             return world * costs.samples / max(wall + alone, 1e-7)
         if headroom > 1 and self.storage_rate < math.inf:
             headroom *= 1.35  # a disk nears its limit slowly, as reads come to queue
-        load, worker_cpu, consume = costs.load * headroom, costs.worker_cpu, wall + costs.handover
+        worker_cpu, consume = costs.worker_cpu, wall + costs.handover
+        load = (worker_cpu + costs.blocked) * headroom
         threads = min(settings.intra_op_threads or 1, cores) if cpu > 1.15 * wall else 0
         if threads:
             # A threaded step waits for its slowest thread, so loading that the idle cores cannot take stalls it.

@@ -229,11 +229,17 @@ class Plan:
 
         for number, start in enumerate(starts[:3]):
             best = leader()
-            if not number or not best or self._model.bound(start) > best.last.samples_per_sec * (1 + EQUAL):
+            if (
+                not number
+                or not best
+                or self._model.bound(start) > best.last.samples_per_sec * (1 + EQUAL - 2 * best.error)
+            ):
                 yield from self._family(start, "predicted")
         if not (best := leader()):
             return
-        kept = changed(best.settings, persistent_workers=True)
+        kept = changed(
+            self._space.snap(best.settings), persistent_workers=True, worker_threads=starts[0].worker_threads
+        )
         if True in self._options["persistent_workers"]:
             fresh = self._attainable(changed(kept, persistent_workers=False))
             if self._attainable(kept) > fresh * (1 + WORTHWHILE) or best.last.start_share > 3 * WORTHWHILE:

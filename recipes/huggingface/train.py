@@ -1,0 +1,37 @@
+"""A Hugging Face Trainer on a `datasets` dataset, knowing nothing of autotune."""
+
+import argparse
+import time
+
+import datasets
+import transformers
+
+
+def fetch(rows: dict[str, list[int]]) -> dict[str, list]:
+    time.sleep(0.005 * len(rows["id"]))  # stands in for remote storage
+    tokens = [[(row + place) % 100 for place in range(16)] for row in rows["id"]]
+    return {"input_ids": tokens, "labels": [row % 2 for row in rows["id"]]}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--out", default="output")
+    tiny = transformers.BertConfig(
+        vocab_size=100, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32
+    )
+    model = transformers.BertForSequenceClassification(tiny)
+    model.register_forward_hook(lambda *_: time.sleep(0.01))  # stands in for a GPU's work
+    options = transformers.TrainingArguments(
+        parser.parse_args().out,
+        per_device_train_batch_size=16,
+        num_train_epochs=1,
+        save_steps=50,
+        save_total_limit=1,
+        remove_unused_columns=False,
+        disable_tqdm=True,
+    )
+    rows = datasets.Dataset.from_dict({"id": range(2400)}).with_transform(fetch)
+    trainer = transformers.Trainer(model, options, train_dataset=rows)
+    result = trainer.train()
+    trainer.save_model()
+    print(f"{result.metrics['train_samples_per_second']:.0f} samples/s")

@@ -1,0 +1,3 @@
+command: python train.py
+search:
+  allow_writes: true   # the script saves no model

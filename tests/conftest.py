@@ -1,0 +1,164 @@
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+from hypothesis import settings
+
+from autotune import errors
+from autotune.config import HASH_VERSION, load_config
+from autotune.machine import detect
+from autotune.profile import Measured, Profile, profile_folder, write_profile
+from autotune.search.session import Options, Progress, hosted
+from autotune.settings import Settings, changed
+from autotune.trial.messages import Request
+
+settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+ROOT = Path(__file__).parent.parent
+WORKLOADS = Path(__file__).with_name("workloads.py")
+BIN = Path(sys.executable).parent
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+def ref(name, **arguments):
+    return {"_target_": f"{WORKLOADS}:{name}", **arguments}
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    before = dict(os.environ)
+    for name in before:
+        if name.startswith(("AUTOTUNE", "_AUTOTUNE", "SLURM")) or "WORLD_SIZE" in name:
+            del os.environ[name]
+    errors.warn_once.cache_clear()
+    yield
+    monkeypatch.undo()
+    os.environ.clear()
+    os.environ.update(before)
+
+
+class Project:
+    """A user's folder."""
+
+    def __init__(self, folder):
+        self.folder, self.path = folder, folder / "train_cfg.yaml"
+
+    def write(self, name, text):
+        (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text), encoding="utf-8")
+        return path
+
+    def configure(self, dataset=None, **keys):
+        plain = {} if "command" in keys else {"dataset": dataset or ref("Slow"), "step": {"sleep_ms": 10}}
+        self.path.write_text(yaml.safe_dump({"loader": {"batch_size": 4}} | plain | keys))
+        return load_config(self.path)
+
+    def profile(self, searched=None, machine=None, measured=None, requires=None, **knobs):
+        config, machine = load_config(self.path), machine or detect(1)
+        profile = Profile(
+            profile_folder(config) / f"{machine.name}.yaml",
+            Settings(**knobs),
+            tuple(knobs if searched is None else searched),
+            measured or Measured("faster", 100.0),
+            machine,
+            {"hash_version": HASH_VERSION, "hashes": config.hashes},
+            requires or {},
+        )
+        write_profile(profile)
+        return profile
+
+    def profiles(self):
+        return sorted(self.folder.glob("tuned/*/*"))
+
+    def start(self, *words, env=None, prefix=()):
+        return subprocess.Popen(
+            [*prefix, str(BIN / "autotune"), *words],
+            cwd=self.folder,
+            env=os.environ | {"PYTHONPATH": str(ROOT), "PROJECT": str(self.folder)} | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def run(self, *words, status=0, **options):
+        process = self.start(*words, **options)
+        out, err = process.communicate()
+        assert process.returncode == status, out + err
+        return subprocess.CompletedProcess(words, status, out, err)
+
+    def search(self, *words, **options):
+        return json.loads(self.run("search", "--json", *words, **options).stdout)
+
+    def log(self):
+        return "".join(path.read_text(errors="replace") for path in self.folder.glob(".autotune/*/*/output.log"))
+
+    def marks(self, name):
+        """The lines that a workload noted with `workloads.mark`."""
+        return path.read_text().splitlines() if (path := self.folder / name).exists() else []
+
+    def processes(self):
+        """Live processes that were started for this project."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("PROJECT") == str(self.folder) and process.status() != "zombie":
+                    found.append(process)
+        return found
+
+    @contextlib.contextmanager
+    def host(self, dataset=None, ranks=1, **keys):
+        with hosted(self.configure(dataset, **keys), Options(ranks=ranks), Progress()) as (supervisor, _):
+            yield Host(supervisor)
+
+
+class Host:
+    def __init__(self, supervisor):
+        self.supervisor, self.workload = supervisor, supervisor.start()
+
+    def ask(self, kind, seconds=0.2, **knobs):
+        return self.supervisor.run(Request(kind, changed(self.workload.baseline, **knobs), seconds=seconds))
+
+    def measure(self, kind="trial", **knobs):
+        record = self.ask(kind, **knobs)
+        assert record.measurement, record.failure
+        return record.measurement
+
+    def check(self, workers, kind="check"):
+        record = self.ask(kind, num_workers=workers)
+        assert record.check, record.failure
+        return record.check
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Project(tmp_path)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.fixture(scope="session")
+def nvml_environment(tmp_path_factory):
+    """Variables under which the real pynvml binding loads a C stand-in for the driver's library."""
+    folder = tmp_path_factory.mktemp("nvml")
+    source = Path(__file__).with_name("nvml_stand_in.c")
+    try:
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    except FileNotFoundError:
+        pytest.skip("needs a C compiler")
+    return {"LD_LIBRARY_PATH": str(folder)}

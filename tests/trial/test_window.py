@@ -1,0 +1,40 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autotune.settings import Settings
+from autotune.trial.messages import Request
+from autotune.trial.window import Window
+
+
+def play(workers, load, step, start=0.0, epoch=None, **request):
+    """Workers that all deliver a batch of 10 every `load` seconds."""
+    window, due = Window(Request("trial", Settings(workers), **request), epoch, epoch and epoch // 10), 0
+    while more := window.remaining(lambda: load):
+        for index in range(due, due := due + more):
+            window.got.append(max([start + (index // workers + 1) * load, *window.done[-1:]]))
+            window.samples.append(10)
+            if window.done and window.opens_now(window.got[-1] + step):
+                window.opened = index + 1
+            window.done.append(window.got[-1] + step)
+    return window
+
+
+@given(st.integers(1, 64), st.floats(0.005, 3), st.floats(0.001, 0.5), st.floats(0, 5))
+def test_the_rate_is_the_steady_one_whatever_the_rounds_and_the_start(workers, load, step, start):
+    assert play(workers, load, step, start).estimate().rate == pytest.approx(10 / max(load / workers, step), rel=0.02)
+
+
+def test_the_start_counts_over_the_real_epoch():
+    found = play(2, 0.01, 0.01, start=5, epoch=5000).estimate()
+    assert (found.steady, found.rate, found.start_share) == pytest.approx((1000, 500, 0.5), rel=0.02)
+
+
+def test_a_hopeless_trial_is_abandoned_after_its_first_round():
+    window = play(8, 2.5, 0.01, rival=1000, give_up_after=2)
+    assert len(window.done) <= 9 < len(play(8, 2.5, 0.01).done)
+    assert window.estimate().rate == pytest.approx(32, rel=0.1)
+
+
+def test_a_slow_step_does_not_wait_for_a_round_of_many_workers():
+    assert len(play(32, 0.5, 2.0).done) <= 5
