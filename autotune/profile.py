@@ -17,7 +17,7 @@ from autotune.files import write_atomically
 from autotune.machine import Machine
 from autotune.settings import KNOBS, Settings, knob_values, parse_knob
 from autotune.values import Invalid, under
-from autotune.yamlfile import read_yaml
+from autotune.yamlfile import EXPONENT, read_yaml
 
 FORMAT = 1
 _HEADER = "# Written by `autotune search`. Commit it. Training uses the settings named under `searched`.\n"
@@ -86,6 +86,7 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_int(int(value)) if value.is_integer() else self.represent_float(value)
 
 
+_Dumper.add_implicit_resolver(*EXPONENT)
 _Dumper.add_representer(list, _Dumper.represent_inline)
 _Dumper.add_representer(tuple, _Dumper.represent_inline)
 _Dumper.add_representer(float, _Dumper.represent_rounded)

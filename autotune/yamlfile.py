@@ -33,7 +33,9 @@ class _Loader(yaml.SafeLoader):
 
 _Loader.add_constructor(_TAG + "int", _Loader.construct_whole)
 _Loader.add_constructor(_TAG + "timestamp", _Loader.yaml_constructors[_TAG + "str"])
-_Loader.add_implicit_resolver(_TAG + "float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789"))
+# YAML 1.1 reads 1e3 as text.
+EXPONENT = _TAG + "float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+_Loader.add_implicit_resolver(*EXPONENT)
 
 
 def read_yaml(path: Path, *, inside: str | None = None) -> Any:

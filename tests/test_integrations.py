@@ -50,19 +50,20 @@ def test_a_library_is_tuned_and_its_checkpoints_are_left_alone(project, name):
     own = recipe(project, name)
     # Pointed at the real output folder, which a first, untuned run has filled.
     command = shlex.split(yaml.safe_load(own.path.read_text())["command"].replace("{scratch}", "output"))
-    before = subprocess.check_output([BIN / command[0], *command[1:]], cwd=own.folder, text=True)
+    short = [{"90": "1"}.get(word, word) for word in command]  # epochs
+    before = subprocess.check_output([BIN / short[0], *short[1:]], cwd=own.folder, text=True)
     saved = checkpoints(own.folder / "output")
     own.path.write_text(yaml.safe_dump({"command": command, "search": FEW}))
     assert own.search()["verdict"] == "faster"
     assert checkpoints(own.folder / "output") == saved
-    after = own.run("run")
+    after = own.run("run", "--", *short)
     assert "num_workers=4" in after.stderr and rate(after.stdout) > rate(before)
 
 
 @needs("lightning")
 def test_ranks_that_lightning_starts_itself_are_tuned_together(project):
     own = recipe(project, "lightning")
-    with own.host(command="python train.py --devices 2 --out {scratch}") as host:
+    with own.host(command="python train.py --devices 2 --epochs 90 --out {scratch}") as host:
         assert host.workload.machine.ranks_per_node == 2
         assert host.measure(num_workers=2).loads.count
 

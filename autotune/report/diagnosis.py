@@ -44,7 +44,9 @@ class _Run:
         self.costs = judge.model.costs(settings.batch_size)
         probe = self._evidence.probe(settings.batch_size)
         self.ceiling = probe.samples_per_sec if probe else math.inf
-        self.step_wall, self.step_cpu = judge.model.step(settings)
+        # The step at its best: threads that it gave up to the workers count against the loading.
+        self.step_wall = probe.step_seconds if probe else 0.0
+        self.step_cpu = self.step_wall * (probe.host_cores if probe else 0.0)
         self.period = self._evidence.workload.world * self.found.batch_samples / self.found.steady_per_sec
         # The part of a batch's cost that grows with its bytes rather than with the work on its samples.
         large = self.found.batch_bytes >= _LARGE_BATCH
@@ -57,19 +59,21 @@ class _Run:
         slowed_step = max(0.0, found.step_seconds - self.step_wall) / self.period * (1 - found.start_share)
         starved = self._evidence.starved(found)
         # Taking a batch from a worker always costs a little, so a fed step still waits.
-        fed = starved + found.start_share + slowed_step < 0.1 and found.data_wait < 0.35
+        full = self._evidence.cores_full(found)
+        sharing = full or self._model.step(settings)[0] > 1.15 * self.step_wall
+        contended = slowed_step * sharing
+        fed = max(starved + contended, found.start_share) < 0.1 and found.data_wait < 0.35
         if self.rate >= 0.9 * self.ceiling or (fed and not (self.moving and found.data_wait > 0.1)):
             return "step"
         if found.start_share > waiting + slowed_step:
             return "startup"
         more = changed(settings, num_workers=settings.num_workers + 1)
         refusal = self._judge.rules.refusal(more)
-        full = self._evidence.cores_full(found)
         if refusal and not full and self._model.predict(more) > _NOTABLE * self._model.predict(settings):
             return "memory" if refusal.cause == "memory" else "serial"
         if self.moving and self.moving + costs.handover > 0.5 * (costs.load + costs.handover):
             return "transfer"
-        if full or (found.cpu_cores > 0.8 * self._evidence.cores and costs.blocked < 0.3 * costs.load):
+        if sharing or (found.cpu_cores > 0.8 * self._evidence.cores and costs.blocked < 0.3 * costs.load):
             return "cpu" if costs.worker_cpu > 0.12 * self.step_cpu else "step"
         if found.data_wait < 0.1:
             return "step"

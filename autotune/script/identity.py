@@ -30,8 +30,8 @@ class Names:
     def of(self, loader: Any) -> str:
         shuffled = shuffles(loader)
         kind = f"{type(loader.dataset).__name__}, {'shuffled' if shuffled else 'in order'}"
-        # Some scripts build their training set anew for each epoch.
-        which = length_of(loader.dataset) if shuffled else id(loader.dataset)
+        # By length where there is one: some scripts build their training set anew for each epoch.
+        which = length_of(loader.dataset) or id(loader.dataset)
         seen = self._seen.setdefault(kind, [])
         if which not in seen:
             seen.append(which)

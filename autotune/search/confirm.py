@@ -103,4 +103,8 @@ class Duel:
         else:
             leads = ours < theirs or (ours == theirs and ours % 2 == 0)
             turn = self.challenger if leads else self.rival
-        return trial_request(self.judge, turn, self.purpose, seconds=0.9) if turn else None
+        if turn is None:
+            return None
+        request = trial_request(self.judge, turn, self.purpose, seconds=0.6)
+        # These runs give the reported figures, so only a far slower one is cut short.
+        return dataclasses.replace(request, rival=request.rival / 4)

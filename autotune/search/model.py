@@ -153,6 +153,12 @@ class Model:
         )
         return self._evidence.workload.world * costs.samples / period
 
+    def alone_at_best(self, settings: Settings) -> float:
+        """Samples/s without workers if loading in place is much cheaper than it seemed, as it can be."""
+        samples = self._evidence.workload.world * self.costs(settings.batch_size).samples
+        step = self.step(settings)[0]
+        return samples / (step + 0.55 * (samples / self.predict(settings) - step))
+
     @functools.cached_property
     def start_costs(self) -> tuple[float, float]:
         """Seconds to start the workers of an epoch: once, and for each worker."""

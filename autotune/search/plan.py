@@ -37,7 +37,7 @@ def propose(judge: Judge, explore: Explore = lambda promising: None) -> Request 
     return None
 
 
-def trial_request(judge: Judge, settings: Settings, purpose: str, seconds: float = 0.7) -> Request:
+def trial_request(judge: Judge, settings: Settings, purpose: str, seconds: float = 0.5) -> Request:
     best = max(judge.eligible, key=lambda result: result.last.samples_per_sec, default=None)
     # Uneven loading needs a window that holds several stalls, and one stall must not end it.
     stall = judge.model.stall(settings.batch_size)
@@ -322,7 +322,7 @@ class Plan:
             for start in sorted(starts, key=lambda each: -self._model.predict(each))[:2]:
                 start = changed(start, worker_threads=self._baseline.worker_threads)  # it has no effect here
                 best = self._judge.best()
-                if not best or self._model.predict(start) > 0.85 * best.last.samples_per_sec:
+                if not best or self._model.alone_at_best(start) > best.last.samples_per_sec * (1 - EQUAL):
                     yield self._trial(start, "no workers")
                 # The dataset's own tensor operations now run on the step's threads.
                 if (alone := self._evidence.results.get(start)) and alone.last.host_cores > 1.2 and len(starts) == 1:

@@ -63,13 +63,19 @@ def count_samples(batch: Any, batch_size: int | None) -> int:
     return next((length for length in lengths if length < batch_size), batch_size)
 
 
+def column_length(column: Any) -> int | None:
+    if isinstance(column, Mapping):
+        return premade_length(column)
+    return len(column) if _is_array(column) or isinstance(column, list | tuple) else None
+
+
 def premade_length(item: Any) -> int | None:
     """The rows of an item that the dataset batched itself: all its columns have that length."""
     named = fields(item)
     columns = list(named.values()) if named else item if isinstance(item, list | tuple) else [item]
     if isinstance(item, list) and item and not any(_is_array(c) or isinstance(c, list) for c in columns):
         return len(item)  # a list of samples
-    lengths = {len(c) if _is_array(c) or isinstance(c, list | tuple) else None for c in columns}
+    lengths = set(map(column_length, columns))
     if isinstance(item, list) and len(lengths) > 1 and None not in lengths:
         return len(item)  # samples of uneven size
     return lengths.pop() if len(lengths) == 1 else None

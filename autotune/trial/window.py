@@ -9,7 +9,7 @@ from collections.abc import Callable
 from autotune.trial.messages import Request
 
 _PRECISE = 0.025
-_LONGEST = 2.0  # times the shortest window
+_LONGEST = 2.4  # times the shortest window
 _WARM_UP = 0.12
 _SLOW_ROUND = 3.0
 _WHOLE_EPOCH = 2.0
@@ -102,7 +102,7 @@ class Window:
             return load is not None and load / self._round < 0.7 * found.step_seconds and found.error < _PRECISE
         if first == 1:
             return seconds >= _SLOW_ROUND
-        if seconds < shortest / 2:
+        if seconds < 0.6 * shortest:
             return False
         found = self.estimate()
         if self._hopeless(found.steady / max(0.01, 1 - 2 * found.error)):

@@ -16,15 +16,17 @@ def fetch(rows: dict[str, list[int]]) -> dict[str, list]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--out", default="output")
+    parser.add_argument("--epochs", type=int, default=1)
+    arguments = parser.parse_args()
     tiny = transformers.BertConfig(
         vocab_size=100, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32
     )
     model = transformers.BertForSequenceClassification(tiny)
     model.register_forward_hook(lambda *_: time.sleep(0.01))  # stands in for a GPU's work
     options = transformers.TrainingArguments(
-        parser.parse_args().out,
+        arguments.out,
         per_device_train_batch_size=16,
-        num_train_epochs=1,
+        num_train_epochs=arguments.epochs,
         save_steps=50,
         save_total_limit=1,
         remove_unused_columns=False,

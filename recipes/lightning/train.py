@@ -33,11 +33,12 @@ class Classifier(lightning.LightningModule):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--out", default="output")
+    parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--devices", type=int, default=1)
     arguments = parser.parse_args()
-    train = DataLoader(Features(800, latency_ms=5), batch_size=16, shuffle=True)
+    train = DataLoader(Features(1200, latency_ms=5), batch_size=16, shuffle=True)
     trainer = lightning.Trainer(
-        max_epochs=2,
+        max_epochs=arguments.epochs,
         devices=arguments.devices,
         default_root_dir=arguments.out,
         callbacks=[ModelCheckpoint(arguments.out, every_n_train_steps=20, save_last=True)],
@@ -45,4 +46,4 @@ if __name__ == "__main__":
     )
     began = time.perf_counter()
     trainer.fit(Classifier(), train, DataLoader(Features(32), batch_size=16))
-    print(f"{2 * len(train.dataset) / (time.perf_counter() - began):.0f} samples/s")
+    print(f"{arguments.epochs * len(train.dataset) / (time.perf_counter() - began):.0f} samples/s")

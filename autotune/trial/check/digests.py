@@ -1,12 +1,13 @@
 """Reduce a sample to one hash for each of its parts, so that random parts can be told from fixed ones."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from autotune.trial.batches import fields, premade_length
+from autotune.trial.batches import column_length, fields, premade_length
 
 Digest = dict[str, bytes]
 # Ends the path of an integer or a text: a label or an id, which seeded augmentation leaves alone.
@@ -52,10 +53,14 @@ def rows_of(item: Any) -> list[Any]:
     if length is None:
         return [item]
     if named := fields(item):
-        return [{name: column[row] for name, column in named.items()} for row in range(length)]
-    if isinstance(item, list | tuple) and all(hasattr(part, "__len__") and len(part) == length for part in item):
-        return list(zip(*item, strict=True))
+        return [_row(named, row) for row in range(length)]
+    if isinstance(item, list | tuple) and all(column_length(column) == length for column in item):
+        return [[_row(column, row) for column in item] for row in range(length)]
     return list(item)
+
+
+def _row(column: Any, row: int) -> Any:
+    return {name: _row(part, row) for name, part in column.items()} if isinstance(column, Mapping) else column[row]
 
 
 def named(paths: set[str]) -> str:
