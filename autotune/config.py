@@ -200,7 +200,8 @@ def _parse(path: Path, document: Any) -> Config:
 
 
 def _hash(value: object) -> str:
-    written = json.dumps(value, sort_keys=True, default=lambda other: sorted(map(str, other)))
+    plain = json.loads(json.dumps(value, default=lambda other: sorted(map(str, other))))  # all keys as text
+    written = json.dumps(plain, sort_keys=True)
     return "h" + hashlib.sha256(written.encode()).hexdigest()[:11]  # the letter keeps it text in YAML
 
 

@@ -36,7 +36,7 @@ def load_tuned_loader(
     A missing or stale profile warns, or raises ProfileError with `strict=True`.
     """
     parsed = load_config(config)
-    knobs, source = _knobs(parsed, strict, kwargs)
+    knobs, source = _knobs(parsed, strict, kwargs, train)
     if not train:
         knobs["persistent_workers"] = False
     passed = {knob: kwargs[knob] for knob in KNOBS if knob in kwargs}
@@ -69,7 +69,11 @@ class _Configured(Settings):
 
     def loader_kwargs(self, **overrides: Any) -> dict[str, Any]:
         config = vars(self)["_config"]
-        inherited = config.build_arguments(overrides.get("dataset"), displaced(overrides)) if config else {}
+        try:
+            inherited = config.build_arguments(overrides.get("dataset"), displaced(overrides)) if config else {}
+        except ConfigError as error:
+            hint = " For a sampler that needs the dataset: DataLoader(**settings.loader_kwargs(dataset=dataset))"
+            raise ConfigError(f"{error}{hint * ('dataset' not in overrides and 'sampler' in str(error))}") from None
         return loader_arguments(self, inherited, overrides)
 
     def __eq__(self, other: object) -> bool:
@@ -81,9 +85,9 @@ class _Configured(Settings):
         return f"Settings({describe(knob_values(self))})"
 
 
-def _knobs(config: Config, strict: bool, passed: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+def _knobs(config: Config, strict: bool, passed: Mapping[str, Any], train: bool = True) -> tuple[dict[str, Any], str]:
     global consulted
-    consulted = True
+    consulted |= train
     found = look_up(config, strict=strict, passed=[name for name in passed if passed[name] is not None])
     return config.baseline | found.tuned, found.source
 

@@ -91,3 +91,14 @@ def _require_one_batch_size(config: Config, here: machine.Machine, tuned: dict[s
             f"The nodes of this job could get different batch sizes ({listing}), and would hang. "
             "Pass batch_size, fix it under 'search:', or search on all the nodes together."
         )
+
+
+def is_for_here(profile: Profile) -> bool:
+    """Whether it fits this machine, with the profile's own number of ranks."""
+    return profile.machine == machine.detect(profile.machine.ranks_per_node)
+
+
+def own_ranks(config: Config) -> int | None:
+    """Outside a launcher nothing says how many ranks there will be, unless this machine has only one profile."""
+    own = list(filter(is_for_here, all_profiles(config)[0]))
+    return own[0].machine.ranks_per_node if len(own) == 1 and "AUTOTUNE_RANKS" not in os.environ else None

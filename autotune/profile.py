@@ -15,7 +15,7 @@ from autotune.config import HASH_VERSION, Config, shown
 from autotune.errors import ProfileError, warn_once
 from autotune.files import write_atomically
 from autotune.machine import Machine
-from autotune.settings import KNOBS, Settings, knob_values, parse_knob
+from autotune.settings import KNOBS, Settings, changed, knob_values, parse_knob
 from autotune.values import Invalid, under
 from autotune.yamlfile import EXPONENT, read_yaml
 
@@ -50,6 +50,12 @@ class Profile:
     machine: Machine
     workload: dict[str, Any]
     requires: dict[str, float]  # shared_memory_mb and memory_mb, for the node
+
+
+def as_trained(profile: Profile, config: Config, baseline: Settings) -> Settings:
+    """The settings that training gets from a fresh profile. The baseline has the fixed knobs already."""
+    knobs = {knob: getattr(profile.settings, knob) for knob in profile.searched if knob not in config.fixed}
+    return changed(baseline, **knobs)
 
 
 def profile_folder(config: Config) -> Path:
@@ -163,7 +169,9 @@ def _parse(path: Path, document: dict[str, Any]) -> Profile:
     if missing := {"cpu", "cpus_per_rank", "ranks_per_node"} - set(machine):
         raise Invalid("is missing.", f"machine.{min(missing)}")
     workload = _fields(
-        document, "workload", {"hash_version": values.whole, "hashes": values.section, "loader": values.text}
+        document,
+        "workload",
+        {"hash_version": values.whole, "hashes": values.section, "loader": values.text, "loader_items": values.whole},
     )
     return Profile(
         path,

@@ -94,7 +94,7 @@ def instantiate(spec: Any, folder: Path, dataset: Any = None) -> Any:
         return expand(spec, folder)
     arguments = {}
     for key, value in spec.items():
-        with under(key):
+        with under(str(key)):
             arguments[key] = instantiate(value, folder, dataset)
     if "_target_" not in arguments:
         return arguments

@@ -89,4 +89,4 @@ def section(value: object, known: Collection[str] | None = None) -> dict[str, An
     for key in value:
         if known is not None and key not in known:
             raise Invalid(f"unknown key. {suggest(key, known)}", str(key))
-    return dict(value)
+    return {str(key): item for key, item in value.items()}

@@ -103,5 +103,6 @@ def _check(node: yaml.Node, depth: int, allowance: list[int]) -> None:
                 if key.value in lines:
                     raise Invalid(f"repeated on lines {lines[key.value]} and {line}. Keep one.", key.value)
                 lines[key.value] = line
-                key.tag = _TAG + "str"  # `on:` and `no:` are argument names
+                if key.tag not in (_TAG + "int", _TAG + "float"):  # as in class weights
+                    key.tag = _TAG + "str"  # `on:` and `no:` are argument names
             _check(value, depth + 1, allowance)

@@ -126,6 +126,12 @@ def test_references_nest_and_expand(project, monkeypatch):
     assert named["later"]("11") == 3
 
 
+def test_numbers_stay_numbers_as_keys_of_an_argument(project):
+    project.write("train_cfg.yaml", "dataset: {_target_: builtins:dict, weights: {0: 1.5, 0.5: 2, no: 3}}")
+    config = load_config(project.path)
+    assert config.build("dataset", config.dataset) == {"weights": {0: 1.5, 0.5: 2, "no": 3}}
+
+
 def test_a_wrong_argument_is_a_config_fault(project):
     config = project.configure(ref("Slow", lenght=3))
     with pytest.raises(ConfigError, match=r"dataset: .*lenght.*\(length, ms, width\)"):

@@ -80,6 +80,14 @@ def test_tuned_settings_give_the_same_loader(tuned):
     assert (loader.drop_last, loader.num_workers) == (True, 3)
 
 
+def test_loader_kwargs_pass_the_dataset_to_a_sampler_that_needs_it(project):
+    project.configure(loader={"sampler": "torch.utils.data.RandomSampler"})
+    project.profile(num_workers=0)
+    with pytest.raises(ConfigError, match="dataset=dataset"):
+        tuned_settings().loader_kwargs()
+    assert DataLoader(**tuned_settings().loader_kwargs(dataset=DATA)).sampler.data_source is DATA
+
+
 def test_a_validation_loader_inherits_no_training_habits(tuned):
     torch.set_num_threads(1)
     loader = load_tuned_loader(DATA, train=False)

@@ -5,9 +5,9 @@ import json
 from collections.abc import Sequence
 
 from autotune.config import Config, shown
-from autotune.profile import all_profiles
+from autotune.lookup import is_for_here
+from autotune.profile import all_profiles, as_trained
 from autotune.report import team
-from autotune.settings import changed
 
 _CLEARLY_SLOWER = 0.75
 _TRIES = 3
@@ -36,7 +36,7 @@ def _measure(config: Config, verdicts: team.Verdicts) -> None:
     from autotune.trial.messages import Request
     from autotune.trial.supervisor import workload_error
 
-    own = [p for p in all_profiles(config)[0] if team.is_for_here(p) and p.measured.samples_per_sec]
+    own = [p for p in all_profiles(config)[0] if is_for_here(p) and p.measured.samples_per_sec]
     if not own:
         verdicts.problems.append(f"This machine has no measured profile to time. Run: autotune search {config.shown}")
     for profile in own[:1] if config.command else own:
@@ -44,9 +44,7 @@ def _measure(config: Config, verdicts: team.Verdicts) -> None:
         with hosted(config, Options(ranks=ranks), Progress()) as (supervisor, _):
             workload = supervisor.start()
             profile = next((each for each in own if each.machine == workload.machine), profile)
-            settings = changed(
-                workload.baseline, **{knob: getattr(profile.settings, knob) for knob in profile.searched}
-            )
+            settings = as_trained(profile, config, workload.baseline)
             if workload.stream:
                 supervisor.run(Request("inspect", settings))  # learns the epoch's length, as the search did
             then, best = profile.measured.samples_per_sec or 0, 0.0

@@ -4,9 +4,8 @@ import json
 import sys
 
 from autotune.config import Config
-from autotune.lookup import look_up
+from autotune.lookup import look_up, own_ranks
 from autotune.report import exports
-from autotune.report.team import own_ranks
 from autotune.settings import KNOBS, describe
 
 

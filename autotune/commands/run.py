@@ -7,9 +7,8 @@ from pathlib import Path
 
 from autotune.config import Config
 from autotune.errors import ConfigError
-from autotune.lookup import look_up
-from autotune.report.team import own_ranks
-from autotune.script.hooks import APPLY
+from autotune.lookup import look_up, own_ranks
+from autotune.script.hooks import APPLY, FILLED_BATCH_SIZE
 from autotune.trial.launch import expanded_command, script_command
 
 
@@ -31,6 +30,8 @@ def run(config: Config, words: list[str]) -> None:
         filled["batch_size"] = knobs["batch_size"]
     command, environment = script_command(words, filled, folder)
     environment |= {APPLY: str(config.path), "AUTOTUNE_CONFIG": str(config.path)}
+    if filled:
+        environment[FILLED_BATCH_SIZE] = str(filled["batch_size"])
     os.chdir(folder)
     if sys.platform == "win32":  # where exec does not keep the process
         sys.exit(subprocess.call(command, env=environment))

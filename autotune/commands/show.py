@@ -4,6 +4,7 @@ import json
 import sys
 
 from autotune.config import Config, shown
+from autotune.lookup import is_for_here
 from autotune.machine import detect
 from autotune.profile import all_profiles, stale_keys
 from autotune.report import team, terminal, wording
@@ -26,7 +27,7 @@ def show(config: Config, as_json: bool) -> None:
             )
         )
         return
-    out, own = terminal.console(), list(filter(team.is_for_here, profiles))
+    out, own = terminal.console(), list(filter(is_for_here, profiles))
     out.print(f"This machine: {detect()}")
     if not own:
         out.print(f"It has no profile. Run: autotune search {config.shown}")

@@ -7,8 +7,6 @@ from typing import Any
 
 from autotune.settings import THREAD_KNOBS, WORKER_KNOBS
 
-FORMATS = ("hf", "timm", "hydra", "env", "json")
-
 _FLAGS = {
     "hf": {
         "num_workers": "--dataloader_num_workers",

@@ -2,13 +2,13 @@
 
 import dataclasses
 import fnmatch
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from autotune.config import Config, shown
-from autotune.machine import detect
+from autotune.lookup import is_for_here
 from autotune.profile import Profile, all_profiles, as_document, profile_folder, stale_keys
+from autotune.settings import Settings, changed, describe, knob_values
 
 
 @dataclasses.dataclass
@@ -16,11 +16,6 @@ class Verdicts:
     problems: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
     passed: list[str] = dataclasses.field(default_factory=list)
-
-
-def is_for_here(profile: Profile) -> bool:
-    """Whether it fits this machine, with the profile's own number of ranks."""
-    return profile.machine == detect(profile.machine.ranks_per_node)
 
 
 def check_profiles(config: Config, machines: Sequence[str] = ()) -> Verdicts:
@@ -45,10 +40,20 @@ def check_profiles(config: Config, machines: Sequence[str] = ()) -> Verdicts:
             (verdicts.problems if required else verdicts.warnings).append(message)
         else:
             verdicts.passed.append(f"{shown(profile.path)} is fresh.")
+        if unasked := _unasked(profile, config):
+            verdicts.warnings.append(f"{shown(profile.path)} sets {unasked}, which 'search:' does not offer. {remedy}")
     if len({profile.settings.batch_size for profile in profiles}) > 1:
         sizes = ", ".join(f"{profile.path.stem}: {profile.settings.batch_size}" for profile in profiles)
         verdicts.warnings.append(f"The machines disagree on the batch size, and so train differently ({sizes}).")
     return verdicts
+
+
+def _unasked(profile: Profile, config: Config) -> str:
+    """A list under `search:` guides the next search. It does not bind a profile that is already there."""
+    today = knob_values(changed(Settings(), **config.baseline))
+    offered = {"batch_size": (today["batch_size"],)} | config.candidates
+    tuned = {knob: getattr(profile.settings, knob) for knob in profile.searched if knob not in config.fixed}
+    return describe({k: v for k, v in tuned.items() if v not in (None, today[k], *(offered.get(k) or (v,)))})
 
 
 def profile_document(profile: Profile, config: Config) -> dict[str, Any]:
@@ -58,9 +63,3 @@ def profile_document(profile: Profile, config: Config) -> dict[str, Any]:
         "this_machine": is_for_here(profile),
     }
     return as_document(profile) | extra
-
-
-def own_ranks(config: Config) -> int | None:
-    """Outside a launcher nothing says how many ranks there will be, unless this machine has only one profile."""
-    own = list(filter(is_for_here, all_profiles(config)[0]))
-    return own[0].machine.ranks_per_node if len(own) == 1 and "AUTOTUNE_RANKS" not in os.environ else None

@@ -6,17 +6,16 @@ is what the script reads back. The trainers' own checkpoints are not written at 
 
 import builtins
 import functools
-import hashlib
 import io
 import os
 import pathlib
 import shutil
-import stat
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from autotune.script.hooks import after_import
+from autotune.script.standins import StandIns, is_file
 
 _SUFFIXES = frozenset({"pt", "pth", "ckpt", "safetensors"})
 _TRAINER_METHODS = {
@@ -33,61 +32,76 @@ for _package in ("lightning.pytorch", "pytorch_lightning"):
         ("_remove_checkpoint", "_link_checkpoint"),
     )
 
-_open, _stat, _unlink, _copyfile = io.open, os.stat, os.unlink, shutil.copyfile
+_open, _unlink, _copyfile = io.open, os.unlink, shutil.copyfile
 
 
-def _is_file(path: str) -> bool:
-    try:
-        return stat.S_ISREG(_stat(path).st_mode)
-    except (OSError, ValueError):
-        return False
+def _caches() -> list[str]:
+    """Downloaded weights are not the user's checkpoints. The homes around them may hold those too."""
+    hugging_face = os.environ.get("HF_HOME", "~/.cache/huggingface")
+    folders = [os.path.join(hugging_face, name) for name in ("hub", "datasets", "modules", "xet")]
+    folders += [os.path.join(os.environ.get("TORCH_HOME", "~/.cache/torch"), "hub")]
+    return [os.path.expanduser(each) for each in (*folders, os.environ.get("HF_HUB_CACHE")) if each]
+
+
+def _full(path: Any) -> str | None:
+    return os.path.abspath(os.fsdecode(path)) if isinstance(path, str | bytes | os.PathLike) else None
 
 
 class _Guard:
     def __init__(self, scratch: str) -> None:
-        self._stand_ins = os.path.join(scratch, "checkpoints")
-        os.makedirs(self._stand_ins, exist_ok=True)
-        # Downloaded weights and compiler caches are not the user's checkpoints.
-        caches = [os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME")]
-        caches += [os.path.expanduser(f"~/.cache/{name}") for name in ("huggingface", "torch")]
-        self._free = tuple(os.path.abspath(each) + os.sep for each in (scratch, "/proc", *caches) if each)
+        self._stand_ins = StandIns(scratch)
+        self._free = tuple(os.path.abspath(each) + os.sep for each in (scratch, "/proc", *_caches()))
 
     def _guarded(self, path: Any) -> str | None:
-        if not isinstance(path, str | bytes | os.PathLike):
-            return None
-        full = os.path.abspath(os.fsdecode(path))
-        return None if full.startswith(self._free) or full == os.devnull else full
-
-    def _stand_in(self, full: str) -> str:
-        digest = hashlib.sha1(os.fsencode(full), usedforsecurity=False).hexdigest()[:16]
-        return os.path.join(self._stand_ins, f"{digest}-{os.path.basename(full)[-100:]}")
+        full = _full(path)
+        return None if not full or full.startswith(self._free) or full == os.devnull else full
 
     def is_checkpoint(self, path: Any) -> bool:
-        if not (full := self._guarded(path)):
+        """By its name, or else by how torch.save starts a file."""
+        if not (full := _full(path)):
             return False
-        if _SUFFIXES.intersection(os.path.basename(full).split(".")[1:]) or _is_file(self._stand_in(full)):
+        if _SUFFIXES.intersection(os.path.basename(full).split(".")[1:]) or is_file(self._stand_ins.path(full)):
             return True
-        if not _is_file(full) or not os.access(full, os.R_OK):
+        if not is_file(full) or not os.access(full, os.R_OK):
             return False
         with _open(full, "rb") as file:
             start = file.read(400)
         return (start.startswith(b"PK") and b"/data.pkl" in start) or start[2:9] == b"\x8a\nl\xfc\x9cF\xf9"
 
+    def _protected(self, path: Any) -> bool:
+        return bool(self._guarded(path)) and self.is_checkpoint(path)
+
+    def _holds_checkpoints(self, folder: Any) -> bool:
+        return any(self.is_checkpoint(os.path.join(at, name)) for at, _, names in os.walk(folder) for name in names)
+
     def for_reading(self, path: Any) -> Any:
         full = self._guarded(path)
-        return self._stand_in(full) if full and _is_file(self._stand_in(full)) else path
+        return self._stand_ins.path(full) if full and is_file(self._stand_ins.path(full)) else path
 
     def for_writing(self, path: Any) -> Any:
-        return self._stand_in(full) if (full := self._guarded(path)) else path
+        return self._stand_ins.new(full) if (full := self._guarded(path)) else path
 
     def open(self, real: Any, file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
         if not set(mode) & set("wxa+"):
             file = self.for_reading(file)
-        elif self.is_checkpoint(file):
+        elif self._protected(file):
             source, file = self.for_reading(file), self.for_writing(file)
-            if "w" not in mode and source != file and _is_file(source):
+            if "w" not in mode and source != file and is_file(source):
                 _copyfile(source, file)
+        elif (full := self._guarded(file)) and self._stand_ins.was_made(os.path.dirname(full)):
+            return self.make(real, file, mode, *arguments, **options)
         return real(file, mode, *arguments, **options)
+
+    def make(self, real: Any, path: Any, *arguments: Any, **options: Any) -> Any:
+        new = self._guarded(path) and options.get("dir_fd") is None and not os.path.lexists(path)
+        result = real(path, *arguments, **options)
+        if new and os.path.lexists(path):
+            self._stand_ins.note_made(path)
+        return result
+
+    def open_descriptor(self, real: Any, path: Any, flags: int, *arguments: Any, **options: Any) -> Any:
+        """This is how a temporary file comes to be."""
+        return (functools.partial(self.make, real) if flags & os.O_EXCL else real)(path, flags, *arguments, **options)
 
     def read(self, real: Any, path: Any, *arguments: Any, **options: Any) -> Any:
         return real(path if options.get("dir_fd") else self.for_reading(path), *arguments, **options)
@@ -95,44 +109,56 @@ class _Guard:
     def copy(self, real: Any, src: Any, dst: Any, *arguments: Any, **options: Any) -> Any:
         """Also for links: a stand-in is never linked to from outside."""
         beside = os.path.join(os.path.dirname(dst), src) if real.__name__ == "symlink" else src
-        if not (self.is_checkpoint(beside) or self.is_checkpoint(dst)) or not self._guarded(dst):
+        if not self._guarded(dst) or not (self.is_checkpoint(beside) or self.is_checkpoint(dst)):
             return real(self.for_reading(src), dst, *arguments, **options)
-        if real.__name__ != "symlink" or _is_file(self.for_reading(beside)):
+        if real.__name__ != "symlink" or is_file(self.for_reading(beside)):
             _copyfile(self.for_reading(beside), self.for_writing(dst))
         return dst
 
     def rename(self, real: Any, src: Any, dst: Any, **options: Any) -> None:
-        if os.path.isdir(src) and self._guarded(dst) and self._holds_checkpoints(src):
-            return
-        if any(options.values()) or os.path.isdir(src) or not (self.is_checkpoint(src) or self.is_checkpoint(dst)):
+        if any(options.values()) or not (self._guarded(src) or self._guarded(dst)):
             real(src, dst, **options)
-            return
-        source = self.for_reading(src)
-        _copyfile(source, self.for_writing(dst))
-        if source != src or not self.is_checkpoint(src):  # else it is one of the user's, and stays
+        elif os.path.isdir(src):
+            self._rename_folder(real, os.path.abspath(os.fsdecode(src)), os.path.abspath(os.fsdecode(dst)))
+        elif self.is_checkpoint(src) or self._protected(dst):
+            _copyfile(self.for_reading(src), self.for_writing(dst))
             self.remove(_unlink, src)
+        else:
+            real(src, dst, **options)
+
+    def _rename_folder(self, real: Any, src: str, dst: str) -> None:
+        if self._holds_checkpoints(src):
+            return
+        if self._holds_checkpoints(dst):  # the script believes that it has removed them
+            self._stand_ins.take_back(src)
+        else:
+            real(src, dst)
+        self._stand_ins.move_folder(src, dst)
 
     def remove(self, real: Any, path: Any, **options: Any) -> None:
-        if options.get("dir_fd") is not None or not self.is_checkpoint(path):
+        if options.get("dir_fd") is not None or not self._protected(path):
             real(path, **options)
-        elif (stand_in := self.for_reading(path)) != path:
+            return
+        if (stand_in := self.for_reading(path)) != path:
             real(stand_in)
-
-    def _holds_checkpoints(self, folder: Any) -> bool:
-        return any(self.is_checkpoint(os.path.join(at, name)) for at, _, names in os.walk(folder) for name in names)
+        if self._stand_ins.was_made(path):  # else it is one of the user's, and stays
+            real(path)
 
     def remove_tree(self, real: Any, path: Any, *arguments: Any, **options: Any) -> None:
-        if not self._holds_checkpoints(path):
+        full = self._guarded(path)
+        if not (full and self._holds_checkpoints(path)):
             real(path, *arguments, **options)
+        if full:
+            self._stand_ins.drop_folder(full)
 
     def save(self, real: Any, obj: Any, f: Any, *arguments: Any, **options: Any) -> Any:
         if self._guarded(f):
             return real(obj, self.for_writing(f), *arguments, **options)
         result = real(obj, f, *arguments, **options)
-        if (full := self._guarded(getattr(f, "name", None))) and _is_file(full):
+        if (full := self._guarded(getattr(f, "name", None))) and is_file(full):
             # Opened under a name that did not look like a checkpoint's, so the file is new.
             f.flush()
-            _copyfile(full, self._stand_in(full))
+            _copyfile(full, self._stand_ins.new(full))
             _unlink(full)
         return result
 
@@ -149,7 +175,7 @@ def _wrap(owner: Any, name: str, guard: Callable[..., Any]) -> None:
     for supported in (os.supports_follow_symlinks, os.supports_dir_fd, os.supports_fd):
         if real in supported:
             supported.add(guarded)
-    if owner in (os, io) and hasattr(accessor := getattr(pathlib, "_NormalAccessor", None), name):
+    if getattr(accessor := getattr(pathlib, "_NormalAccessor", None), name, None) is real:
         setattr(accessor, name, staticmethod(guarded))  # Python 3.10 bound them on import
 
 
@@ -163,6 +189,8 @@ def install() -> None:
     for owner, names, method in (
         (io, ("open",), guard.open),
         (builtins, ("open",), guard.open),
+        (os, ("open",), guard.open_descriptor),
+        (os, ("mkdir",), guard.make),
         (os, ("stat", "chmod", "utime", "listxattr", "getxattr", "setxattr"), guard.read),
         (os, ("link", "symlink"), guard.copy),
         (shutil, ("copyfile",), guard.copy),

@@ -9,6 +9,8 @@ from types import ModuleType
 from typing import Any
 
 APPLY = "_AUTOTUNE_APPLY"
+FILLED_BATCH_SIZE = "_AUTOTUNE_FILLED_BATCH_SIZE"
+SIGN = "autotune-hooks"  # a file that each process with the hooks holds open: a fork keeps it, and an exec does not
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -60,5 +62,6 @@ def install() -> None:
     elif "_AUTOTUNE_HOST" in os.environ:
         from autotune.script import checkpoints
 
+        os.open(os.path.join(os.environ["_AUTOTUNE_SCRATCH"], SIGN), os.O_RDONLY | os.O_CREAT)
         checkpoints.install()
         after_import("torch", _search)

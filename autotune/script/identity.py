@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from autotune.trial.sampling import length_of
@@ -21,7 +22,7 @@ def shuffles(loader: Any) -> bool:
 
 
 class Names:
-    """A name is the dataset's class, whether it is shuffled, and which of that kind it is."""
+    """A name is the dataset's class, whether it is shuffled and read with gradients, and which of that kind it is."""
 
     def __init__(self) -> None:
         self._seen: dict[str, list[object]] = {}
@@ -30,6 +31,7 @@ class Names:
     def of(self, loader: Any) -> str:
         shuffled = shuffles(loader)
         kind = f"{type(loader.dataset).__name__}, {'shuffled' if shuffled else 'in order'}"
+        kind += "" if torch.is_grad_enabled() else ", without gradients"
         # By length where there is one: some scripts build their training set anew for each epoch.
         which = length_of(loader.dataset) or id(loader.dataset)
         seen = self._seen.setdefault(kind, [])
@@ -45,3 +47,13 @@ class Names:
         if choice.isdigit():
             return self.order.index(name) + 1 == int(choice)
         return name == next((each for each in self.order if choice in (each, each.partition(",")[0])), None)
+
+
+def is_same(name: str, items: int | None, recorded: str, recorded_items: int | None) -> bool:
+    """Whether a loader is the one that a search took. Its place alone changes when a run skips a validation."""
+    if name.rpartition(",")[0] != recorded.rpartition(",")[0]:
+        return False
+    if not items or not recorded_items:
+        return name == recorded
+    grown = name == recorded and (", shuffled" in name or 0.75 < items / recorded_items < 1.33)
+    return items == recorded_items or grown

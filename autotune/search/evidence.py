@@ -21,7 +21,6 @@ class Result:
     settings: Settings
     score: float
     error: float
-    runs: int
     last: Measurement
 
 
@@ -83,7 +82,6 @@ class Evidence:
                 settings,
                 statistics.fmean(map(self.score, each)),
                 math.hypot(*map(self.noise, each)) / len(each),
-                len(each),
                 each[-1],
             )
             for settings, each in runs.items()

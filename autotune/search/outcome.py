@@ -92,7 +92,9 @@ def conclude(config: Config, decision: Decision, settings: Settings, *, cut_shor
         cut_short=cut_short,
     )
     needs, workload = decision.judge.rules.fit.needs(settings, spare=False), evidence.workload
-    identity: dict[str, Any] = {"loader": workload.loader} if workload.loader else {}
+    identity: dict[str, Any] = {
+        name: value for name in ("loader", "loader_items") if (value := getattr(workload, name))
+    }
     profile = Profile(
         profile_folder(config) / f"{workload.machine.name}.yaml",
         settings,

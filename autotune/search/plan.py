@@ -17,7 +17,7 @@ from autotune.trial.messages import EXHAUSTED, Request
 
 MOST_TRIALS = 14
 SAMPLED = "sampled"
-_REPEATS = ("repeat", "baseline again")
+_REPEATS = ("repeat", "baseline again", "other samples")
 
 Wishes = Iterator[Request]
 Explore = Callable[[Callable[[Settings], bool]], Settings | None]
@@ -90,8 +90,10 @@ class Plan:
         )
         if not most:
             return
-        yield Request("inspect", self._baseline)
+        yield (first := Request("inspect", self._baseline))
         if not self._evidence.reading:
+            if any(r.failure and r.failure.kind == "error" for r in self._evidence.records if r.request == first):
+                yield Request("inspect", self._baseline, "other samples")  # one of them may have been bad
             return
         if workload.has_set_epoch and (
             True in self._options["persistent_workers"] or self._baseline.persistent_workers

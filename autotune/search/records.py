@@ -21,7 +21,7 @@ from autotune.files import write_atomically
 from autotune.machine import detect
 from autotune.search.evidence import CONFIRM, REMATCH
 from autotune.search.outcome import Outcome
-from autotune.trial.messages import EXHAUSTED, Record, Workload
+from autotune.trial.messages import Record, Workload
 from autotune.values import Invalid
 
 FORMAT = 1
@@ -111,13 +111,8 @@ class RunFolder:
                 if (run / "ended").exists():
                     return []
                 records = [record_type.validate_json(line) for line in lines[:-1]]  # the last may be torn
-                # Pairs must be measured back to back, and the user may have mended what failed.
-                return [
-                    record
-                    for record in records
-                    if record.request.purpose not in (CONFIRM, REMATCH)
-                    and (not record.failure or record.failure.kind in EXHAUSTED)
-                ]
+                # Pairs must be measured back to back, and the user may have changed what failed or was checked.
+                return [r for r in records if r.measurement and r.request.purpose not in (CONFIRM, REMATCH)]
         return []
 
     def add(self, record: Record) -> None:

@@ -33,7 +33,13 @@ class Rules:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
         self.fit = Fit(evidence)
-        self.learnt = [*self._of_checks(), *self._of_failures(), *self._of_gpu_memory()]
+        self.learnt = [
+            *self._of_checks(),
+            *self._of_no_checks(),
+            *self._of_failures(),
+            *self._of_gpu_memory(),
+            *self._of_ignored_sizes(),
+        ]
         self.refusal = functools.cache(self._refusal)
 
     def _refusal(self, settings: Settings) -> Rule | None:
@@ -85,6 +91,31 @@ class Rules:
             covers = functools.partial(_has_workers, set(range(1, 4096)) - passed)
             rules.append(Rule("data", "other worker counts", "Too many counts changed the epoch.", covers))
         return rules
+
+    def _of_no_checks(self) -> list[Rule]:
+        """Where the samples could not be read for comparison, nothing riskier than the baseline may run."""
+        evidence, today = self._evidence, self._evidence.baseline
+        failures = [r.failure for r in evidence.records if r.failure and r.request.kind == "inspect"]
+        if evidence.reading or not failures:
+            return []
+        reason = f"The samples could not be read for checking: {failures[-1].message.rstrip('.')}."
+        floors: list[dict[str, int]] = [{"num_workers": max(1, today.num_workers) + 1}]
+        floors += [{"persistent_workers": True}] * (evidence.workload.has_set_epoch and not today.persistent_workers)
+        rules = [Rule("data", _words(floor), reason, _at_least(floor)) for floor in floors]
+        if evidence.workload.stream and today.num_workers > 2:
+            covers = functools.partial(_has_workers, set(range(2, today.num_workers)))
+            rules.append(Rule("data", "other worker counts", reason, covers))
+        return rules
+
+    def _of_ignored_sizes(self) -> list[Rule]:
+        """A script may ask autotune for settings, and still batch by a size of its own."""
+        if not self._evidence.script or not self._evidence.probes:
+            return []
+        (first, usual), *others = self._evidence.probes
+        if not any(s.batch_size != first.batch_size and m.batch_samples == usual.batch_samples for s, m in others):
+            return []
+        reason = f"The script's batches had {usual.batch_samples:g} samples, whichever size it was given."
+        return [Rule("data", "other batch sizes", reason, lambda each: each.batch_size != first.batch_size)]
 
     def _of_failures(self) -> list[Rule]:
         evidence, rules = self._evidence, []

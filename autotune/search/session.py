@@ -14,13 +14,12 @@ from autotune import values
 from autotune.config import Config, shown
 from autotune.errors import ConfigError, ProfileError, WorkloadError
 from autotune.machine import Machine
-from autotune.profile import NewerProfile, Profile, all_profiles, profile_folder, stale_keys, write_profile
+from autotune.profile import NewerProfile, Profile, all_profiles, as_trained, profile_folder, stale_keys, write_profile
 from autotune.search.decision import Decision
 from autotune.search.evidence import CONFIRM, REMATCH, Evidence
 from autotune.search.outcome import Outcome, conclude
 from autotune.search.records import RunFolder
 from autotune.search.space import build_space
-from autotune.settings import changed
 from autotune.trial.messages import Record, Request, Workload
 from autotune.trial.supervisor import Supervisor, workload_error
 
@@ -145,11 +144,7 @@ def _lead(
     space = build_space(config.candidates, workload)
     evidence = Evidence(workload, space, (), config.gpu_busy_weight, bool(config.command))
     study = Study(space, workload.baseline, options.seed)
-    committed = None
-    if fresh:
-        # As training would use it today.
-        tuned = {knob: getattr(fresh.settings, knob) for knob in fresh.searched if knob not in config.fixed}
-        committed = changed(workload.baseline, **tuned)
+    committed = as_trained(fresh, config, workload.baseline) if fresh else None
 
     def learn(record: Record) -> Record:
         nonlocal evidence

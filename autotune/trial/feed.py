@@ -20,9 +20,12 @@ from autotune.trial.check.checker import Checker
 from autotune.trial.link import Link, failure_from, orders, pulse
 from autotune.trial.messages import Finish, Record, Relaunch, Request, Workload
 from autotune.trial.ranks import Ranks, merged_record, merged_workload
+from autotune.trial.sampling import length_of
 from autotune.trial.source import Source
 from autotune.trial.timing import Timer
 from autotune.trial.usage import resources
+
+EMPTY = "dataset: is empty. Check the path or the filter that it uses."
 
 
 class Feed:
@@ -87,7 +90,7 @@ class Feed:
     def _describe(self, nodes: int) -> Workload:
         loader, config = self._source.template, self._config
         if self.timer.epoch_samples == 0:
-            raise ConfigError(f"{config.shown}: dataset: is empty. Check the path or the filter that it uses.")
+            raise ConfigError(f"{config.shown}: {EMPTY}")
         can_pin = torch.cuda.is_available() or torch.xpu.is_available()
         found = settings_of(loader)
         threads = {
@@ -114,6 +117,7 @@ class Feed:
             has_set_epoch=bool(state.epoch_owners(loader.dataset)),
             can_pin=can_pin,
             object_bytes=state.object_bytes(loader.dataset),
+            loader_items=length_of(loader.dataset),
             **self._facts,
         )
 

@@ -25,6 +25,7 @@ def main() -> None:
 def _serve(config: Config, link: Link) -> None:
     import torch
 
+    from autotune.script.identity import Names
     from autotune.trial.feed import Feed
     from autotune.trial.source import Source, collecting_iterators
 
@@ -55,7 +56,7 @@ def _serve(config: Config, link: Link) -> None:
     if "batch_sampler" in passed or template.batch_sampler is None:
         tunable.discard("batch_size")
     source = Source(template, make, counter=sample_counter(config))
-    for batch in Feed(config, link, source, tunable).batches():
+    for batch in Feed(config, link, source, tunable, loader=Names().of(template)).batches():
         step(batch)
 
 
@@ -66,6 +67,7 @@ def sample_counter(config: Config) -> Any:
 def _check_dataset(config: Config, dataset: Any) -> None:
     from torch.utils.data import DataLoader, IterableDataset
 
+    from autotune.trial.feed import EMPTY
     from autotune.trial.sampling import length_of
 
     problem = None
@@ -78,7 +80,7 @@ def _check_dataset(config: Config, dataset: Any) -> None:
     elif not hasattr(dataset, "__getitem__"):
         problem = f"dataset: gave {type(dataset).__name__}, which is not a Dataset. Is a 'return' missing?"
     elif length_of(dataset) == 0:
-        problem = "dataset: is empty. Check the path or the filter that it uses."
+        problem = EMPTY
     if problem:
         raise ConfigError(f"{config.shown}: {problem}")
 

@@ -113,7 +113,11 @@ def main() -> int:
                         os.unlink(leftover)
             os.close(sink)
             copier.join(2)
-            for folder in plan["folders"]:
+            if plan["script"]:
+                from autotune.script.standins import StandIns
+
+                StandIns(plan["scratch"]).tidy()
+            for folder in (plan["folder"], plan["scratch"]):
                 shutil.rmtree(folder, ignore_errors=True)
     return 128 - status if status < 0 else status
 

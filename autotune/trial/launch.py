@@ -14,6 +14,7 @@ from autotune.errors import ConfigError
 from autotune.lookup import TRIAL, TRIAL_BATCH_SIZE
 
 _BOOT = Path(__file__).parent.parent / "script" / "boot"
+_HOST_MAIN = Path(__file__).with_name("boot") / "host_main.py"
 
 
 def script_command(
@@ -53,7 +54,7 @@ def host_command(config: Config, batch_size: int | None, scratch: Path) -> tuple
             environment[TRIAL_BATCH_SIZE] = str(batch_size)
     else:
         # By path, so that a user's `queue.py` beside the config cannot shadow what the host imports.
-        command, environment = [sys.executable, str(_BOOT / "host_main.py")], dict(os.environ)
+        command, environment = [sys.executable, str(_HOST_MAIN)], dict(os.environ)
     environment |= {TRIAL: "1", "AUTOTUNE_CONFIG": str(config.path), "PYTHONUNBUFFERED": "1"}
     return command, environment | {"WANDB_MODE": "disabled"}
 

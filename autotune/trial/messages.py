@@ -68,6 +68,7 @@ class Workload:
     can_pin: bool = False
     object_bytes: int = 0  # of Python objects, which forked workers copy as they read them
     loader: str | None = None  # which of a script's loaders was taken
+    loader_items: int | None = None
     loader_description: str | None = None
 
 

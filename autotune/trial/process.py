@@ -19,6 +19,7 @@ from typing import Any
 import psutil
 
 from autotune.config import Config
+from autotune.script.unhooked import without_hooks
 from autotune.trial import launch, link
 from autotune.trial.messages import Failure, classified
 from autotune.trial.watchdog import Patience, Watchdog, tree_activity
@@ -56,7 +57,9 @@ class HostProcess:
             "command": command,
             "environments": launch.rank_environments(ranks),
             "log": str(log),
-            "folders": [str(self._folder), str(scratch)],
+            "folder": str(self._folder),
+            "scratch": str(scratch),
+            "script": bool(config.command),
         }
         self._keeper = subprocess.Popen(
             [sys.executable, str(Path(__file__).with_name("keeper.py")), json.dumps(plan)],
@@ -71,6 +74,7 @@ class HostProcess:
         self._inbox: queue.SimpleQueue[tuple[str, Any, Any]] = queue.SimpleQueue()
         self._speaker: Any = None
         self._pulses = 0
+        self._config, self._hooks_seen = config, 0.0
         self._closed = False
         self.status: int | None = None
         threading.Thread(target=self._accept, daemon=True).start()
@@ -143,13 +147,27 @@ class HostProcess:
             if (pulses := (self._folder / "pulse").stat().st_size) != self._pulses:
                 self._pulses = pulses
                 self.watchdog.progress()
-        failure = self.watchdog.check()
+        failure = self._unguarded() or self.watchdog.check()
         if failure is None:
             return None
         if failure.kind == "hang":
             # A batch that finds no shared memory is only printed about, and the loader waits for it.
             failure = classified(dataclasses.replace(failure, details=self._output() + self._stacks()))
         return dataclasses.replace(failure, where=where)
+
+    def _unguarded(self) -> Failure | None:
+        """A script that imports torch without autotune's hooks would train and save for real."""
+        if not self._config.command or self._speaker or time.monotonic() - self._hooks_seen < 0.2:
+            return None
+        self._hooks_seen = time.monotonic()
+        if not (command := without_hooks(self._tree)):
+            return None
+        return Failure(
+            "config",
+            f"{self._config.shown}: command: autotune cannot get into '{command}', so it was stopped. Install "
+            "loader-autotune for that Python, run it without -I or -E, and add to PYTHONPATH instead of replacing "
+            "it, as in PYTHONPATH=.:$PYTHONPATH",
+        )
 
     def _exit(self, status: int, where: str) -> Failure:
         if status == 0:

@@ -32,7 +32,6 @@ class Supervisor:
         self.drawn = 0
         self.leads: bool | None = None
         self.traced = False  # loading in the host has left something that workers would inherit
-        self.starts = 0
 
     def launch(self) -> HostProcess:
         """Start a host without waiting for it."""
@@ -50,7 +49,6 @@ class Supervisor:
                 loader=self._loader,
             )
             self._greeted, self.traced = False, False
-            self.starts += 1
         return self._host
 
     def close(self) -> None:

@@ -54,7 +54,7 @@ def test_check_needs_no_data_and_fails_on_missing_stale_and_invalid_profiles(pro
     project.configure({"_target_": "absent.py:make", "root": "${env:NOT_SET_IN_CI}"})
     assert "no profile" in project.run("check", status=1).stdout
     project.profile(machine=CLUSTER, batch_size=32)
-    project.run("check")
+    assert "sets batch_size=32, which 'search:' does not offer" in project.run("check").stdout
     project.configure("absent.py:other")
     own = project.profile(batch_size=64)
     assert "stale: dataset" in project.run("check", status=1).stdout

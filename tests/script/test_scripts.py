@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import socket
 
@@ -5,6 +6,8 @@ import pytest
 import yaml
 
 from autotune import ConfigError, WorkloadError
+from autotune.machine import Machine
+from autotune.profile import write_profile
 from tests.conftest import ROOT, Project
 
 SCRIPT = """
@@ -20,6 +23,8 @@ if "RANK" in os.environ:
 validation = DataLoader(Slow(8, 0), 2)
 train = {train}
 next(iter(validation))
+os.makedirs("epoch-0", exist_ok=True)
+torch.save(0, "epoch-0/model.pt")
 for epoch in range({epochs}):
     for batch in validation:
         pass
@@ -57,10 +62,40 @@ def test_an_unmodified_script_is_tuned_and_then_run_with_the_result(project):
     assert found["verdict"] == "faster" and "batch_size" not in found["searched"]
     (start,) = project.marks("starts")
     assert start.startswith(f"1 disabled {project.folder}/.autotune/") and not project.marks("workers")
+    assert not (project.folder / "epoch-0").exists()
 
     project.run("run", "train_cfg.yaml", "--", "python", "train.py")
     assert project.marks("workers") == [f"{found['settings']['num_workers']} 0 _MultiProcessingDataLoaderIter 4"]
     assert "not overwritten" in project.run("search", "--", "python", "other.py", status=2).stderr
+
+
+@pytest.mark.parametrize("command", ["sh -c 'PYTHONPATH=. python train.py'", "python -I train.py"])
+def test_a_script_that_the_hooks_do_not_reach_is_stopped(project, command):
+    project.write("train.py", "import torch, time\ntime.sleep(30)\ntorch.save(0, 'last.pt')")
+    with pytest.raises(ConfigError, match="PYTHONPATH"), project.host(command=command, search=FEW):
+        pass
+    assert not (project.folder / "last.pt").exists()
+
+
+def test_run_leaves_other_loaders_alone_and_says_when_none_was_tuned(project):
+    script(project, "DataLoader(Slow(100, 0), 4, collate_fn=as_mapping)")
+    config = project.configure(command="python train.py")
+    profile = project.profile(num_workers=2)
+    # The validation loader comes first here, and has the place that the search recorded.
+    for items, workers in ((100, "2 0"), (1000, "0 0")):
+        taken = {"loader": "Slow, in order, no. 1", "loader_items": items}
+        write_profile(dataclasses.replace(profile, workload=profile.workload | taken))
+        done = project.run("run", str(config.path))
+        assert project.marks("workers")[-1].startswith(workers)
+        assert done.stderr.count("no loader was tuned") == (workers == "0 0")
+
+
+def test_run_refuses_a_filled_batch_size_that_other_nodes_may_not_share(project):
+    script(project)
+    project.configure(command="WORLD_SIZE=2 LOCAL_WORLD_SIZE=1 python train.py {batch_size}")
+    project.profile(batch_size=8)
+    project.profile(machine=Machine("another", 8, None, 1), batch_size=16)
+    assert "different batch sizes" in project.run("run", status=1).stderr
 
 
 def test_a_command_that_may_write_needs_consent(project):

@@ -109,7 +109,7 @@ def test_an_ended_driver_leaves_nothing_and_the_search_resumes(project, number, 
         with next(project.folder.glob(".autotune/*/*/trials.jsonl")).open("a") as journal:
             journal.write('{"request": {"ki')
         err = project.run("search").stderr
-        assert "Resuming" in err and "reading samples" not in err and project.profiles()
+        assert "Resuming" in err and "ceiling at" not in err and "reading samples" in err and project.profiles()
 
 
 def test_two_searches_at_once_leave_one_whole_profile(project):

@@ -7,10 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune.search.decision import Decision
-from autotune.search.evidence import CONFIRM
+from autotune.search.evidence import CONFIRM, Evidence
+from autotune.search.rules import Rules
+from autotune.search.space import build_space
 from autotune.search.study import Study
 from autotune.settings import Settings, changed
-from autotune.trial.messages import DataCheck, Failure, Record
+from autotune.trial.messages import DataCheck, Failure, Record, Request
 from benchmarks.simulated import SimulatedHost, best_rate, guess, search, worlds
 from benchmarks.simulator import World, true_rate
 
@@ -145,6 +147,25 @@ def test_only_checked_settings_win():
     host = Meddling(LATENT, lambda r: r.kind == "check" and r.settings.num_workers > 1 and DataCheck("wrong", 2))
     decision = run(LATENT, host=host)
     assert decision.verdict == "repaired" and decision.settings.num_workers <= 1
+
+
+def test_samples_that_cannot_be_read_for_checking_allow_nothing_riskier_than_the_baseline():
+    bad = Failure("error", "OSError: truncated")
+    once = Meddling(LATENT, lambda request: request.kind == "inspect" and not request.purpose and bad)
+    assert run(LATENT, host=once).settings.num_workers > 2
+    world = dataclasses.replace(LATENT, epoch=3000, worker_start=1.0)
+    always = Meddling(world, lambda request: request.kind == "inspect" and bad)
+    found = run(world, host=always, facts={"has_set_epoch": True}).settings
+    assert found.num_workers <= 2 and not found.persistent_workers
+
+
+def test_a_batch_size_that_the_script_ignores_cannot_win():
+    host = SimulatedHost(FED)
+    workload = host.workload(BASELINE)
+    probe = host.run(Request("probe", BASELINE))
+    ignored = dataclasses.replace(probe, request=Request("probe", smaller := changed(BASELINE, batch_size=32)))
+    rules = Rules(Evidence(workload, build_space({"batch_size": None}, workload), (probe, ignored), script=True))
+    assert "whichever size" in rules.refusal(smaller).reason and rules.allows(changed(BASELINE, num_workers=1))
 
 
 def test_persistence_needs_a_gain_and_a_reachable_epoch():

@@ -59,9 +59,11 @@ def test_short_and_endless_streams_are_measured(project):
 )
 def test_workers_never_inherit_what_a_trial_without_workers_left(project, dataset, starts):
     with project.host(dataset) as host:
+        hosts = set()
         for workers in (2, 0, 2):
             host.measure(num_workers=workers)
-        assert host.supervisor.starts == starts
+            hosts.add(host.supervisor.launch())
+    assert len(hosts) == starts
     assert not project.marks("inherited")
 
 

@@ -14,6 +14,12 @@ Digest = dict[str, bytes]
 EXACT = "#"
 
 
+def _as_array(tensor: torch.Tensor) -> Any:
+    dense = (tensor.dequantize() if tensor.is_quantized else tensor).to_dense()
+    # NumPy lacks the small float types.
+    return (dense.float() if dense.is_floating_point() and dense.itemsize < 4 else dense).numpy(force=True)
+
+
 def digest(sample: Any) -> Digest:
     hashes: dict[str, Any] = {}
 
@@ -22,8 +28,7 @@ def digest(sample: Any) -> Digest:
 
     def visit(value: Any, path: str, depth: int) -> None:
         if isinstance(value, torch.Tensor):
-            value = value.detach().cpu().to_dense()
-            value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+            value = [part.numpy(force=True) for part in value.unbind()] if value.is_nested else _as_array(value)
         elif hasattr(type(value), "__array_interface__") or isinstance(value, float):  # also Pillow's images
             value = np.asarray(value)
         if isinstance(value, np.ndarray) and value.dtype != object:
