@@ -158,7 +158,7 @@ class _Run:
     def _stall_evidence(self) -> str | None:
         if not (stall := self._model.stall(self.settings.batch_size)) or stall < 3 * self.step_wall:
             return None
-        usual = statistics.median(self.costs.loads)
+        usual = self.costs.usual
         share = sum(load > 3 * usual for load in self.costs.loads) / len(self.costs.loads)
         lost = self._evidence.starved(self.found)
         epoch = (self._evidence.epoch_samples or 0) * self._evidence.workload.world / self.rate
@@ -172,7 +172,7 @@ class _Run:
         """What stops these settings from going faster."""
         found = self.found
         stall = self._stall_evidence() if self.bottleneck in ("storage", "serial") else None
-        usual = statistics.median(self.costs.loads)
+        usual = self.costs.usual
         if stall and self.costs.load > 1.5 * usual:
             even = dataclasses.replace(self.costs, worker_cpu=min(usual, self.costs.worker_cpu))
             gain = self._gain(self._model.bound(self.settings, even))

@@ -29,6 +29,14 @@ class Costs:
     handover: float
     collate: float
 
+    @functools.cached_property
+    def usual(self) -> float:
+        return statistics.median(self.loads)
+
+    @functools.cached_property
+    def worst(self) -> float:
+        return max(self.loads)
+
 
 def _middle_blocked(found: Measurement, loads: Loads) -> float:
     return statistics.median(loads.blocked) / found.batch_samples
@@ -57,6 +65,7 @@ class Model:
         self._evidence = evidence
         self.costs = functools.cache(self._costs)
         self.predict = functools.cache(self._predict)
+        self._dearer = functools.cache(self._dearer_loads)
         runs = [(s, m, m.loads) for s, m in evidence.probes + evidence.trials if m.loads]
         fewest = min((s.worker_threads or 2**10 for s, _, _ in runs), default=0)
         calm = [
@@ -137,8 +146,7 @@ class Model:
 
     def stall(self, batch_size: int | None) -> float:
         """How much longer than usual the slowest batches take, or 0 if loading is even."""
-        loads = self.costs(batch_size).loads
-        usual, worst = statistics.median(loads), max(loads)
+        usual, worst = self.costs(batch_size).usual, self.costs(batch_size).worst
         return worst - usual if worst > 3 * usual and worst > usual + 0.03 else 0.0
 
     def bound(self, settings: Settings, costs: Costs | None = None, cores: float | None = None) -> float:
@@ -168,6 +176,14 @@ class Model:
         waits = [m.epoch_start - m.spawn_seconds - statistics.median(np.add(e.cpu, e.blocked)) for _, m, e in runs]
         return max(0.0, min(waits)), statistics.median(m.spawn_seconds / s.num_workers for s, m, _ in runs)
 
+    def _dearer_loads(self, batch_size: int | None, headroom: float) -> tuple[tuple[float, ...], float]:
+        """Load times with headroom, and the longest of them."""
+        costs = self.costs(batch_size)
+        # Rare stalls are undercounted in a few seconds, so headroom weighs them more.
+        stalls = 1 + 6 * (headroom - 1) if self.stall(batch_size) else 1
+        loads = tuple(each * headroom * (stalls if each > 3 * costs.usual else 1) for each in costs.loads)
+        return loads, max(loads)
+
     def _predict(self, settings: Settings, headroom: float = 1.0, even: bool = False) -> float:
         """Samples/s of the job. `headroom` makes loading dearer; `even` is a quick upper limit."""
         evidence, costs = self._evidence, self.costs(settings.batch_size)
@@ -194,12 +210,10 @@ class Model:
             costs.samples / self.storage_rate,
             1e-7,
         )
-        if not even and max(costs.loads) > 1.05 * costs.load:
-            # Rare stalls are undercounted in a few seconds, so headroom weighs them more.
-            stalls = 1 + 6 * (headroom - 1) if self.stall(settings.batch_size) else 1
-            usual = 3 * statistics.median(costs.loads)
-            loads = tuple(each * headroom * (stalls if each > usual else 1) for each in costs.loads)
-            period = max(period, _queue_period(loads, workers, settings.prefetch_factor or 2, consume))
+        if not even and costs.worst > 1.05 * costs.load:
+            loads, worst = self._dearer(settings.batch_size, headroom)
+            if worst / workers > consume:  # else even the slowest batches keep up
+                period = max(period, _queue_period(loads, workers, settings.prefetch_factor or 2, consume))
         if not evidence.epoch_samples:
             return world * costs.samples / period
         batches = max(1, math.ceil(evidence.epoch_samples / costs.samples))

@@ -4,6 +4,7 @@ Each stage yields its wishes in order, and the first that has not run is next. S
 function of the records alone, and a resumed search goes on where it stopped.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -45,6 +46,12 @@ def trial_request(judge: Judge, settings: Settings, purpose: str, seconds: float
     if best is None or best.settings == settings or stall > 10 * best.last.step_seconds > 0.01:
         return Request("trial", settings, purpose, seconds)
     return Request("trial", settings, purpose, seconds, best.last.samples_per_sec, max(2.0, 4 * best.last.epoch_start))
+
+
+@functools.lru_cache(maxsize=64)
+def _queues(start: Settings, counts: tuple[int, ...], depths: tuple[int, ...]) -> list[Settings]:
+    pairs = itertools.product(filter(None, counts), depths)
+    return [changed(start, num_workers=count, prefetch_factor=depth) for count, depth in pairs]
 
 
 class Plan:
@@ -159,11 +166,7 @@ class Plan:
 
     def prediction(self, start: Settings, allows: Callable[[Settings], bool] | None = None) -> Settings | None:
         """The model's choice of workers and queue depth."""
-        counts = [count for count in self._options["num_workers"] if count]
-        candidates = [
-            changed(start, num_workers=count, prefetch_factor=depth)
-            for count, depth in itertools.product(counts, self._options["prefetch_factor"])
-        ]
+        candidates = _queues(start, self._options["num_workers"], self._options["prefetch_factor"])
         return self._model.best(sorted(candidates, key=self._judge.leanness), allows or self._rules.allows)
 
     def _predicted(self, start: Settings, purpose: str) -> Wishes:
