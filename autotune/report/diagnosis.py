@@ -108,10 +108,8 @@ class _Run:
             yield finding(
                 "oversubscribed",
                 "Too many workers or threads",
-                f"{workers(mine)} with {pools} pool threads each and {step_threads} for the step shared "
-                f"{cores:g} usable cores. {found.kernel_share:.0%} of CPU time was the kernel's, with "
-                f"{found.context_switches:,.0f} context switches/s (tuned: {tuned.found.kernel_share:.0%} and "
-                f"{tuned.found.context_switches:,.0f}).",
+                f"{mine.num_workers * pools + step_threads} threads, of {workers(mine)} and the step, shared "
+                f"{cores:g} usable cores. A batch cost {self._upkeep()} (tuned: {tuned._upkeep()}).",
             )
         if found.start_share - tuned.found.start_share > 0.05:
             cause = "starting its workers again" if mine.num_workers else "its first batch"
@@ -154,6 +152,13 @@ class _Run:
                 f"{milliseconds(found.step_seconds)} (tuned: {tuned.found.data_wait:.0%} and "
                 f"{milliseconds(tuned.found.step_seconds)}).",
             )
+
+    def _upkeep(self) -> str:
+        found, seconds = self.found, self.period
+        return (
+            f"{milliseconds(found.cpu_cores * seconds)} of CPU, {found.kernel_share:.0%} of it in the kernel, "
+            f"and {found.context_switches * seconds:,.0f} context switches"
+        )
 
     def _stall_evidence(self) -> str | None:
         if not (stall := self._model.stall(self.settings.batch_size)) or stall < 3 * self.step_wall:

@@ -106,5 +106,5 @@ class Duel:
         if turn is None:
             return None
         request = trial_request(self.judge, turn, self.purpose, seconds=0.6)
-        # These runs give the reported figures, so only a far slower one is cut short.
-        return dataclasses.replace(request, rival=request.rival / 4)
+        # These runs give the reported figures, so only a far slower one is cut short, and never for its start.
+        return dataclasses.replace(request, rival=request.rival / 4, give_up_after=None)

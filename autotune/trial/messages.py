@@ -18,7 +18,7 @@ class Request:
     purpose: str = ""
     seconds: float = 0.7  # the shortest window
     rival: float = 0.0  # samples/s; a trial far below it is abandoned
-    give_up_after: float = 3.0  # seconds after which that goes even for a trial still warming up
+    give_up_after: float | None = None  # seconds after which that goes even for a trial still warming up
     max_batches: int | None = None  # what a script that ends early can take
 
 

@@ -12,6 +12,7 @@ _PRECISE = 0.025
 _LONGEST = 2.4  # times the shortest window
 _WARM_UP = 0.12
 _SLOW_ROUND = 3.0
+_SLOW_BATCH = 0.25
 _WHOLE_EPOCH = 2.0
 _UNKNOWN_ERROR = 0.03
 
@@ -70,7 +71,8 @@ class Window:
             if at >= request.seconds or self._hopeless(self.estimate().rate):
                 return 0
             return max(1, batches + self.epoch_ends[0][0] - count)
-        if count >= self._round and now > request.give_up_after and self._hopeless(sum(self.samples) / now):
+        overdue = request.give_up_after is not None and now > request.give_up_after
+        if count >= self._round and overdue and self._hopeless(sum(self.samples) / now):
             return 0
         if not self._runs_whole(pace) and count > 1 and self._settled(load_seconds):
             return 0
@@ -101,7 +103,7 @@ class Window:
             load, found = load_seconds(), self.estimate()
             return load is not None and load / self._round < 0.7 * found.step_seconds and found.error < _PRECISE
         if first == 1:
-            return seconds >= _SLOW_ROUND
+            return seconds >= _SLOW_ROUND and self._first_round_will_do(seconds)
         if seconds < 0.6 * shortest:
             return False
         found = self.estimate()
@@ -110,6 +112,11 @@ class Window:
         if count - first == self._round and seconds < _SLOW_ROUND:
             return False  # one round rests on the luck of two batches
         return seconds >= shortest and (found.error <= _PRECISE or seconds >= _LONGEST * shortest)
+
+    def _first_round_will_do(self, seconds: float) -> bool:
+        """In a crowd with quick batches, the first worker gets ahead, and the others' start falls in this round."""
+        found = self.estimate()
+        return seconds / self._round >= _SLOW_BATCH or found.data_wait < 0.1 or self._hopeless(found.steady)
 
     def _first(self) -> int:
         return self.opened if self.opened and self.opened < len(self.done) else 1

@@ -74,7 +74,7 @@ def test_latency_and_bandwidth_are_told_apart(outcome):
 def test_what_was_wrong_with_the_baseline_is_said(outcome):
     assert finding(outcome(LATENT), "starved", "baseline").gain > 3
     crowded = outcome(dataclasses.replace(CPU, pools=True), changed(BASELINE, num_workers=16, worker_threads=4))
-    assert "16 workers with 4 pool threads" in finding(crowded, "oversubscribed", "baseline").evidence
+    assert "65 threads, of 16 workers and the step" in finding(crowded, "oversubscribed", "baseline").evidence
     assert finding(outcome(World(epoch=3000, worker_start=1.0)), "startup", "baseline")
     assert "an epoch" in finding(outcome(World(cpu=2e-4, stall_chance=1e-3, stall=0.4)), "stalls", "baseline").evidence
 

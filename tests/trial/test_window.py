@@ -36,5 +36,22 @@ def test_a_hopeless_trial_is_abandoned_after_its_first_round():
     assert window.estimate().rate == pytest.approx(32, rel=0.1)
 
 
+def test_a_crowds_first_round_is_not_its_pace():
+    window, due = Window(Request("trial", Settings(48)), None, None), 0
+    while more := window.remaining():
+        for index in range(due, due := due + more):
+            arrival = 1.3 if not index else 2 + (index // 48 + 1) * 1.6  # the first worker has a head start
+            window.got.append(max([arrival, *window.done[-1:]]))
+            window.samples.append(10)
+            if window.done and window.opens_now(window.got[-1] + 0.01):
+                window.opened = index + 1
+            window.done.append(window.got[-1] + 0.01)
+    assert window.estimate().rate == pytest.approx(300, rel=0.02)
+
+
+def test_a_slow_start_is_no_reason_to_give_up_unless_asked():
+    assert play(8, 0.1, 0.01, start=30, rival=200).estimate().rate == pytest.approx(800, rel=0.02)
+
+
 def test_a_slow_step_does_not_wait_for_a_round_of_many_workers():
     assert len(play(32, 0.5, 2.0).done) <= 5
