@@ -190,7 +190,8 @@ class _Run:
                 "Find the slow samples, and shrink or drop them.",
             )
         elif self.bottleneck == "step":
-            gain = self._gain(math.inf) if self.ceiling < math.inf else 1 / (1 - found.data_wait)
+            # The ceiling was measured at another moment, and may read below this run.
+            gain = max(self._gain(math.inf) if self.ceiling < math.inf else 1, 1 / (1 - found.data_wait))
             yield Finding(
                 "step",
                 "tuned",

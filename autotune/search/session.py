@@ -165,7 +165,9 @@ def _lead(
         # Keep enough for a check and two pairs.
         hurry = hurry or (bool(durations) and left < 6 * statistics.median(durations))
         request = decision.next(study.explore, hurry=hurry)
-        cut_short = request is not None and left <= 0
+        # The baseline must run whatever the budget, so the last trial's time is its own.
+        owed = statistics.median(durations or [1.5]) if decision.last_resort() else 0
+        cut_short = request is not None and left <= owed
         if not (request := decision.last_resort() if cut_short else request):
             break
         progress.running(request)
