@@ -81,15 +81,23 @@ class Model:
         if largest and largest not in self._runs and largest[1].data_wait > 0.1:
             self.storage_rate = max(m.steady_per_sec for _, m in evidence.trials) / evidence.workload.world
             least = min(_middle_blocked(m, each) for _, m, each in runs)
-            self.storage_slowdown = _middle_blocked(*largest[1:]) / max(least, 1e-9)
+            # Workers that queue for one disk cannot slow each other by more than their number.
+            self.storage_slowdown = min(largest[0].num_workers, _middle_blocked(*largest[1:]) / max(least, 1e-9))
 
     @staticmethod
     def _slowed_by_others(
         settings: Settings, found: Measurement, loads: Loads, runs: list[tuple[Settings, Measurement, Loads]]
     ) -> bool:
         blocked, cpu = _middle_blocked(found, loads), statistics.median(loads.cpu) / found.batch_samples
-        fewer = [_middle_blocked(m, each) for s, m, each in runs if s.num_workers < settings.num_workers]
-        return bool(fewer) and blocked > 1.4 * min(fewer) + 0.3 * cpu
+        # CPU time that a worker's other threads spend during a wait hides as much of that wait.
+        fewer = [
+            _middle_blocked(m, each) + max(0.0, statistics.median(each.cpu) / m.batch_samples - cpu)
+            for s, m, each in runs
+            if s.num_workers < settings.num_workers
+        ]
+        # Where stalls are most of the wait, a change in the usual one explains little.
+        stalls = max(0.0, statistics.fmean(loads.blocked) / found.batch_samples - blocked)
+        return bool(fewer) and blocked > 1.4 * min(fewer) + 0.3 * cpu + stalls
 
     def _costs(self, batch_size: int | None) -> Costs:
         evidence = self._evidence

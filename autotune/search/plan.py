@@ -18,7 +18,7 @@ from autotune.trial.messages import EXHAUSTED, Request
 
 MOST_TRIALS = 14
 SAMPLED = "sampled"
-_REPEATS = ("repeat", "baseline again", "other samples")
+_REPEATS = {"repeat": 1, "tie-break": 2, "baseline again": 1, "other samples": 1}  # earlier runs allowed
 
 Wishes = Iterator[Request]
 Explore = Callable[[Callable[[Settings], bool]], Settings | None]
@@ -28,7 +28,7 @@ def propose(judge: Judge, explore: Explore = lambda promising: None) -> Request 
     """The next request, or None when the search is over. `explore` asks the sampler for promising settings."""
     evidence = judge.evidence
     for wish in Plan(judge, explore).wishes():
-        if evidence.asked(wish) > (wish.purpose in _REPEATS):
+        if evidence.asked(wish) > _REPEATS.get(wish.purpose, 0):
             continue
         if wish.kind == "trial":
             spent = len(evidence.search_records) >= MOST_TRIALS and judge.eligible
@@ -344,8 +344,12 @@ class Plan:
         top = self._judge.champions(where)[:2]
         if len(top) == 2 and all(result.settings != self._baseline for result in top):
             noise = math.hypot(top[0].error, top[1].error)
-            if noise > EQUAL and top[1].score > top[0].score * (1 - 2 * noise):
-                yield from (self._trial(result.settings, "repeat") for result in top)
+            # In turn, so that the machine's drift falls on both.
+            latest = {record.settings: number for number, record in enumerate(self._evidence.search_records)}
+            turns = sorted((result.settings for result in top), key=latest.__getitem__)
+            for purpose, spread in (("repeat", 3.5), ("tie-break", 2)):
+                if noise > EQUAL and top[1].score > top[0].score * (1 - spread * noise):
+                    yield from (self._trial(settings, purpose) for settings in turns)
 
     def _checks(self) -> Wishes:
         if not self._evidence.reading:

@@ -85,7 +85,7 @@ class Timer:
             0.0,
             epoch_start=got[0] - began,
             spawn_seconds=spawned - began,
-            handover=_handover(rows, 1, asked, got),
+            handover=min(_handovers(rows, 1, asked, got, 1), default=None),  # the first few pay for imports
             loads=loads.summarise(rows),
             **_size_fields(sizes),
         )
@@ -246,7 +246,9 @@ class Timer:
         used = self._usage(run) - marks[found.first]
         rows = run.log.rows()
         summary, workers = loads.summarise(rows), request.settings.num_workers
-        first_epoch = window.epoch_ends[0][0] if window.epoch_ends else len(window.got)
+        timed = min(5000, window.epoch_ends[0][0] if window.epoch_ends else len(window.got))
+        asked, got = ([start + at for at in times[:timed]] for times in ([0.0, *window.done], window.got))
+        handovers = _handovers(rows[rows["start"] >= start], workers, asked, got, max(workers, found.first))
         return Measurement(
             found.rate,
             found.steady,
@@ -257,14 +259,8 @@ class Timer:
             start_share=found.start_share,
             epoch_start=window.got[0],
             spawn_seconds=spawning,
-            handover=_handover(
-                rows[rows["start"] >= start],
-                workers,
-                [start + at for at in (0.0, *window.done[:200])],
-                [start + at for at in window.got[: min(200, first_epoch)]],
-            )
-            if origin == start
-            else None,
+            # A mean, as one wait often receives many batches.
+            handover=statistics.fmean(handovers) if handovers and origin == start else None,
             seconds=used.time,
             cpu_cores=used.tree / used.time,
             host_cores=used.host / used.time,
@@ -310,16 +306,13 @@ def _mean_load(run: Run) -> Callable[[], float | None]:
     return mean
 
 
-def _handover(rows: Any, workers: int, asked: list[float], got: list[float]) -> float | None:
-    """The usual time from a batch being both loaded and wanted to its arrival."""
+def _handovers(rows: Any, workers: int, asked: list[float], got: list[float], first: int) -> list[float]:
+    """From batch `first` on, the time from each being both loaded and wanted to its arrival."""
     delays = []
     for worker in range(workers):
-        ends = rows["end"][rows["worker"] == worker]
-        times = zip(ends, asked[worker::workers], got[worker::workers], strict=False)
-        delays += [arrived - max(end, wanted) for end, wanted, arrived in times]
-    # A mean, as one wait often receives several batches. The longest hold the workers' start.
-    usual = sorted(delay for delay in delays if delay >= 0)
-    return statistics.fmean(usual[: int(0.92 * len(usual))]) if len(usual) > 1 else None
+        batches = zip(range(worker, len(got), workers), rows["end"][rows["worker"] == worker], strict=False)
+        delays += [float(got[index] - max(end, asked[index])) for index, end in batches if index >= first]
+    return [delay for delay in delays if delay >= 0]
 
 
 def _size_fields(sizes: list[Size]) -> dict[str, Any]:

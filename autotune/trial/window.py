@@ -72,7 +72,8 @@ class Window:
                 return 0
             return max(1, batches + self.epoch_ends[0][0] - count)
         overdue = request.give_up_after is not None and now > request.give_up_after
-        if count >= self._round and overdue and self._hopeless(sum(self.samples) / now):
+        whole = count == self._round or (count > self._round and self._aligned(count))
+        if whole and overdue and self._hopeless(sum(self.samples) / now):
             return 0
         if not self._runs_whole(pace) and count > 1 and self._settled(load_seconds):
             return 0

@@ -54,6 +54,18 @@ def test_slow_storage_gets_more_workers_than_cores_but_not_twice_too_many():
     assert not decision.settings.persistent_workers
 
 
+@pytest.mark.parametrize("stalls", [{}, {"stall_chance": 0.001, "stall": 0.5}])
+def test_a_probe_that_waited_unusually_little_is_no_sign_of_a_full_disk(stalls):
+    class Lucky(SimulatedHost):
+        def _probe(self, request):
+            found = super()._probe(request)
+            loads = dataclasses.replace(found.loads, blocked=tuple(each / 3 for each in found.loads.blocked))
+            return dataclasses.replace(found, loads=loads)
+
+    world = World(cpu=0.00005, latency=0.0003 if stalls else 0.002, **stalls)
+    assert true_rate(world, run(world, host=Lucky(world)).settings) > 0.9 * best_rate(world, False)
+
+
 def test_a_baseline_at_the_best_is_rarely_called_slower():
     world = World(cores=8, cpu=0.004, drift=0.08, epoch=10**7)
     verdicts = [run(world, changed(BASELINE, num_workers=10), seed=seed).verdict for seed in range(40)]

@@ -36,6 +36,13 @@ def test_a_hopeless_trial_is_abandoned_after_its_first_round():
     assert window.estimate().rate == pytest.approx(32, rel=0.1)
 
 
+@given(st.integers(2, 32), st.floats(0.05, 1), st.floats(0, 1), st.floats(0.1, 3))
+def test_an_abandoned_trial_gets_no_credit_for_queued_batches(workers, load, start, patience):
+    true = 10 / max(load / workers, 0.002)
+    window = play(workers, load, 0.002, start, rival=1.9 * true, give_up_after=patience)
+    assert window.estimate().rate <= 1.02 * true
+
+
 def test_a_crowds_first_round_is_not_its_pace():
     window, due = Window(Request("trial", Settings(48)), None, None), 0
     while more := window.remaining():
