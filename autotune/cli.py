@@ -1,11 +1,12 @@
 """Arguments, wiring and exit status."""
 
 import enum
+import io
 import json
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -124,9 +125,13 @@ def _terminate(number: int, frame: object) -> None:
 
 def main() -> None:
     words = sys.argv[1:]
-    split = words.index("--") if "--" in words and words[0] in ("search", "run") else len(words)
+    takes_command = words[:1] in (["search"], ["run"])
+    split = words.index("--") if takes_command and "--" in words else len(words)
     signal.signal(signal.SIGTERM, _terminate)
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     try:
+        if takes_command and any(word.endswith(".py") for word in words[:split]):
+            raise ConfigError(f"put -- before your command, as in: autotune {words[0]} -- python train.py ARGS")
         app(words[:split], prog_name="autotune", obj=words[split + 1 :])
     except AutotuneError as error:
         status = 2 if isinstance(error, ConfigError) else 1

@@ -234,6 +234,8 @@ def _command(value: object) -> list[str]:
             words = shlex.split(values.text(value).replace("\\\n", " "))
         except ValueError as error:
             raise Invalid(f"{error}.") from None
+        if any("\xa0" in word for word in words):
+            raise Invalid("has a non-breaking space. Type a plain one, or give the command as a list if it is meant.")
         if operators := {"&&", "||", "|", ">", ">>", "<", ";", "&", "2>&1"}.intersection(words):
             raise Invalid(f"runs without a shell, so '{min(operators)}' has no meaning. Move it to a script.")
     if not words:

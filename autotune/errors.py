@@ -35,4 +35,4 @@ def suggest(word: object, known: Iterable[str]) -> str:
     """The likely fix for a name that is not among `known`."""
     names = sorted(known)
     close = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.55)
-    return f"Did you mean '{close[0]}'?" if close else f"Known: {', '.join(names) or 'none'}."
+    return f"Did you mean '{close[0]}'?" if close else f"Known: {', '.join(names)}." if names else ""

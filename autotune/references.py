@@ -117,7 +117,11 @@ def instantiate(spec: Any, folder: Path, dataset: Any = None) -> Any:
                 arguments[parameter] = dataset
         signature.bind(*positional, **arguments)
     except TypeError as error:
-        raise Invalid(f"{name} cannot be called: {error}. It takes ({', '.join(signature.parameters)}).") from None
+        names = list(signature.parameters)
+        advice = f" Give arguments as in {{_target_: {name}, {names[0]}: ...}}." if names else ""
+        if names[:1] == ["batch"]:
+            advice = " Name a function that returns this one, as in: def make_step(): return step"
+        raise Invalid(f"{name} cannot be called: {error}. It takes ({', '.join(names)}).{advice}") from None
     return target(*positional, **arguments)
 
 
@@ -125,7 +129,7 @@ def _file(where: str, folder: Path) -> Path:
     path = folder / where
     if not path.is_file():
         nearby = suggest(path.name, [file.name for file in path.parent.glob("*.py")])
-        raise Invalid(f"there is no file {where}; paths start in the config's folder. {nearby}")
+        raise Invalid(f"there is no file {where}; paths start in the config's folder. {nearby}".strip())
     return path.resolve()
 
 

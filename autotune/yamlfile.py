@@ -66,14 +66,18 @@ def read_yaml(path: Path, *, inside: str | None = None) -> Any:
         return loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise Invalid(f"is not valid YAML: {line}{error.problem}.{_hint(str(error))}") from None
+        raise Invalid(f"is not valid YAML: {line}{error.problem}.{_hint(str(error), data)}") from None
     except yaml.YAMLError:
         raise Invalid("is not UTF-8 text. Save it as UTF-8, without control characters.") from None
     except (ValueError, KeyError) as error:
         raise Invalid(f"is not valid YAML: bad value {str(error)[:80]}.") from None
 
 
-def _hint(problem: str) -> str:
+def _hint(problem: str, data: bytes) -> str:
+    if "\xa0".encode() in data:
+        return " The file has non-breaking spaces: type plain ones."
+    if "'`'" in problem:
+        return " Remove the Markdown backticks."
     if "'\\t'" in problem:
         return " Use spaces, not tabs."
     if "escape" in problem:

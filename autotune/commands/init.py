@@ -20,7 +20,7 @@ loader:                         # the DataLoader arguments that you use today: t
   shuffle: true
 
 search:                         # a list gives candidates, and one value fixes a knob
-  budget: 5m                    # an upper limit: the search ends as soon as it knows
+  budget: 5m                    # no trial starts later; the search ends as soon as it knows
   # batch_size: auto            # only searched if you ask, since it changes the optimisation
 """
 
@@ -43,7 +43,8 @@ def save_command(path: Path, command: list[str]) -> bool:
     if path.exists():
         if load_config(path).command != command:
             raise ConfigError(
-                f"{path}: exists, and is not overwritten. Name a new file: autotune search NEW.yaml -- ..."
+                f"{path}: holds another workload, and is not overwritten. Edit its 'command:', or delete the file and "
+                "run this again. To keep both, name a new one: autotune search NEW.yaml -- ..."
             )
         return False
     if path.absolute().parent != Path.cwd():

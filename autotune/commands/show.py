@@ -33,6 +33,8 @@ def show(config: Config, as_json: bool) -> None:
         out.print(f"It has no profile. Run: autotune search {config.shown}")
     for profile in own:
         out.print(f"\n{shown(profile.path)}", style="bold")
+        if changed := stale_keys(profile, config):
+            out.print(f"  Stale: {', '.join(changed)} changed. Run: autotune search {config.shown}")
         for section, fields in (("settings", profile.settings), ("measured", profile.measured)):
             out.print(f"  {section}:")
             for name, value in vars(fields).items():

@@ -51,6 +51,8 @@ class _Run:
         # The part of a batch's cost that grows with its bytes rather than with the work on its samples.
         large = self.found.batch_bytes >= _LARGE_BATCH
         self.moving = (self.costs.collate + self.costs.worker_cpu - (self.costs.load - self.costs.blocked)) * large
+        # Under a quota, other programs may run on cores that were never this job's.
+        self.taken = 0.0 if self._evidence.workload.resources.cpu_quota else self.found.other_cores
         self.bottleneck = self._bottleneck()
 
     def _bottleneck(self) -> str:
@@ -59,7 +61,7 @@ class _Run:
         slowed_step = max(0.0, found.step_seconds - self.step_wall) / self.period * (1 - found.start_share)
         starved = self._evidence.starved(found)
         # Taking a batch from a worker always costs a little, so a fed step still waits.
-        full = self._evidence.cores_full(found)
+        full = self._evidence.cores_full(found) or self.taken + found.cpu_cores >= 0.92 * self._evidence.cores
         sharing = full or self._model.step(settings)[0] > 1.15 * self.step_wall
         contended = slowed_step * sharing
         fed = max(starved + contended, found.start_share) < 0.1 and found.data_wait < 0.35
@@ -219,13 +221,20 @@ class _Run:
         costs, reading, cores = self.costs, self._evidence.reading, self._evidence.cores
         functions = reading.functions if reading else ()
         evidence = f"Loading takes {milliseconds(costs.worker_cpu / costs.samples)} of CPU per sample"
+        needed = math.inf
         if step_kind != "none" and self.step_wall:
             needed = (costs.worker_cpu + self.step_cpu) / self.step_wall
             evidence += f"; feeding the step would take {needed:.1f} cores per rank, and there are {cores:g}"
+        if busy := self.taken > max(0.4, 0.15 * cores):
+            evidence += f". Other programs took {self.taken:.1f} cores"
         if functions:
             evidence += ". The time goes to " + ", ".join(f"{name} ({share:.0%})" for name, share in functions)
         decoding = min(0.95, sum(share for name, share in functions if _DECODERS.search(name)))
         advice = "Use more cores, or do this work once, ahead of training."
+        if busy:
+            advice = "Free those cores first."
+        elif needed < 0.8 * cores:
+            advice = "There are cores enough: let the search choose the workers and threads that share them."
         if decoding > 0.25:
             cheaper = dataclasses.replace(costs, worker_cpu=costs.worker_cpu * (1 - decoding))
             most = self._gain(self.rate * self._model.bound(self.settings, cheaper) / self._model.bound(self.settings))

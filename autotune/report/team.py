@@ -40,6 +40,8 @@ def check_profiles(config: Config, machines: Sequence[str] = ()) -> Verdicts:
             (verdicts.problems if required else verdicts.warnings).append(message)
         else:
             verdicts.passed.append(f"{shown(profile.path)} is fresh.")
+        if profile.measured.cut_short:
+            verdicts.warnings.append(f"{shown(profile.path)} is from a search that ran out of budget. {remedy}")
         if unasked := _unasked(profile, config):
             verdicts.warnings.append(f"{shown(profile.path)} sets {unasked}, which 'search:' does not offer. {remedy}")
     if len({profile.settings.batch_size for profile in profiles}) > 1:

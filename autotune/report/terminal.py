@@ -130,7 +130,8 @@ def print_outcome(config: Config, outcome: Outcome) -> None:
         if outcome.profile.settings != outcome.settings:
             out.print(f"  It has {describe(knob_values(outcome.profile.settings))}")
     else:
-        out.print(f"\nWrote {path} in {outcome.seconds:.0f} s. Commit it.", soft_wrap=True)
+        then = "Search again before you commit it." if measured.cut_short else "Commit it."
+        out.print(f"\nWrote {path} in {outcome.seconds:.0f} s. {then}", soft_wrap=True)
     if config.command:
         out.print("Train with:")
         words = [

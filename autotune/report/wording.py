@@ -57,6 +57,8 @@ def headline(outcome: Outcome) -> str:
         return f"Faster: {outcome.speedup:.2f}x ({limits}), from {before} to {now} samples/s."
     if measured.verdict == "leaner":
         return f"Leaner: as fast as the baseline on less ({limits}), {now} against {before} samples/s."
+    if measured.cut_short:
+        return f"Unchanged, at {now} samples/s: the budget ran out before anything was confirmed. Raise --budget."
     return f"Unchanged: nothing was confirmed faster than the baseline's {now} samples/s."
 
 

@@ -12,7 +12,7 @@ from autotune.search.decision import Decision
 from autotune.search.evidence import Evidence
 from autotune.search.fit import MB
 from autotune.search.plan import Plan
-from autotune.settings import Settings
+from autotune.settings import Settings, describe, knob_values
 from autotune.trial.messages import Measurement
 
 
@@ -75,6 +75,9 @@ def conclude(config: Config, decision: Decision, settings: Settings, *, cut_shor
     runs = {"baseline": before, "tuned": tuned, "ceiling": [ceiling] if ceiling else []}
     rates = {name: _rate(evidence, each) for name, each in runs.items() if each}
     bottleneck, findings = diagnose(decision.judge, settings, tuned, before, config.step_kind)
+    if cut_short and verdict == "unchanged" and decision.finalist not in (None, settings):
+        # Other settings may yet cure what limits the baseline.
+        findings = [finding for finding in findings if finding.about == "measurement"]
     busy = [run.gpu_busy for run in tuned if run.gpu_busy is not None]
     gained = duel if verdict in ("faster", "leaner") else None
     interval = gained.interval if gained else None
@@ -140,6 +143,9 @@ def _notes(config: Config, decision: Decision, settings: Settings, cut_short: bo
     workload, baseline, notes = evidence.workload, evidence.baseline, []
     if cut_short:
         notes.append("The budget cut confirmation short, so there may be more to gain. Raise --budget.")
+        if (finalist := decision.finalist) and finalist != settings:
+            rate = _rate(evidence, _runs(decision, finalist)).value
+            notes.append(f"Not confirmed, and not used: {rate:,.0f} samples/s with {describe(knob_values(finalist))}.")
     if settings.batch_size != baseline.batch_size:
         notes.append(
             f"The batch size changed from {baseline.batch_size} to {settings.batch_size}: "
@@ -162,10 +168,10 @@ def _notes(config: Config, decision: Decision, settings: Settings, cut_short: bo
     if "batch_size" not in workload.tunable and config.command:
         notes.append(
             "Batch size was not searched. For that, put {batch_size} in the command, or take it from "
-            "load_tuned_loader(), and add: search: {batch_size: auto}"
+            "load_tuned_loader(), and 'batch_size: auto' under 'search:'."
         )
     elif "batch_size" in workload.tunable and "batch_size" not in config.candidates:
-        notes.append("Batch size was not searched. To turn that on, add: search: {batch_size: auto}")
+        notes.append("Batch size was not searched. To turn that on, put 'batch_size: auto' under 'search:'.")
     if not workload.can_pin:
         notes.append("pin_memory was not measured: this machine has no accelerator that can pin.")
     return notes

@@ -162,8 +162,10 @@ def _lead(
     while True:
         decision, left = Decision(evidence, committed), deadline - time.monotonic()
         durations = [record.seconds for record in evidence.search_records if record.measurement]
-        # Keep enough for a check and two pairs.
-        hurry = hurry or (bool(durations) and left < 6 * statistics.median(durations))
+        # Keep enough for a check and two pairs. A slow baseline takes longer when it is not abandoned.
+        slowest = max((r.seconds for r in evidence.search_records if r.settings == workload.baseline), default=0)
+        usual = statistics.median(durations or [0])
+        hurry = hurry or (bool(durations) and left < 4 * usual + max(2 * usual, 3 * slowest))
         request = decision.next(study.explore, hurry=hurry)
         # The baseline must run whatever the budget, so the last trial's time is its own.
         owed = statistics.median(durations or [1.5]) if decision.last_resort() else 0

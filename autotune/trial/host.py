@@ -1,5 +1,6 @@
 """The host of a config with `dataset` and `step`: the built-in training loop."""
 
+import inspect
 import os
 import time
 from collections.abc import Callable
@@ -93,6 +94,12 @@ def _step(config: Config) -> Callable[[Any], object]:
     step: Callable[[Any], object] = config.build("step", config.step)
     if not callable(step):
         raise ConfigError(f"{config.shown}: step: must return a function step(batch), not {type(step).__name__}.")
+    try:
+        inspect.signature(step).bind(None)
+    except TypeError as error:
+        raise ConfigError(f"{config.shown}: step: is called as step(batch), with one argument: {error}.") from None
+    except ValueError:  # built-ins have no signature
+        pass
     return step
 
 

@@ -19,7 +19,9 @@ def test_init_writes_a_valid_config_and_never_overwrites(project):
     assert project.path.read_text() == "mine"
 
 
-@pytest.mark.parametrize("words", [("--budget", "soon"), ("missing.yaml",), ("--ranks", "0"), ("--nonsense",)])
+@pytest.mark.parametrize(
+    "words", [("--budget", "soon"), ("missing.yaml",), ("--ranks", "0"), ("--nonsense",), ("python", "a.py")]
+)
 def test_a_bad_call_exits_2_without_a_traceback(project, words):
     project.configure()
     assert "Traceback" not in project.run("search", *words, status=2).stderr
@@ -30,6 +32,19 @@ def test_a_bad_config_is_refused_before_torch_is_imported(project):
     done = project.run("search", "--json", status=2, env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert "nowhere.py" in json.loads(done.stdout)["error"]
     assert "autotune.config" in done.stderr and " torch" not in done.stderr
+
+
+@pytest.mark.parametrize(("name", "advice"), [("step", "def make_step()"), ("make_pair", "with one argument")])
+def test_a_step_of_the_wrong_shape_is_explained(project, name, advice):
+    project.write("model.py", "def step(batch): pass\ndef make_pair(): return lambda x, y: None\n")
+    project.configure(step=f"model.py:{name}")
+    assert advice in project.run("search", status=2).stderr
+
+
+def test_a_name_that_stdout_cannot_encode_is_still_shown(project):
+    project.configure(name="Zo\u00eb")
+    project.profile(num_workers=1)
+    assert "Zo\\xeb" in project.run("check", env={"PYTHONIOENCODING": "ascii"}).stdout
 
 
 def test_a_dry_run_shows_the_space_and_runs_nothing(project):

@@ -4,6 +4,7 @@ import pytest
 
 from autotune.config import load_config
 from autotune.report.page import render
+from autotune.search.decision import Decision
 from autotune.search.outcome import conclude
 from autotune.settings import changed
 from autotune.trial.messages import DataCheck, Failure
@@ -64,6 +65,22 @@ def test_the_planted_cause_is_named_with_what_mending_it_gives(outcome, world, m
 def test_full_cores_come_with_the_cores_that_would_do(outcome):
     text = finding(outcome(CPU), "cpu").evidence
     assert "3 ms of CPU per sample" in text and "cores per rank, and there are 4" in text
+
+
+def test_cores_that_other_programs_took_are_blamed_on_them(outcome):
+    def crowded_out(found):
+        return {"cpu_cores": min(1.0, found.cpu_cores), "other_cores": 3.0}
+
+    limit = finding(outcome(CPU, host=Altered(CPU, crowded_out)), "cpu")
+    assert "Other programs took 3.0" in limit.evidence and "Free those" in limit.next_step
+
+
+def test_a_search_that_was_cut_short_names_its_candidate_and_gives_no_advice(project):
+    evidence = run(LATENT).evidence
+    cut = Decision(dataclasses.replace(evidence, records=evidence.records[:-3]))
+    found = conclude(project.configure(), cut, cut.settings, cut_short=True)
+    assert (found.settings, found.findings) == (BASELINE, ())
+    assert f"num_workers={cut.finalist.num_workers}" in " ".join(found.notes)
 
 
 def test_latency_and_bandwidth_are_told_apart(outcome):
