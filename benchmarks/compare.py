@@ -11,13 +11,16 @@ from benchmarks.judge import Judge
 TUNERS = ("autotune", "loadtune", "loadtune --fast", "Optuna TPE", "Lightning's rule", "torch defaults", "baseline")
 
 
-def run_case(case: Case, seed: int, quick: bool) -> dict[str, Any]:
+def run_case(case: Case, seed: int, quick: bool, earlier: dict[str, Any] | None) -> dict[str, Any]:
+    """One row. The peers' picks and times come from an `earlier` one if there is one; all picks are timed anew."""
     judge = Judge(case, seconds=1.0 if quick else 1.6)
     judge.cool()
     found = tuners.autotune(case.config(), "--seed", str(seed))
     afterwards = judge.interleaved([found["settings"]], 1 if quick else 2)[0]
     picks, seconds = {"autotune": found["settings"]}, {"autotune": found["wall"]}
-    if not quick:
+    if earlier:
+        picks, seconds = earlier["picks"] | picks, earlier["seconds"] | seconds
+    elif not quick:
         for name, flags in (("loadtune", ()), ("loadtune --fast", ("--fast",))):
             judge.cool()
             picks[name], seconds[name] = tuners.loadtune(case, *flags)
@@ -40,11 +43,12 @@ def run_case(case: Case, seed: int, quick: bool) -> dict[str, Any]:
     }
 
 
-def run(seeds: Iterable[int], names: list[str], quick: bool) -> Iterable[dict[str, Any]]:
+def run(seeds: Iterable[int], names: list[str], quick: bool, peers: list[dict[str, Any]]) -> Iterable[dict[str, Any]]:
+    earlier = {(row["case"], row["seed"]): row for row in peers}
     for seed in seeds:
         for case in cases(seed).values():
             if not names or case.name in names:
-                yield run_case(case, seed, quick)
+                yield run_case(case, seed, quick, earlier[case.name, seed] if peers else None)
 
 
 def table(rows: list[dict[str, Any]]) -> str:

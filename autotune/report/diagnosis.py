@@ -235,9 +235,9 @@ class _Run:
             advice = "Free those cores first."
         elif needed < 0.8 * cores:
             advice = "There are cores enough: let the search choose the workers and threads that share them."
-        if decoding > 0.25:
-            cheaper = dataclasses.replace(costs, worker_cpu=costs.worker_cpu * (1 - decoding))
-            most = self._gain(self.rate * self._model.bound(self.settings, cheaper) / self._model.bound(self.settings))
+        cheaper = dataclasses.replace(costs, worker_cpu=costs.worker_cpu * (1 - decoding))
+        most = self._gain(self.rate * self._model.bound(self.settings, cheaper) / self._model.bound(self.settings))
+        if decoding > 0.25 and most >= _NOTABLE:
             advice += f" A faster decoder (Pillow-SIMD, FFCV, DALI) could give up to {most:.1f}x."
         elif functions:
             advice += " A faster image decoder would not help."

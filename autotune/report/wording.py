@@ -90,4 +90,5 @@ def finding_action(finding: Finding) -> str:
     """The gain and the next step, where the headline has not already given them."""
     if finding.about == "baseline" or not finding.next_step:
         return ""
-    return (f"Up to {finding.gain:.1f}x to gain. " if finding.gain else "") + finding.next_step
+    gain = finding.gain or 0
+    return (f"Up to {gain:.1f}x to gain. " if gain >= 1.05 else "") + finding.next_step
