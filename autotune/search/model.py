@@ -89,6 +89,11 @@ class Model:
         settings: Settings, found: Measurement, loads: Loads, runs: list[tuple[Settings, Measurement, Loads]]
     ) -> bool:
         blocked, cpu = _middle_blocked(found, loads), statistics.median(loads.cpu) / found.batch_samples
+        for other, trial, each in runs:
+            # Waits that stayed the same from one trial to a larger one outweigh a probe's few batches.
+            crowd = settings.num_workers / max(1, other.num_workers)
+            if trial.timeline and crowd >= 1.4 and blocked < crowd**0.3 * _middle_blocked(trial, each):
+                return False
         # CPU time that a worker's other threads spend during a wait hides as much of that wait.
         fewer = [
             _middle_blocked(m, each) + max(0.0, statistics.median(each.cpu) / m.batch_samples - cpu)
