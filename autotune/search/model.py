@@ -92,7 +92,7 @@ class Model:
         for other, trial, each in runs:
             # Waits that stayed the same from one trial to a larger one outweigh a probe's few batches.
             crowd = settings.num_workers / max(1, other.num_workers)
-            if trial.timeline and crowd >= 1.4 and blocked < crowd**0.3 * _middle_blocked(trial, each):
+            if trial.timeline and crowd >= 1.4 and blocked < min(1.25, crowd**0.3) * _middle_blocked(trial, each):
                 return False
         # CPU time that a worker's other threads spend during a wait hides as much of that wait.
         fewer = [
