@@ -6,7 +6,7 @@ import json
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 
@@ -39,11 +39,18 @@ def search(
     as_json: AsJson = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the machine and the space; run nothing.")] = False,
     fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume an interrupted search.")] = False,
+    allow_writes: Annotated[
+        bool, typer.Option("--allow-writes", help="Start a script even where your files cannot be guarded.")
+    ] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace the config's command with the one given.")
+    ] = False,
 ) -> None:
     """Run trials and write this machine's profile. For a script: search -- python train.py ARGS"""
     from autotune.commands import search as command
 
-    command.search(config, context.obj, budget, seed, ranks, as_json=as_json, dry_run=dry_run, fresh=fresh)
+    flags = {"dry_run": dry_run, "fresh": fresh, "allow_writes": allow_writes, "replace": replace}
+    command.search(config, context.obj, budget, seed, ranks, as_json=as_json, **flags)
 
 
 @app.command()
@@ -123,12 +130,31 @@ def _terminate(number: int, frame: object) -> None:
     sys.exit(128 + number)  # unwinds, so that the host is ended on the way
 
 
+class _Unread(io.FileIO):
+    """Output whose reader may leave, as `head` does. The work goes on, and its exit status stays true."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def _tolerant(stream: Any) -> Any:
+    if stream and not stream.isatty():
+        raw = io.BufferedWriter(_Unread(stream.fileno(), "w", closefd=False))
+        stream = io.TextIOWrapper(raw, stream.encoding, line_buffering=True)
+    stream = stream or io.TextIOWrapper(io.BytesIO())  # it was closed before the start
+    stream.reconfigure(errors="backslashreplace")
+    return stream
+
+
 def main() -> None:
     words = sys.argv[1:]
     takes_command = words[:1] in (["search"], ["run"])
     split = words.index("--") if takes_command and "--" in words else len(words)
     signal.signal(signal.SIGTERM, _terminate)
-    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
+    sys.stdout, sys.stderr = _tolerant(sys.stdout), _tolerant(sys.stderr)
     try:
         if takes_command and any(word.endswith(".py") for word in words[:split]):
             raise ConfigError(f"put -- before your command, as in: autotune {words[0]} -- python train.py ARGS")

@@ -37,6 +37,7 @@ _OPTIONS: dict[str, Callable[[Any], Any]] = {
     "timeout": values.duration,
     "gpu_busy_weight": values.number,
     "allow_writes": values.flag,
+    "writable": values.texts,
 }
 
 
@@ -60,6 +61,7 @@ class Config:
     timeout: float | None = None
     gpu_busy_weight: float = 0.1
     allow_writes: bool = False
+    writable: tuple[str, ...] = ()  # absolute paths
 
     @property
     def folder(self) -> Path:
@@ -186,12 +188,16 @@ def _parse(path: Path, document: Any) -> Config:
             if knob in loader:
                 with under(knob):
                     baseline[knob] = parse_knob(knob, references.expand(loader.pop(knob), path.parent))
-    candidates, options = {}, {}
+    candidates = {}
+    options: dict[str, Any] = {}
     with under("search"):
         for key, value in values.section(top.get("search"), (*KNOBS, *_OPTIONS)).items():
             with under(key):
                 if key in KNOBS:
                     candidates[key] = _candidates(key, value, path.parent)
+                elif key == "writable":
+                    listed = (values.for_system(references.expand(each, path.parent)) for each in values.texts(value))
+                    options[key] = tuple(os.path.abspath(os.path.join(path.parent, each)) for each in listed)
                 elif value is not None:
                     options[key] = _OPTIONS[key](references.expand(value, path.parent))
     target = loader.pop("_target_", None)
@@ -206,8 +212,8 @@ def _hash(value: object) -> str:
 
 
 def _name(value: object) -> str:
-    name = values.text(value)
-    if re.search(r'[/\\:*?"<>|\x00-\x1f]', name) or name.startswith(".") or len(name.encode()) > 200:
+    name = values.for_system(values.text(value))
+    if re.search(r'[/\\:*?"<>|\x00-\x1f]', name) or name.startswith(".") or len(os.fsencode(name)) > 200:
         raise values.expected("a plain folder name, without slashes or a leading dot", name)
     return name
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import re
 import reprlib
 from collections.abc import Collection, Iterator
@@ -78,6 +79,20 @@ def text(value: object) -> str:
     if isinstance(value, str | int | float) and not isinstance(value, bool) and str(value).strip():
         return str(value).strip()
     raise expected("text", value)
+
+
+def for_system(name: str) -> str:
+    """A file name or an argument that the system takes in any locale. Under ASCII it gets UTF-8's bytes."""
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError:
+        return os.fsdecode(name.encode(errors="surrogateescape"))
+    return name
+
+
+def texts(value: object) -> list[str]:
+    """A list of texts. A single one needs no brackets."""
+    return [text(each) for each in (value if isinstance(value, list) else [] if value is None else [value])]
 
 
 def section(value: object, known: Collection[str] | None = None) -> dict[str, Any]:

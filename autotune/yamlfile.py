@@ -11,6 +11,7 @@ from autotune.values import Invalid
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
+MAX_TEXT = 4 * MAX_BYTES
 
 _TAG = "tag:yaml.org,2002:"
 
@@ -55,11 +56,11 @@ def read_yaml(path: Path, *, inside: str | None = None) -> Any:
         if isinstance(node, yaml.MappingNode) and any(key.value == inside for key, _ in node.value):
             # The other keys belong to the training code, and may use tags that only it knows.
             node.value = [pair for pair in node.value if pair[0].value == inside]
-            _check(node, 0, [MAX_VALUES])
+            _check(node, 0, [MAX_VALUES, MAX_TEXT])
             node = node.value[0][1]
         if node is None:
             return None
-        _check(node, 0, [MAX_VALUES])
+        _check(node, 0, [MAX_VALUES, MAX_TEXT])
         for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
             if key.value == "name" and isinstance(value, yaml.ScalarNode) and value.tag != _TAG + "null":
                 value.tag = _TAG + "str"  # `name: 1.10` and `name: no` are names
@@ -88,8 +89,14 @@ def _hint(problem: str, data: bytes) -> str:
 
 
 def _check(node: yaml.Node, depth: int, allowance: list[int]) -> None:
-    """Refuse repeated keys, and aliases that expand too far, before anything is built."""
+    """Refuse repeated keys, and aliases that expand too far, before anything is built.
+
+    `allowance` holds how many more values, and how much more text, may follow.
+    """
     allowance[0] -= 1
+    allowance[1] -= len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+    if allowance[1] < 0:
+        raise Invalid(f"has more than {MAX_TEXT // 1024} KB of text once its aliases are expanded.")
     if depth > MAX_DEPTH:
         raise Invalid(f"is nested more than {MAX_DEPTH} levels deep once its aliases are expanded.")
     if allowance[0] < 0:

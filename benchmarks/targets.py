@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import tuners
 from benchmarks.cases import Case, cases, planted
+from benchmarks.guard import guard
 from benchmarks.judge import Judge
 
 SCRIPT = str(Path(__file__).with_name("train_script.py"))
@@ -120,4 +121,6 @@ def overhead(seed: int) -> Iterator[str]:
     yield f"import autotune adds {imported:.1%}; with load_tuned_loader(), {loaded:.1%}"
 
 
-TARGETS = {each.__name__: each for each in (false_claims, scale, slow, budget, diagnosis, script, ranks, overhead)}
+TARGETS = {
+    each.__name__: each for each in (false_claims, scale, slow, budget, diagnosis, script, ranks, overhead, guard)
+}

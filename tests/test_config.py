@@ -87,8 +87,9 @@ def test_a_fault_names_the_file_the_key_and_the_fix(project, content, words):
         ("dataset: " + "[" * 5000 + "]" * 5000, "nested"),
         ("dataset: &a [*a]", "nested"),
         ("x-0: &a0 [1]\n" + "".join(f"x-{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12)), "aliases"),
+        (f"x-0: &a {'x' * 100_000}\ncommand: [{'*a, ' * 25_000}]", "text once its aliases"),
     ],
-    ids=["size", "depth", "cycle", "expansion"],
+    ids=["size", "depth", "cycle", "expansion", "long text"],
 )
 def test_a_config_beyond_the_limits_is_refused_quickly(project, content, words):
     began = time.process_time()
@@ -164,3 +165,9 @@ def test_any_document_loads_or_gives_a_config_error(tmp_path_factory, document):
 @given(st.integers(0, 99), st.integers(1, 59))
 def test_durations_add_up(minutes, seconds):
     assert values.duration(f"{minutes}m {seconds}s") == 60 * minutes + seconds
+
+
+@pytest.mark.parametrize("written", ["cache/", "[cache]", "['${config_dir}/cache']", "[./other/../cache]"])
+def test_writable_paths_lie_beside_the_config(project, written):
+    config = load_config(project.write("code/cfg.yaml", f"command: python a.py\nsearch:\n  writable: {written}"))
+    assert config.writable == (str(project.folder / "code/cache"),)

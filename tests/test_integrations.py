@@ -5,14 +5,16 @@ import re
 import shlex
 import shutil
 import subprocess
+from unittest.mock import ANY
 
 import pytest
 import yaml
 
 from tests.conftest import BIN, ROOT, Project, ref
+from tests.runners.layers import PREFIXES, layers, leftovers, tree
 
 pytestmark = pytest.mark.integration
-FEW = {"num_workers": [0, 1, 4], "intra_op_threads": 1, "allow_writes": True}
+FEW = {"num_workers": [0, 1, 4], "intra_op_threads": 1}
 
 
 def needs(*modules):
@@ -27,37 +29,52 @@ def recipe(project, name):
     return Project(project.folder / name)
 
 
-def checkpoints(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and "lightning_logs" not in path.parts)
-    return {path: path.read_bytes() for path in files}
-
-
 def rate(output):
     return int(re.findall(r"(\d+) samples/s", output)[-1])
 
 
+def first_run(own):
+    """Train one epoch untuned, and narrow the recipe's search. Returns the command for `epochs`, and the rate."""
+    keys = yaml.safe_load(own.path.read_text())
+    own.path.write_text(yaml.safe_dump(keys | {"search": keys.get("search", {}) | FEW}))
+
+    def command(epochs):
+        return [{"90": str(epochs)}.get(word, word) for word in shlex.split(keys["command"])]
+
+    program, *words = command(1)
+    return command, rate(subprocess.check_output([BIN / program, *words], cwd=own.folder, text=True))
+
+
+@layers("namespaces", "docker")
 @pytest.mark.parametrize(
     "name",
     [
         pytest.param("lightning", marks=needs("lightning")),
         pytest.param("huggingface", marks=needs("transformers", "datasets", "accelerate")),
         pytest.param("timm", marks=needs("timm")),
-        pytest.param("webdataset", marks=needs("webdataset")),
         "ddp",
     ],
 )
-def test_a_library_is_tuned_and_its_checkpoints_are_left_alone(project, name):
+def test_a_trainer_is_tuned_in_its_real_output_folder_and_then_resumes(project, name, layer):
     own = recipe(project, name)
-    # Pointed at the real output folder, which a first, untuned run has filled.
-    command = shlex.split(yaml.safe_load(own.path.read_text())["command"].replace("{scratch}", "output"))
-    short = [{"90": "1"}.get(word, word) for word in command]  # epochs
-    before = subprocess.check_output([BIN / short[0], *short[1:]], cwd=own.folder, text=True)
-    saved = checkpoints(own.folder / "output")
-    own.path.write_text(yaml.safe_dump({"command": command, "search": FEW}))
-    assert own.search()["verdict"] == "faster"
-    assert checkpoints(own.folder / "output") == saved
-    after = own.run("run", "--", *short)
-    assert "num_workers=4" in after.stderr and rate(after.stdout) > rate(before)
+    command, untuned = first_run(own)
+    before = tree(project.folder)
+    assert any("output" in path for path in before)
+    found = own.search(prefix=PREFIXES[layer])
+    assert found["verdict"] == "faster" and not any("guard" in note for note in found["notes"])
+    assert tree(project.folder) == before | {name: ANY} and not leftovers(own)
+    after = own.run("run", "--", *command(2), "--resume")
+    assert "Resumed after epoch 1" in after.stdout
+    assert "num_workers=4" in after.stderr and rate(after.stdout) > untuned
+
+
+@needs("webdataset")
+def test_a_webdataset_is_tuned(project):
+    own = recipe(project, "webdataset")
+    command, untuned = first_run(own)
+    assert own.search("--allow-writes")["verdict"] == "faster"
+    after = own.run("run", "--", *command(1))
+    assert "num_workers=4" in after.stderr and rate(after.stdout) > untuned
 
 
 @needs("lightning")

@@ -7,12 +7,13 @@ import yaml
 
 from autotune.config import load_config
 from autotune.errors import ConfigError
+from autotune.yamledit import replace_value
 
 _TEMPLATE = """\
 # Tune with `autotune search`. A config runs the code that it names.
 dataset: data.py:make_dataset   # called to get your Dataset
 step: model.py:make_step        # called to get step(batch); or {sleep_ms: 30} to stand in for a GPU
-# command: python train.py --out {scratch}   # instead of those two: tune your script as it is
+# command: python train.py      # instead of those two: tune your script as it is
 
 loader:                         # the DataLoader arguments that you use today: the baseline
   batch_size: 64
@@ -28,8 +29,12 @@ search:                         # a list gives candidates, and one value fixes a
 def _create(path: Path, content: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("x", encoding="utf-8") as file:
-            file.write(content)
+        path.touch(exist_ok=False)
+        try:
+            path.write_text(content, encoding="utf-8")
+        except OSError:
+            path.unlink()  # an empty config would be in the way of the next try
+            raise
     except OSError as error:
         raise ConfigError(f"{path}: was not written: {error.strerror}.") from None
 
@@ -38,20 +43,26 @@ def write_template(path: Path) -> None:
     _create(path, _TEMPLATE)
 
 
-def save_command(path: Path, command: list[str]) -> bool:
-    """Write a config for `command`. False if the same one is already there."""
-    if path.exists():
-        if load_config(path).command != command:
-            raise ConfigError(
-                f"{path}: holds another workload, and is not overwritten. Edit its 'command:', or delete the file and "
-                "run this again. To keep both, name a new one: autotune search NEW.yaml -- ..."
-            )
-        return False
-    if path.absolute().parent != Path.cwd():
+def save_command(path: Path, command: list[str], *, replace: bool) -> str | None:
+    """Put `command` in a config. Returns what was done, or None if the same one is already there."""
+    config = load_config(path) if path.exists() else None
+    if config and config.command == command:
+        return None
+    if config and not (replace and config.command):
+        how = "Add --replace to replace its command. " if config.command else ""
+        raise ConfigError(
+            f"{path}: holds another workload, and is not overwritten. {how}"
+            "To keep both, name a new config: autotune search NEW.yaml -- ..."
+        )
+    if (config.folder if config else path.absolute().parent) != Path.cwd():
         raise ConfigError(f"{path}: a command runs in its config's folder, so name a file in this one.")
-    if any("{batch_size}" in word for word in command):
+    if any("{batch_size}" in word for word in command) and not (config and config.baseline.get("batch_size")):
         raise ConfigError(
             "{batch_size} needs today's value. Write the config yourself, with it under loader.batch_size."
         )
-    _create(path, yaml.safe_dump({"command": shlex.join(command)}, allow_unicode=True, width=10**6))
-    return True
+    if not config:
+        _create(path, yaml.safe_dump({"command": shlex.join(command)}, allow_unicode=True, width=10**6))
+        return f"Saved the command in {path}."
+    with config.blame("command"):
+        replace_value(config.path, "command", shlex.join(command), inside="autotune")
+    return f"Replaced the command in {path}. It was: {shlex.join(config.command or ())}"

@@ -11,6 +11,7 @@ import typer
 from autotune import machine
 from autotune.commands.init import save_command
 from autotune.config import DEFAULT_NAME, Config, load_config
+from autotune.errors import ConfigError
 from autotune.settings import KNOBS, Settings, changed, describe, knob_values
 
 
@@ -24,19 +25,25 @@ def search(
     as_json: bool,
     dry_run: bool,
     fresh: bool,
+    allow_writes: bool,
+    replace: bool,
 ) -> None:
-    if command and save_command(Path(path := path or DEFAULT_NAME), command):
-        print(f"Saved the command in {path}.", file=sys.stderr)
+    if replace and not command:
+        raise ConfigError("--replace needs the new command: autotune search --replace -- python train.py ARGS")
+    if command and (done := save_command(Path(path := path or DEFAULT_NAME), command, replace=replace)):
+        print(done, file=sys.stderr)
     config = load_config(path)
     config.check_references()
     from autotune.report import terminal
     from autotune.search import session
 
-    options = dataclasses.replace(session.Options.given(budget, seed, ranks), resume=not fresh)
+    options = dataclasses.replace(
+        session.Options.given(budget, seed, ranks), resume=not fresh, allow_writes=allow_writes
+    )
     if dry_run:
         _dry_run(config, options.ranks, options.budget or config.budget, as_json)
         return
-    if session.needs_consent(config) and sys.stdin.isatty():
+    if not allow_writes and session.needs_consent(config) and sys.stdin.isatty():
         typer.confirm(f"{session.WRITES_WARNING}\nStart it?", abort=True, err=True)
         options = dataclasses.replace(options, allow_writes=True)
     try:

@@ -2,6 +2,7 @@
 
 import importlib.abc
 import importlib.util
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -60,8 +61,11 @@ def install() -> None:
     if APPLY in os.environ:
         after_import("torch", _apply)
     elif "_AUTOTUNE_HOST" in os.environ:
-        from autotune.script import checkpoints
+        from autotune.runners.guard import inside, plan
+        from autotune.script import uploads
 
-        os.open(os.path.join(os.environ["_AUTOTUNE_SCRATCH"], SIGN), os.O_RDONLY | os.O_CREAT)
-        checkpoints.install()
+        if plan.VARIABLE in os.environ:
+            inside.install(after_import)
+        os.open(os.path.join(json.loads(os.environ["_AUTOTUNE_HOST"])["folder"], SIGN), os.O_RDONLY | os.O_CREAT)
+        uploads.install()
         after_import("torch", _search)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import os
@@ -10,6 +11,7 @@ import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, TypeVar
 
 import psutil
 import pydantic
@@ -27,7 +29,20 @@ from autotune.values import Invalid
 FORMAT = 1
 _KEPT_RUNS = 10
 
-record_type = pydantic.TypeAdapter(Record)
+_Stored = TypeVar("_Stored")
+
+
+# Through `json`, since pydantic's own refuses a file name that is not UTF-8.
+def _dump(value: object) -> str:
+    return json.dumps(_adapter(type(value)).dump_python(value), default=os.fspath)
+
+
+def _load(kind: type[_Stored], text: bytes) -> _Stored:
+    loaded: _Stored = _adapter(kind).validate_python(json.loads(text))
+    return loaded
+
+
+_adapter: Any = functools.cache(pydantic.TypeAdapter)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,19 +120,19 @@ class RunFolder:
         for run in _runs(self._config):
             with contextlib.suppress(OSError, ValueError):
                 first, *lines = (run / "trials.jsonl").read_bytes().split(b"\n")
-                header = pydantic.TypeAdapter(_Header).validate_json(first)
+                header = _load(_Header, first)
                 if header.format != FORMAT or header.key != key or _still_running(header.owner):
                     continue
                 if (run / "ended").exists():
                     return []
-                records = [record_type.validate_json(line) for line in lines[:-1]]  # the last may be torn
+                records = [_load(Record, line) for line in lines[:-1]]  # the last may be torn
                 # Pairs must be measured back to back, and the user may have changed what failed or was checked.
                 return [r for r in records if r.measurement and r.request.purpose not in (CONFIRM, REMATCH)]
         return []
 
     def add(self, record: Record) -> None:
         with self._writing(), self._journal.open("ab") as file:
-            file.write(record_type.dump_json(record) + b"\n")
+            file.write(f"{_dump(record)}\n".encode())
         if record.failure:
             with self._writing(), self.log.open("a", encoding="utf-8", errors="replace") as log:
                 printed = record.failure.kind in ("hang", "crash", "ended")
@@ -127,8 +142,7 @@ class RunFolder:
         """Mark the search as not to be resumed."""
         with self._writing():
             if outcome:
-                document = pydantic.TypeAdapter(_Result).dump_json(_Result(FORMAT, outcome))
-                write_atomically(self.path / "result.json", document.decode())
+                write_atomically(self.path / "result.json", _dump(_Result(FORMAT, outcome)))
             (self.path / "ended").touch()
 
 
@@ -141,7 +155,7 @@ def latest_outcome(config: Config) -> Outcome:
         try:
             if json.loads(path.read_bytes())["format"] > FORMAT:
                 raise ProfileError(f"{shown(path)}: is of a newer format. Upgrade loader-autotune.")
-            outcome = pydantic.TypeAdapter(_Result).validate_json(path.read_bytes()).outcome
+            outcome = _load(_Result, path.read_bytes()).outcome
         except (ValueError, KeyError, TypeError):
             raise ProfileError(f"{shown(path)}: is damaged. Run autotune search again.") from None
         searched_on = outcome.profile.machine

@@ -15,6 +15,7 @@ from autotune.config import Config, shown
 from autotune.errors import ConfigError, ProfileError, WorkloadError
 from autotune.machine import Machine
 from autotune.profile import NewerProfile, Profile, all_profiles, as_trained, profile_folder, stale_keys, write_profile
+from autotune.runners.guard.policy import is_off, is_promised
 from autotune.search.decision import Decision
 from autotune.search.evidence import CONFIRM, REMATCH, Evidence
 from autotune.search.outcome import Outcome, conclude
@@ -23,9 +24,13 @@ from autotune.search.space import build_space
 from autotune.trial.messages import Record, Request, Workload
 from autotune.trial.supervisor import Supervisor, workload_error
 
+FILES_ARE_SAFE = (
+    "Your files are safe: the kernel keeps the script from changing them. Databases and services over the network "
+    "are not guarded."
+)
 WRITES_WARNING = (
-    "The command runs for real. Checkpoints from torch.save and from the Lightning and Hugging Face trainers are "
-    "kept from your files, but it could still write logs, TensorBoard events, caches, and models saved any other way."
+    "The command runs for real, and this system cannot guard your files. What Python, torch and safetensors write is "
+    "diverted, but other native code and other programs can change any file."
 )
 
 
@@ -63,7 +68,8 @@ class Progress:
 
 
 def needs_consent(config: Config) -> bool:
-    return bool(config.command) and not config.has_placeholder("scratch") and not config.allow_writes
+    is_settled = is_off(config) or config.has_placeholder("scratch") or config.allow_writes
+    return not is_settled and not is_promised(config)
 
 
 @contextlib.contextmanager
@@ -75,8 +81,10 @@ def hosted(config: Config, options: Options, progress: Progress) -> Iterator[tup
     if needs_consent(config) and not options.allow_writes:
         raise ConfigError(
             f"{config.shown}: command: has no {{scratch}}. {WRITES_WARNING} Put {{scratch}} where the output "
-            "folder goes, or allow this with 'search: {allow_writes: true}'."
+            "folder goes, or allow this with --allow-writes or 'search: {allow_writes: true}'."
         )
+    if not is_off(config):
+        progress.say(FILES_ARE_SAFE if is_promised(config) else WRITES_WARNING)
     folder = RunFolder(config)
     deadline = time.monotonic() + (options.budget or config.budget)
     supervisor = Supervisor(
@@ -86,7 +94,9 @@ def hosted(config: Config, options: Options, progress: Progress) -> Iterator[tup
         yield supervisor, folder
     except WorkloadError as error:
         folder.end(None)
-        raise WorkloadError(f"{error}\n\nThe workload's output is in {shown(folder.log)}") from None
+        supervisor.close()
+        parts = [str(error), *supervisor.notes, f"The workload's output is in {shown(folder.log)}"]
+        raise WorkloadError("\n\n".join(parts)) from None
     finally:
         supervisor.close()
 
@@ -122,6 +132,7 @@ def search(config: Config, options: Options, progress: Progress | None = None) -
         outcome,
         profile=profile,
         kept=profile is fresh,
+        notes=(*supervisor.notes, *outcome.notes),
         seconds=time.monotonic() - began,
         log=shown(folder.log),
     )

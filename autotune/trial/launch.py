@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from autotune import references
+from autotune import references, values
 from autotune.config import Config
 from autotune.errors import ConfigError
 from autotune.lookup import TRIAL, TRIAL_BATCH_SIZE
@@ -40,7 +40,7 @@ def script_command(
 
 def expanded_command(config: Config) -> list[str]:
     with config.blame("command"):
-        return [references.expand(word, config.folder) for word in config.command or ()]
+        return [values.for_system(references.expand(word, config.folder)) for word in config.command or ()]
 
 
 def host_command(config: Config, batch_size: int | None, scratch: Path) -> tuple[list[str], dict[str, str]]:

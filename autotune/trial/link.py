@@ -49,8 +49,12 @@ def pulse() -> None:
     global _last_pulse
     if time.monotonic() - _last_pulse > 0.2:
         _last_pulse = time.monotonic()
-        with open(Path(orders().folder, "pulse"), "ab", buffering=0) as file:
-            file.write(b".")
+        os.write(_pulse_file(), b".")
+
+
+@functools.cache
+def _pulse_file() -> int:
+    return os.open(Path(orders().folder, "pulse"), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
 
 def report_stacks() -> None:

@@ -6,7 +6,6 @@ import json
 import os
 import queue
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -19,6 +18,10 @@ from typing import Any
 import psutil
 
 from autotune.config import Config
+from autotune.errors import WorkloadError
+from autotune.runners import folders, keeper
+from autotune.runners.guard.plan import READY, Report
+from autotune.runners.guard.policy import Policy
 from autotune.script.unhooked import without_hooks
 from autotune.trial import launch, link
 from autotune.trial.messages import Failure, classified
@@ -37,38 +40,33 @@ class HostProcess:
         batch_size: int | None,
         patience: Patience,
         deadline: float,
+        policy: Policy | None,
         **orders: Any,
     ) -> None:
         self._log, self._log_start = log, log.stat().st_size
-        # Checkpoints go beside the log: the temporary folder is often small, or in memory.
-        scratch = log.parent / f"scratch-{os.urandom(4).hex()}"
-        command, environment = launch.host_command(config, batch_size, scratch / "output")
-        (scratch / "output").mkdir(parents=True)
-        self._folder = Path(tempfile.mkdtemp(prefix="autotune-"))
-        self._key = os.urandom(16)
-        address = None if sys.platform == "win32" else str(self._folder / "driver")
-        self._listener = Listener(address, backlog=64, authkey=self._key)
-        told = link.Orders(str(config.path), str(self._folder), self._listener.address, self._key.hex(), **orders)
-        environment |= {
-            link.VARIABLE: json.dumps(dataclasses.asdict(told)),
-            "_AUTOTUNE_SCRATCH": str(scratch),
-        }
-        plan = {
-            "command": command,
-            "environments": launch.rank_environments(ranks),
-            "log": str(log),
-            "folder": str(self._folder),
-            "scratch": str(scratch),
-            "script": bool(config.command),
-        }
-        self._keeper = subprocess.Popen(
-            [sys.executable, str(Path(__file__).with_name("keeper.py")), json.dumps(plan)],
-            cwd=config.folder,
-            env=environment,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C is the driver's to handle
-        )
+        # What is thrown away goes beside the log: the temporary folder is often small, or in memory.
+        self._scratch = log.parent.resolve() / f"scratch-{os.urandom(4).hex()}"
+        command, environment = launch.host_command(config, batch_size, self._scratch / "output")
+        self._folder, self._key = folders.make_temporary(), os.urandom(16)
+        try:
+            (self._scratch / "output").mkdir(parents=True)
+            address = None if sys.platform == "win32" else str(self._folder / "driver")
+            self._listener = Listener(address, backlog=64, authkey=self._key)
+            told = link.Orders(str(config.path), str(self._folder), self._listener.address, self._key.hex(), **orders)
+            environment[link.VARIABLE] = json.dumps(dataclasses.asdict(told))
+            plan = None
+            if policy:
+                plan, environment = policy.prepare(self._scratch, self._folder, environment)
+            environments = [environment | extra for extra in launch.rank_environments(ranks)]
+            places = map(str, (config.folder, log, self._folder, self._scratch))
+            self._report_file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            self._keeper = keeper.start(keeper.Task(command, environments, *places), plan, self._report_file)
+        except BaseException as error:
+            self._remove_folders()
+            if isinstance(error, OSError):
+                raise WorkloadError(f"The workload could not be started: {error}.") from None
+            raise
+        self.report = Report()
         self._tree = psutil.Process(self._keeper.pid)
         self.watchdog = Watchdog(patience, deadline, lambda: tree_activity(self._tree))
         self._inbox: queue.SimpleQueue[tuple[str, Any, Any]] = queue.SimpleQueue()
@@ -99,6 +97,8 @@ class HostProcess:
                 continue
             if topic == "hello":
                 self._speaker = connection
+                with contextlib.suppress(OSError):  # the host has gone already
+                    (self._folder / READY).touch()
             elif topic == "failure":
                 content = self._first_cause(content)
                 self.close()
@@ -112,12 +112,17 @@ class HostProcess:
             Client(self._listener.address, authkey=self._key).close()  # wakes `_accept`
         with contextlib.suppress(OSError):
             self._listener.close()
-        assert self._keeper.stdin
-        with contextlib.suppress(OSError):
-            # Written as well as closed: a fork of the driver may hold the pipe too.
-            self._keeper.stdin.write(b".")
-            self._keeper.stdin.close()
-        self._keeper.wait()
+        # Written as well as closed: a fork of the driver may hold the pipe too.
+        self._keeper.communicate(b".")
+        with self._report_file as file:
+            file.seek(0)
+            with contextlib.suppress(ValueError):  # none was written
+                self.report = Report(**json.load(file))
+        self._remove_folders()  # in case the keeper was killed
+
+    def _remove_folders(self) -> None:
+        for folder in (self._folder, self._scratch):
+            folders.remove(folder)
 
     def _accept(self) -> None:
         while not self._closed:
@@ -147,16 +152,16 @@ class HostProcess:
             if (pulses := (self._folder / "pulse").stat().st_size) != self._pulses:
                 self._pulses = pulses
                 self.watchdog.progress()
-        failure = self._unguarded() or self.watchdog.check()
+        failure = self._unhooked() or self.watchdog.check()
         if failure is None:
             return None
         if failure.kind == "hang":
             # A batch that finds no shared memory is only printed about, and the loader waits for it.
-            failure = classified(dataclasses.replace(failure, details=self._output() + self._stacks()))
+            failure = classified(dataclasses.replace(failure, details=self.output() + self._stacks()))
         return dataclasses.replace(failure, where=where)
 
-    def _unguarded(self) -> Failure | None:
-        """A script that imports torch without autotune's hooks would train and save for real."""
+    def _unhooked(self) -> Failure | None:
+        """A script that imports torch without autotune's hooks would train on, unseen."""
         if not self._config.command or self._speaker or time.monotonic() - self._hooks_seen < 0.2:
             return None
         self._hooks_seen = time.monotonic()
@@ -171,14 +176,15 @@ class HostProcess:
 
     def _exit(self, status: int, where: str) -> Failure:
         if status == 0:
-            return Failure("ended", "the workload ended by itself", self._output(), where)
+            return Failure("ended", "the workload ended by itself", self.output(), where)
         message = f"the workload exited with status {status}"
         if status - 128 in set(signal.Signals):
             message = f"the workload was killed by {signal.Signals(status - 128).name}"
         kind = "host_memory" if status == 128 + 9 else "crash"
-        return classified(Failure(kind, message, self._output(), where))
+        return classified(Failure(kind, message, self.output(), where))
 
-    def _output(self) -> str:
+    def output(self) -> str:
+        """The end of what this host has printed."""
         with self._log.open("rb") as file:
             file.seek(max(self._log_start, self._log.stat().st_size - 6000))
             return file.read().decode(errors="replace").strip()

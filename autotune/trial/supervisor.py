@@ -8,11 +8,15 @@ from typing import Any
 
 from autotune.config import Config
 from autotune.errors import ConfigError, WorkloadError
+from autotune.runners.guard.guard import Guard
+from autotune.runners.guard.policy import is_off
+from autotune.trial.launch import expanded_command
 from autotune.trial.messages import Failure, Finish, Record, Relaunch, Request, Workload
 from autotune.trial.process import HostProcess
 from autotune.trial.watchdog import Patience
 
 _FOLLOWER_TRIES = 8
+_GUARD = "guard"  # a kind of failure that is never recorded: the host is started again
 
 
 class Supervisor:
@@ -23,6 +27,7 @@ class Supervisor:
         self._deadline, self._say = deadline, say
         self._patience = Patience(config.timeout)
         self._host: HostProcess | None = None
+        self._guard = None if is_off(config) else Guard(config, expanded_command(config))
         self._greeted = False
         self._batch_size: int | None = config.fixed.get("batch_size") if config.command else None
         self._sizes_in_job: set[int | None] = set()
@@ -43,6 +48,7 @@ class Supervisor:
                 batch_size=self._batch_size,
                 patience=self._patience,
                 deadline=self._deadline,
+                policy=self._guard.policy if self._guard else None,
                 seed=self._seed,
                 drawn=self.drawn,
                 leads=self.leads,
@@ -52,9 +58,16 @@ class Supervisor:
         return self._host
 
     def close(self) -> None:
-        if self._host:
-            self._host.close()
-        self._host = None
+        host, self._host = self._host, None
+        if host:
+            host.close()
+            if self._guard:
+                self._guard.take_note(host.report, host.output())
+
+    @property
+    def notes(self) -> list[str]:
+        """What the file guard has to say of the hosts that have stopped."""
+        return self._guard.notes if self._guard else []
 
     def start(self) -> Workload:
         """Wait for the first host. Raises if the workload cannot be set up."""
@@ -115,9 +128,7 @@ class Supervisor:
         while True:
             topic, content = self.launch().receive()
             if topic == "failure":
-                self._host = None
-                if content.kind == "config":
-                    raise ConfigError(content.message)
+                content = self._examine(content)
             elif topic == "fed":
                 self._fed = content
             elif topic == "candidate":
@@ -125,11 +136,26 @@ class Supervisor:
             if topic == "failure" or topic in topics:
                 return topic, content
 
+    def _examine(self, failure: Failure) -> Failure:
+        """The failure of the host that has just been closed, unless the file guard caused it."""
+        host, self._host = self.launch(), None
+        if failure.kind == "config":
+            raise ConfigError(failure.message)
+        if not self._guard:
+            return failure
+        error = failure.details or failure.message if failure.kind in ("error", "crash") else ""
+        if reason := self._guard.explain(host.report, host.output(), error):
+            self._say(f"{reason}; starting it again.")
+            return Failure(_GUARD, reason)
+        return failure
+
     def _greet(self) -> Workload | Failure:
         self._fed, self._candidate = 0, None
         topic, content = self._await("hello")
         if topic == "failure":
             failure: Failure = content
+            if failure.kind == _GUARD:
+                return self._greet()
             if failure.kind != "ended" or not self._config.command:
                 return failure
             if self._candidate and not self._loader:
@@ -172,7 +198,11 @@ class Supervisor:
         if topic == "record":
             record: Record = content
             self.traced = record.traced
+            if self._guard:
+                self._guard.progressed()
             return record
+        if content.kind == _GUARD:
+            return self._attempt(request)
         if content.kind == "ended" and self._fed and (not fed_before or self._script_batches is None):
             self._script_batches = max(2, self._fed * 3 // 4 - 4)
         return Record(request, failure=content)

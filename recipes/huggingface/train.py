@@ -5,6 +5,7 @@ import time
 
 import datasets
 import transformers
+from transformers.trainer_utils import get_last_checkpoint
 
 
 def fetch(rows: dict[str, list[int]]) -> dict[str, list]:
@@ -17,6 +18,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--out", default="output")
     parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--resume", action="store_true")
     arguments = parser.parse_args()
     tiny = transformers.BertConfig(
         vocab_size=100, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32
@@ -34,6 +36,10 @@ if __name__ == "__main__":
     )
     rows = datasets.Dataset.from_dict({"id": range(2400)}).with_transform(fetch)
     trainer = transformers.Trainer(model, options, train_dataset=rows)
-    result = trainer.train()
+    last, done = get_last_checkpoint(arguments.out) if arguments.resume else None, 0
+    if last:
+        done = transformers.TrainerState.load_from_json(f"{last}/trainer_state.json").epoch
+        print(f"Resumed after epoch {done:g}")
+    result = trainer.train(resume_from_checkpoint=last)
     trainer.save_model()
-    print(f"{result.metrics['train_samples_per_second']:.0f} samples/s")
+    print(f"{(arguments.epochs - done) * len(rows) / result.metrics['train_runtime']:.0f} samples/s")

@@ -35,15 +35,21 @@ if __name__ == "__main__":
     parser.add_argument("--out", default="output")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--devices", type=int, default=1)
+    parser.add_argument("--resume", action="store_true")
     arguments = parser.parse_args()
     train = DataLoader(Features(1200, latency_ms=5), batch_size=16, shuffle=True)
     trainer = lightning.Trainer(
         max_epochs=arguments.epochs,
         devices=arguments.devices,
         default_root_dir=arguments.out,
-        callbacks=[ModelCheckpoint(arguments.out, every_n_train_steps=20, save_last=True)],
+        callbacks=[ModelCheckpoint(arguments.out, every_n_train_steps=25, save_last=True)],
         enable_progress_bar=False,
     )
+    last, steps = Path(arguments.out, "last.ckpt") if arguments.resume else None, 0
+    if last:
+        steps = torch.load(last)["global_step"]
+        print(f"Resumed after epoch {steps // len(train)}")
     began = time.perf_counter()
-    trainer.fit(Classifier(), train, DataLoader(Features(32), batch_size=16))
-    print(f"{arguments.epochs * len(train.dataset) / (time.perf_counter() - began):.0f} samples/s")
+    trainer.fit(Classifier(), train, DataLoader(Features(32), batch_size=16), ckpt_path=last)
+    samples = (trainer.global_step - steps) * train.batch_size * arguments.devices
+    print(f"{samples / (time.perf_counter() - began):.0f} samples/s")

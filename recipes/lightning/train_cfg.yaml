@@ -1,1 +1,1 @@
-command: python train.py --epochs 90 --out {scratch}
+command: python train.py --epochs 90 --out output

@@ -1,3 +1,1 @@
-command: python train.py
-search:
-  allow_writes: true   # the script saves no model
+command: python train.py --epochs 90 --out output

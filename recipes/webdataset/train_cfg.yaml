@@ -1,3 +1,3 @@
 command: python train.py
 search:
-  allow_writes: true   # the script saves no model
+  writable: [data/]   # the script writes its shards on first use

@@ -34,7 +34,13 @@ for epoch in range({epochs}):
 mark("workers", train.num_workers, validation.num_workers, type(iter(train)).__name__, train.batch_size)
 """
 TRAIN = "OwnLoader(Slow(160, 15), 4, shuffle=True, collate_fn=as_mapping)"
-FEW = {"allow_writes": True, "num_workers": [0, 4], "persistent_workers": False, "intra_op_threads": 1}
+FEW = {
+    "allow_writes": True,
+    "writable": ["starts", "workers"],
+    "num_workers": [0, 4],
+    "persistent_workers": False,
+    "intra_op_threads": 1,
+}
 TORCHRUN = "torchrun --master-addr 127.0.0.1"
 
 
@@ -44,6 +50,7 @@ def importable(monkeypatch):
 
 
 def script(project, train=TRAIN, epochs=1):
+    project.write("starts", "")
     project.write("train.py", SCRIPT.format(train=train, epochs=epochs))
 
 
@@ -55,13 +62,13 @@ def free_port():
 
 def test_an_unmodified_script_is_tuned_and_then_run_with_the_result(project):
     script(project)
+    project.write("train.py", (project.folder / "train.py").read_text().replace('mark("starts",', 'print("start",'))
     done = project.run("search", "--json", "--", "python", "train.py", "{scratch}")
     found = json.loads(done.stdout)
     assert yaml.safe_load(project.path.read_text()) == {"command": "python train.py '{scratch}'"}
     assert "OwnLoader over Slow, shuffled, 160 items (loader 2" in done.stderr
     assert found["verdict"] == "faster" and "batch_size" not in found["searched"]
-    (start,) = project.marks("starts")
-    assert start.startswith(f"1 disabled {project.folder}/.autotune/") and not project.marks("workers")
+    assert project.log().count(f"start 1 disabled {project.folder}/.autotune/") == project.log().count("start") == 1
     assert not (project.folder / "epoch-0").exists()
 
     project.run("run", "train_cfg.yaml", "--", "python", "train.py")
@@ -96,13 +103,6 @@ def test_run_refuses_a_filled_batch_size_that_other_nodes_may_not_share(project)
     project.profile(batch_size=8)
     project.profile(machine=Machine("another", 8, None, 1), batch_size=16)
     assert "different batch sizes" in project.run("run", status=1).stderr
-
-
-def test_a_command_that_may_write_needs_consent(project):
-    script(project)
-    project.configure(command="python train.py")
-    assert "allow_writes" in project.run("search", status=2).stderr
-    assert not project.marks("starts")
 
 
 def test_the_config_can_choose_the_loader(project):

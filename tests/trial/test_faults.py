@@ -1,7 +1,7 @@
 import pytest
 
 from autotune import limits
-from autotune.trial.keeper import LOG_LIMIT
+from autotune.runners.keeper import LOG_LIMIT
 from autotune.trial.watchdog import Patience, Watchdog
 from tests.conftest import linux_only, ref
 from tests.test_machine import V2

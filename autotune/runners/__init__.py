@@ -1,0 +1,1 @@
+"""Running the user's code apart from the search."""

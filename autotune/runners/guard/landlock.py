@@ -1,0 +1,43 @@
+"""Have the kernel refuse to write, create, rename or delete anything outside some folders."""
+
+import contextlib
+import os
+import stat
+import struct
+from collections.abc import Iterable
+
+from autotune.runners.guard.syscalls import call, syscall
+
+# From linux/landlock.h and linux/prctl.h.
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_ASK_VERSION = _PATH_BENEATH = 1
+_NO_NEW_PRIVILEGES = 38
+_WRITE_FILE, _REMOVE_FILE, _MAKE_FILE, _REFER, _TRUNCATE = (1 << bit for bit in (1, 5, 8, 13, 14))
+_MAKE_OR_REMOVE_ANYTHING = sum(1 << bit for bit in range(4, 13))
+
+# GPU drivers write to /dev and /proc, and workers hand batches over in /dev/shm.
+_SYSTEM = {"/dev": _WRITE_FILE | _TRUNCATE, "/proc": _WRITE_FILE | _TRUNCATE, "/dev/shm": _MAKE_FILE | _REMOVE_FILE}
+
+
+def restrict(writable: Iterable[str], *, truncation: bool = True) -> None:
+    """Restrict this thread, and every process that it starts, for good. Reading is not restricted.
+
+    Guarding `truncation` slows every open, also for reading, so it is left to the traps where they work.
+    """
+    version = syscall(_CREATE_RULESET, None, 0, _ASK_VERSION)
+    handled = _WRITE_FILE | _MAKE_OR_REMOVE_ANYTHING | _REFER * (version >= 2) | _TRUNCATE * (truncation and version >= 3)
+    ruleset = syscall(_CREATE_RULESET, struct.pack("=Q", handled), 8, 0)
+    for path, rights in (_SYSTEM | dict.fromkeys(writable, handled)).items():
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            _allow(ruleset, path, rights & handled)
+    call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    syscall(_RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)
+
+
+def _allow(ruleset: int, path: str, rights: int) -> None:
+    descriptor = os.open(path, os.O_PATH)
+    if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
+        rights &= _WRITE_FILE | _TRUNCATE
+    syscall(_ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, descriptor), 0)
+    os.close(descriptor)
