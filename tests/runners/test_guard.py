@@ -82,7 +82,9 @@ def test_a_process_that_a_daemon_starts_guards_itself(project, layer):
     plan = Plan(str(host), str(host), [str(host)], [], [], [], ["landlock", "traps"], keeper=os.getpid())
     file = project.write("host/guard.json", json.dumps(dataclasses.asdict(plan)))
     before = tree(project.folder / "code")
-    code = "import os; open('log.txt', 'w').write('trial'); print(open('log.txt').read(), bool(os.system('rm log.txt')))"
+    code = (
+        "import os; open('log.txt', 'w').write('trial'); print(open('log.txt').read(), bool(os.system('rm log.txt')))"
+    )
     assert run_escaped(project, code, file).stdout == "trial True\n"
     assert tree(project.folder / "code") == before
 

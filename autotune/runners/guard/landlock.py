@@ -25,7 +25,9 @@ def restrict(writable: Iterable[str], *, truncation: bool = True) -> None:
     Guarding `truncation` slows every open, also for reading, so it is left to the traps where they work.
     """
     version = syscall(_CREATE_RULESET, None, 0, _ASK_VERSION)
-    handled = _WRITE_FILE | _MAKE_OR_REMOVE_ANYTHING | _REFER * (version >= 2) | _TRUNCATE * (truncation and version >= 3)
+    handled = (
+        _WRITE_FILE | _MAKE_OR_REMOVE_ANYTHING | _REFER * (version >= 2) | _TRUNCATE * (truncation and version >= 3)
+    )
     ruleset = syscall(_CREATE_RULESET, struct.pack("=Q", handled), 8, 0)
     for path, rights in (_SYSTEM | dict.fromkeys(writable, handled)).items():
         with contextlib.suppress(FileNotFoundError, PermissionError):
