@@ -30,7 +30,8 @@ def test_a_project_whose_folder_name_is_not_utf8_is_tuned_and_reported(project):
 
 
 def test_an_error_about_a_name_that_is_not_utf8_is_shown(project):
-    code = "import os\nclass Data:\n  def __len__(s): return 99\n  def __getitem__(s, i): raise OSError(os.listdir('d')[0])"
+    code = "import os\nclass Data:\n  def __len__(s): return 99\n"
+    code += "  def __getitem__(s, i): raise OSError(os.listdir('d')[0])"
     project.write("data.py", code)
     project.write(f"d/{ODD}.jpg", "")
     project.configure("data.py:Data", search=QUICK)

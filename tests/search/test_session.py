@@ -87,7 +87,7 @@ def test_a_spent_budget_claims_nothing(project):
 
 
 def trials_so_far(project):
-    return sum(path.read_text().count('"kind":"trial"') for path in project.folder.glob(".autotune/*/*/trials.jsonl"))
+    return sum(path.read_text().count('"trial"') for path in project.folder.glob(".autotune/*/*/trials.jsonl"))
 
 
 @linux_only
