@@ -51,8 +51,8 @@ def test_a_temporary_folder_too_long_for_sockets_is_passed_over(project):
     project.write(
         "train.py", "import torch\nprint(len(list(torch.utils.data.DataLoader(torch.ones(9), num_workers=1))))"
     )
-    project.configure(command="python train.py")
-    project.run("search", "--allow-writes", "--budget", "1s", env={"TMPDIR": str(temporary)}, status=1)
+    project.configure(command="python train.py", search={"num_workers": 1, "persistent_workers": False})
+    project.run("search", "--allow-writes", env={"TMPDIR": str(temporary)})
     assert project.log().startswith("9\n") and not list(temporary.glob("autotune*"))
 
 
