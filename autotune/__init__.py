@@ -37,6 +37,7 @@ def tune(
     """
     # Imported here so that training never pays for the search.
     from autotune.config import load_config
-    from autotune.search.session import Options, search
+    from autotune.session.hosting import Options
+    from autotune.session.search import search
 
     return search(load_config(config), Options.given(budget, seed, ranks)).profile

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from autotune.errors import ConfigError
-from autotune.settings import LOADER_KNOBS, Settings
+from autotune.knobs import LOADER_KNOBS
+from autotune.settings import Settings
 from autotune.threads import WorkerInit
 
 
@@ -51,23 +52,6 @@ def build_loader(factory: Callable[..., Any], dataset: Any, arguments: Mapping[s
         # Chained afterwards: MONAI installs its own function only if none is passed.
         inner.worker_init_fn = dataclasses.replace(init, then=inner.worker_init_fn)
     return loader
-
-
-def retune(loader: Any, settings: Settings) -> None:
-    """Change the knobs of a DataLoader that a script built. Its batch size stays the script's."""
-    init = loader.worker_init_fn
-    init = init if isinstance(init, WorkerInit) else WorkerInit(None, init)
-    workers = settings.num_workers
-    # Written past `__setattr__`, which refuses persistence once a loader is constructed.
-    vars(loader).update(
-        num_workers=workers,
-        prefetch_factor=(settings.prefetch_factor or 2) if workers else None,
-        persistent_workers=bool(workers and settings.persistent_workers),
-        pin_memory=settings.pin_memory,
-        timeout=loader.timeout if workers else 0,
-        worker_init_fn=dataclasses.replace(init, threads=settings.worker_threads),
-        _iterator=None,
-    )
 
 
 def settings_of(loader: Any) -> Settings:

@@ -14,7 +14,8 @@ from typing import Any
 
 from autotune import references, values
 from autotune.errors import ConfigError
-from autotune.settings import KNOBS, parse_knob
+from autotune.knobs import KNOBS
+from autotune.settings import parse_knob
 from autotune.values import Invalid, under
 from autotune.yamlfile import read_yaml
 

@@ -4,6 +4,7 @@ import difflib
 import functools
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 
 class AutotuneError(Exception):
@@ -24,6 +25,12 @@ class WorkloadError(AutotuneError):
 
 class AutotuneWarning(UserWarning):
     """Training goes on, but not as tuned."""
+
+
+def workload_error(summary: str, failure: Any) -> WorkloadError:
+    """`failure` is that of a record."""
+    details = f"\n\n{failure.details}" if failure.details else ""
+    return WorkloadError(f"{summary}: {failure.message.rstrip('.')}.{details}")
 
 
 @functools.cache

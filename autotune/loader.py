@@ -11,8 +11,10 @@ from typing import Any
 from autotune.building import build_loader
 from autotune.config import Config, load_config
 from autotune.errors import ConfigError
+from autotune.knobs import KNOBS
 from autotune.lookup import look_up
-from autotune.settings import KNOBS, Settings, changed, describe, displaced, knob_values, loader_arguments
+from autotune.profile import Profile, seen_loaders
+from autotune.settings import Settings, changed, describe, displaced, knob_values, loader_arguments
 
 _log = logging.getLogger("autotune")
 
@@ -88,7 +90,13 @@ class _Configured(Settings):
 def _knobs(config: Config, strict: bool, passed: Mapping[str, Any], train: bool = True) -> tuple[dict[str, Any], str]:
     global consulted
     consulted |= train
-    found = look_up(config, strict=strict, passed=[name for name in passed if passed[name] is not None])
+    given = [name for name in passed if passed[name] is not None]
+
+    def changes(profile: Profile) -> list[str]:
+        first = seen_loaders(profile)[:1] if train else ()
+        return [change for seen in first for change in seen.changes(batch_size=passed.get("batch_size"))]
+
+    found = look_up(config, strict=strict, passed=given, changes=changes)
     return config.baseline | found.tuned, found.source
 
 

@@ -3,17 +3,15 @@
 import dataclasses
 import os
 import shlex
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from autotune import limits, machine
 from autotune.config import Config, shown
 from autotune.errors import ProfileError, warn_once
+from autotune.orders import TRIAL, own_orders
 from autotune.profile import Profile, all_profiles, chosen_profile, stale_keys
 
-# Set in a search's host, where the search and not a profile decides.
-TRIAL = "AUTOTUNE_TRIAL"
-TRIAL_BATCH_SIZE = "_AUTOTUNE_BATCH_SIZE"
 MB = 2**20
 
 
@@ -24,12 +22,21 @@ class Lookup:
     tuned: dict[str, Any]
     profile: Profile | None
     source: str
+    is_stale: bool = False
 
 
-def look_up(config: Config, *, strict: bool, passed: Collection[str] = (), ranks: int | None = None) -> Lookup:
-    if os.environ.get(TRIAL) == "1":
-        size = os.environ.get(TRIAL_BATCH_SIZE)
-        return Lookup(config.fixed | ({"batch_size": int(size)} if size else {}), None, "the search")
+def look_up(
+    config: Config,
+    *,
+    strict: bool,
+    passed: Collection[str] = (),
+    ranks: int | None = None,
+    changes: Callable[[Profile], list[str]] = lambda profile: [],
+) -> Lookup:
+    """`changes` tells how the loader at hand differs from the one that a profile was measured with."""
+    if os.environ.get(TRIAL) == "1":  # the search decides, and not a profile
+        size = own_orders().batch_size
+        return Lookup(config.fixed | ({"batch_size": size} if size else {}), None, "the search")
 
     def complain(problem: str, consequence: str) -> None:
         if strict:
@@ -41,26 +48,26 @@ def look_up(config: Config, *, strict: bool, passed: Collection[str] = (), ranks
     remedy = f"Run: autotune search {shlex.quote(config.shown)}{rank_flag}"
     profile = chosen_profile(config, here)
     tuned: dict[str, Any] = {}
+    is_stale = False
     if profile is None:
         complain(f"There is no profile for this machine ({here}).", "Using the baseline.")
     else:
-        tuned = _usable(profile, config)
-        if keys := stale_keys(profile, config):
-            complain(
-                f"{shown(profile.path)} is stale: {', '.join(keys)} changed in {config.shown}.",
-                "Using it, except for batch size and persistence.",
-            )
+        keys, differences = stale_keys(profile, config), changes(profile)
+        tuned = _usable(profile, is_stale := bool(keys or differences))
+        if is_stale:
+            cause = f"{', '.join(keys)} changed in {config.shown}" if keys else f"for the loader, {differences[0]}"
+            complain(f"{shown(profile.path)} is stale: {cause}.", "Using it, except for batch size and persistence.")
         if "num_workers" not in passed and (shortage := _shortage(profile)):
             complain(shortage, "Workers may crash.")
     if not {"batch_size", "batch_sampler"} & {*passed, *config.fixed}:
         _require_one_batch_size(config, here, tuned)
     source = shown(profile.path) if profile else f"the baseline in {config.shown}"
-    return Lookup(tuned | config.fixed, profile, source)
+    return Lookup(tuned | config.fixed, profile, source, is_stale)
 
 
-def _usable(profile: Profile, config: Config) -> dict[str, Any]:
+def _usable(profile: Profile, is_stale: bool) -> dict[str, Any]:
     # These two can change what the model sees, so they hold only for the workload that was checked.
-    withheld = ("batch_size", "persistent_workers") if stale_keys(profile, config) else ()
+    withheld = ("batch_size", "persistent_workers") if is_stale else ()
     return {knob: getattr(profile.settings, knob) for knob in profile.searched if knob not in withheld}
 
 
@@ -84,7 +91,7 @@ def _require_one_batch_size(config: Config, here: machine.Machine, tuned: dict[s
     sizes = {"this node": tuned.get("batch_size", baseline)}
     for other in all_profiles(config)[0]:
         if other.machine.ranks_per_node == here.ranks_per_node:
-            sizes[other.path.name] = _usable(other, config).get("batch_size", baseline)
+            sizes[other.path.name] = _usable(other, bool(stale_keys(other, config))).get("batch_size", baseline)
     if len(set(sizes.values())) > 1:
         listing = ", ".join(f"{where}: {size}" for where, size in sizes.items())
         raise ProfileError(

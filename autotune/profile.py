@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,10 @@ from autotune import values
 from autotune.config import HASH_VERSION, Config, shown
 from autotune.errors import ProfileError, warn_once
 from autotune.files import write_atomically
+from autotune.knobs import KNOBS
 from autotune.machine import Machine
-from autotune.settings import KNOBS, Settings, changed, knob_values, parse_knob
+from autotune.seen import SeenLoader, command_terms, without_blanks
+from autotune.settings import Settings, changed, knob_values, parse_knob
 from autotune.values import Invalid, under
 from autotune.yamlfile import EXPONENT, read_yaml
 
@@ -37,6 +38,25 @@ class Measured:
     bottleneck: str | None = None
     step: str | None = None  # real | sleep | none
     cut_short: bool = False  # the budget ended before confirmation did
+    # Of a script's whole epoch, with its validation and all that lies between.
+    epoch_seconds: float | None = None
+    baseline_epoch_seconds: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Requires:
+    shared_memory_mb: float | None = None
+    memory_mb: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Workload:
+    hash_version: int | None = None
+    hashes: dict[str, str] | None = None
+    command_terms: tuple[str, ...] | None = None
+    loader: str | None = None
+    loader_items: int | None = None
+    loaders: tuple[SeenLoader, ...] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +72,22 @@ class Profile:
     requires: dict[str, float]  # shared_memory_mb and memory_mb, for the node
 
 
+def tuned_knobs(profile: Profile, config: Config) -> dict[str, Any]:
+    """The knobs that training takes from a fresh profile."""
+    return {knob: getattr(profile.settings, knob) for knob in profile.searched if knob not in config.fixed}
+
+
 def as_trained(profile: Profile, config: Config, baseline: Settings) -> Settings:
-    """The settings that training gets from a fresh profile. The baseline has the fixed knobs already."""
-    knobs = {knob: getattr(profile.settings, knob) for knob in profile.searched if knob not in config.fixed}
-    return changed(baseline, **knobs)
+    """The baseline has the fixed knobs already."""
+    return changed(baseline, **tuned_knobs(profile, config))
+
+
+def seen_loaders(profile: Profile) -> list[SeenLoader]:
+    """The loaders that the search saw, the one that it began with first."""
+    recorded = profile.workload
+    if "loaders" in recorded:
+        return [SeenLoader(**each) for each in recorded["loaders"]]
+    return [SeenLoader(recorded["loader"], recorded.get("loader_items"), tuned=True)] if "loader" in recorded else []
 
 
 def profile_folder(config: Config) -> Path:
@@ -67,7 +99,11 @@ def stale_keys(profile: Profile, config: Config) -> list[str]:
     if profile.workload.get("hash_version") != HASH_VERSION:
         return ["workload.hash_version"]
     then = profile.workload["hashes"]
-    return sorted(key for key in then | config.hashes if then.get(key) != config.hashes.get(key))
+    keys = {key for key in then | config.hashes if then.get(key) != config.hashes.get(key)}
+    terms = profile.workload.get("command_terms")
+    if terms is not None and config.command and set(terms) <= set(command_terms(config.command)):
+        keys.discard("command")  # what else it changes shows when the script runs
+    return sorted(keys)
 
 
 def as_document(profile: Profile) -> dict[str, Any]:
@@ -86,7 +122,7 @@ class _Dumper(yaml.SafeDumper):
     """Mappings one key to a line, for diffs, and short lists on one."""
 
     def represent_inline(self, items: Any) -> yaml.Node:
-        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=True)
+        return self.represent_sequence("tag:yaml.org,2002:seq", items, not any(isinstance(i, dict) for i in items))
 
     def represent_rounded(self, value: float) -> yaml.Node:
         return self.represent_int(int(value)) if value.is_integer() else self.represent_float(value)
@@ -124,64 +160,35 @@ def read_profile(path: Path) -> Profile:
         raise ProfileError(f"{shown(path)}: {error} Mend the file, or run autotune search again.") from None
 
 
-def _interval(value: object) -> tuple[float, float]:
-    if not isinstance(value, list) or len(value) != 2:
-        raise values.expected("two numbers, as in [1.9, 2.2]", value)
-    return values.number(value[0]), values.number(value[1])
-
-
-def _fields(document: dict[str, Any], name: str, parsers: dict[str, Callable[[Any], Any]]) -> dict[str, Any]:
-    parsed = {}
-    with under(name):
-        for key, value in values.section(document.get(name)).items():
-            if key in parsers and value is not None:
-                with under(key):
-                    parsed[key] = parsers[key](value)
-    return parsed
+def _knobs(document: object) -> dict[str, Any]:
+    knobs = {}
+    for knob, value in values.section(document, KNOBS).items():
+        with under(knob):
+            knobs[knob] = parse_knob(knob, value)
+    return knobs
 
 
 def _parse(path: Path, document: dict[str, Any]) -> Profile:
     values.section(document, ("format", "settings", "searched", "measured", "requires", "machine", "workload"))
-    knobs = {}
     with under("settings"):
-        for knob, value in values.section(document.get("settings"), KNOBS).items():
-            with under(knob):
-                knobs[knob] = parse_knob(knob, value)
+        knobs = _knobs(document.get("settings"))
         if not knobs:
             raise Invalid("is missing.")
     with under("searched"):
         if not isinstance(listed := document.get("searched"), list):
             raise values.expected("a list of knobs", listed)
         searched = tuple(knob for knob in values.section(dict.fromkeys(map(str, listed)), KNOBS) if knob in knobs)
-    measured: dict[str, Callable[[Any], Any]] = {f.name: values.number for f in dataclasses.fields(Measured)}
-    measured |= dict.fromkeys(("verdict", "bottleneck", "step"), values.text)
-    measured |= {"speedup_interval": _interval, "cut_short": values.flag}
-    machine = _fields(
-        document,
-        "machine",
-        {
-            "cpu": values.text,
-            "cpus_per_rank": values.number,
-            "gpu": values.text,
-            "ranks_per_node": values.whole,
-        },
-    )
-    if missing := {"cpu", "cpus_per_rank", "ranks_per_node"} - set(machine):
-        raise Invalid("is missing.", f"machine.{min(missing)}")
-    workload = _fields(
-        document,
-        "workload",
-        {"hash_version": values.whole, "hashes": values.section, "loader": values.text, "loader_items": values.whole},
-    )
-    return Profile(
-        path,
-        Settings(**knobs),
-        searched,
-        Measured(**_fields(document, "measured", measured)),
-        Machine(gpu=machine.pop("gpu", None), **machine),
-        workload | {"hashes": workload.get("hashes", {})},
-        _fields(document, "requires", dict.fromkeys(("shared_memory_mb", "memory_mb"), values.number)),
-    )
+    parts = {}
+    for name, kind in (("measured", Measured), ("machine", Machine), ("workload", _Workload), ("requires", _Requires)):
+        with under(name):
+            parts[name] = values.typed(kind, document.get(name))
+    workload = without_blanks(parts["workload"])
+    workload.setdefault("hashes", {})
+    for loader in workload.get("loaders", ()):
+        with under("workload.loaders.settings"):
+            loader.update({"settings": _knobs(loader["settings"])} if "settings" in loader else {})
+    requires = without_blanks(parts["requires"])
+    return Profile(path, Settings(**knobs), searched, parts["measured"], parts["machine"], workload, requires)
 
 
 def all_profiles(config: Config) -> tuple[list[Profile], dict[Path, ProfileError]]:

@@ -1,4 +1,4 @@
-"""The knobs, and the DataLoader arguments that they stand for."""
+"""A value for each knob, and the DataLoader arguments that they stand for."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autotune import values
+from autotune.knobs import KNOBS
 from autotune.threads import WorkerInit, set_process_threads
 
 
@@ -32,12 +33,6 @@ class Settings:
             set_process_threads(self.intra_op_threads)
 
 
-KNOBS = tuple(field.name for field in dataclasses.fields(Settings))
-THREAD_KNOBS = ("intra_op_threads", "worker_threads")
-LOADER_KNOBS = tuple(knob for knob in KNOBS if knob not in THREAD_KNOBS)
-WORKER_KNOBS = ("prefetch_factor", "persistent_workers", "worker_threads")
-
-
 def knob_values(settings: Settings) -> dict[str, Any]:
     return {knob: getattr(settings, knob) for knob in KNOBS}
 
@@ -53,11 +48,10 @@ def changed(settings: Settings, **knobs: Any) -> Settings:
 
 
 def parse_knob(knob: str, value: object) -> Any:
-    if knob in ("pin_memory", "persistent_workers"):
+    row = KNOBS[knob]
+    if row.flag:
         return values.flag(value)
-    if knob == "num_workers":
-        return values.whole(value)
-    return None if value in (None, "None") else values.whole(value, least=1)
+    return None if row.least and value in (None, "None") else values.whole(value, row.least)
 
 
 def displaced(passed: Mapping[str, Any], train: bool = True) -> set[str]:

@@ -1,10 +1,13 @@
 """Values as people type them, turned into what they mean."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import re
 import reprlib
+import types
+import typing
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -105,3 +108,27 @@ def section(value: object, known: Collection[str] | None = None) -> dict[str, An
         if known is not None and key not in known:
             raise Invalid(f"unknown key. {suggest(key, known)}", str(key))
     return {str(key): item for key, item in value.items()}
+
+
+def typed(kind: Any, value: object) -> Any:
+    """`value` as the annotation `kind`. A dataclass is read from a section, and keys that it lacks are passed over."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return None if value is None else typed(parts[0], value)
+    if origin is tuple:
+        if not isinstance(value, list) or (... not in parts and len(value) != len(parts)):
+            raise expected("a list" if ... in parts else f"a list of {len(parts)}", value)
+        return tuple(typed(parts[0], item) for item in value)
+    if origin is dict:
+        return section(value)
+    if not dataclasses.is_dataclass(kind):
+        parsers: dict[type, Any] = {int: whole, float: number, str: text, bool: flag}
+        return parsers[kind](value)
+    given, hints, fields = section(value), typing.get_type_hints(kind), {}
+    for field in dataclasses.fields(kind):
+        with under(field.name):
+            if given.get(field.name) is not None or type(None) in typing.get_args(hints[field.name]):
+                fields[field.name] = typed(hints[field.name], given.get(field.name))
+            elif field.default is dataclasses.MISSING:
+                raise Invalid("is missing.")
+    return typing.cast(Any, kind)(**fields)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import compare, simulated, targets
 
-PARTS = ("compare", *targets.TARGETS, "simulated", "simulator_check")
+PARTS = ("compare", *targets.TARGETS, "simulated", "calibration", "simulator_check")
 
 
 def main() -> None:

@@ -16,8 +16,9 @@ from PIL import Image
 
 from autotune.config import load_config
 from autotune.runners.guard.policy import Policy
-from autotune.trial.process import HostProcess
-from autotune.trial.watchdog import Patience
+from autotune.runners.messages import Start
+from autotune.runners.process import HostProcess
+from autotune.runners.watchdog import Patience
 
 LAYERS = {
     "unguarded": None,
@@ -53,7 +54,7 @@ def _readers(folder: Path) -> Iterator[dict]:
         config, readers = load_config(folder), {}
         for name, layers in LAYERS.items():
             policy = layers and Policy(config, command, layers)
-            host = HostProcess(config, log, ranks=1, batch_size=None, patience=Patience(), deadline=0, policy=policy)
+            host = HostProcess(config, log, Start(), Patience(), policy=policy)
             stack.callback(host.close)
             readers[name] = stack.enter_context(listener.accept())
         yield readers

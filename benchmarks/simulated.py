@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import math
+import multiprocessing
 import random
 import statistics
 from collections.abc import Iterator
@@ -9,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from autotune.knobs import KNOBS
 from autotune.machine import Machine
-from autotune.search.decision import Decision
-from autotune.search.evidence import Evidence
-from autotune.search.space import build_space
-from autotune.search.study import Study
-from autotune.settings import KNOBS, Settings, changed
-from autotune.trial.messages import (
+from autotune.measure.meter import BATCH, END, START, Event
+from autotune.measure.timeline import Timeline
+from autotune.measure.window import Window
+from autotune.records import (
     DataCheck,
     Failure,
     Loads,
@@ -26,22 +27,47 @@ from autotune.trial.messages import (
     Resources,
     Workload,
 )
-from autotune.trial.window import Window
+from autotune.search.decision import Decision
+from autotune.search.evidence import Evidence
+from autotune.search.loop import Deadlines, search_stage
+from autotune.search.runner import Progress
+from autotune.search.space import build_space
+from autotune.search.study import Study
+from autotune.settings import Settings, changed
 from benchmarks.simulator import Simulation, World, true_rate
 
 
 class SimulatedHost:
+    """The CPUs' speed wanders from run to run, and one run in ten is thrown off three times as far."""
+
     def __init__(self, world: World, seed: int = 0) -> None:
         self.world, self._random = world, random.Random(seed)
+        self.now, self._wander = 0.0, 0.0
+
+    def _simulation(self, request: Request) -> Simulation:
+        draw = self._random
+        self._wander = 0.8 * self._wander + 0.6 * draw.gauss(0, self.world.drift)
+        jolt = draw.gauss(0, self.world.drift / 2) * (3 if draw.random() < 0.1 else 1)
+        return Simulation(self.world, request.settings, draw, math.exp(self._wander + jolt))
 
     def workload(self, baseline: Settings, **resources: Any) -> Workload:
         world = self.world
         share = world.cores / world.ranks
         has = Resources(share, world.ranks, installed_cpus=world.cores, allowed_cpus=world.cores, **resources)
         machine = Machine("simulated", share, None, world.ranks)
-        return Workload(machine, has, baseline, KNOBS, world.ranks, epoch_samples=world.epoch, can_pin=world.copy > 0)
+        return Workload(
+            machine, has, baseline, tuple(KNOBS), world.ranks, epoch_samples=world.epoch, can_pin=world.copy > 0
+        )
 
-    def run(self, request: Request) -> Record:
+    def run(self, request: Request, until: float | None = None) -> Record:
+        began, record = self.now, self.answer(request)
+        self.now += 0.2 if record.measurement else 1.0
+        if until is not None and self.now > until:
+            self.now = until
+            return Record(request, failure=Failure("budget", "the budget ran out"))
+        return dataclasses.replace(record, seconds=self.now - began)
+
+    def answer(self, request: Request) -> Record:
         world = self.world
         if request.kind == "inspect":
             blocked = world.latency + world.ranks / world.disk_rate
@@ -70,7 +96,7 @@ class SimulatedHost:
         }
 
     def _probe(self, request: Request) -> Measurement:
-        simulation = Simulation(self.world, request.settings, self._random)
+        simulation = self._simulation(request)
         arrivals = list(itertools.islice((at for kind, at in simulation.events() if kind == "got"), 3))
         step = simulation.step()
         rate, busy = self.world.ranks * simulation.size / step, self.world.launch_cpu / step
@@ -82,35 +108,34 @@ class SimulatedHost:
             step,
             epoch_start=arrivals[0],
             host_cores=busy,
+            burst=self.world.burst,
             **self._common(simulation),
         )
 
     def _trial(self, request: Request) -> Measurement:
         world = self.world
-        simulation = Simulation(world, request.settings, self._random)
-        window = Window(
-            dataclasses.replace(request, rival=request.rival / world.ranks), world.epoch, simulation.batches
-        )
-        due, marks = 1, {0: (0.0, 0.0)}
+        simulation = self._simulation(request)
+        line, request = Timeline(["loader"]), dataclasses.replace(request, rival=request.rival / world.ranks)
+        window = Window(line, request, world.epoch, simulation.batches, world.burst)
+        line.read([Event(START, "loader", 0.0, 0.0)])
+        due, marks, asked = 1, {0: (0.0, 0.0)}, 0.0
         for kind, at in simulation.events():
             if kind == "got":
-                window.got.append(at)
-                window.samples.append(simulation.size)
+                line.read([Event(BATCH, "loader", asked, at, simulation.size)])
                 continue
             if kind == "epoch":
-                window.epoch_ends.append((len(window.done), at))
+                line.read([Event(END, "loader", at, at, whole=True), Event(START, "loader", at, at)])
             else:
-                if window.done and window.opens_now(at):
-                    window.opened = len(window.got)
-                window.done.append(at)
-                marks[len(window.done)] = at, simulation.cpu.used
-                if len(window.done) % simulation.batches == 0:
-                    continue
-            if len(window.done) >= due:
+                line.asks_again(asked := at)
+                if window.opens_now():
+                    window.opened = len(line.done)
+                marks[len(line.done)] = at, simulation.cpu.used
+            if kind == "epoch" or len(line.done) >= due:
                 if not (more := window.remaining()):
                     break
-                due += more
-        found = window.estimate()
+                due = len(line.done) + more
+        found = window.rates()
+        self.now += simulation.now
         seconds, cpu = np.subtract((simulation.now, simulation.cpu.used), marks[found.first])
         return Measurement(
             world.ranks * found.rate,
@@ -120,25 +145,26 @@ class SimulatedHost:
             found.step_seconds,
             data_wait=found.data_wait,
             start_share=found.start_share,
-            epoch_start=window.got[0],
+            epoch_start=line.got[0],
             seconds=float(seconds),
             cpu_cores=float(cpu / seconds),
             host_cores=simulation.host_cpu / simulation.now,
-            timeline=window.timeline(),
+            timeline=line.rows(),
             **self._common(simulation),
         )
 
 
 def search(
-    host: Any, workload: Workload, candidates: dict | None = None, committed: Settings | None = None
+    host: Any,
+    workload: Workload,
+    candidates: dict | None = None,
+    committed: Settings | None = None,
+    budget: float = math.inf,
+    study: Study | None = None,
 ) -> Decision:
     evidence = Evidence(workload, build_space(candidates or {}, workload))
-    study = Study(evidence.space, workload.baseline, seed=0)
-    while request := (decision := Decision(evidence, committed)).next(study.explore):
-        evidence = evidence.plus(record := host.run(request))
-        if request.kind == "trial":
-            study.tell(request.settings, record.measurement and evidence.score(record.measurement))
-    return decision
+    deadlines = Deadlines(budget, budget, lambda: host.now)
+    return search_stage(host, evidence, study or Study(evidence.space, seed=0), deadlines, Progress(), committed)
 
 
 def worlds(seed: int) -> Iterator[tuple[str, World, dict]]:
@@ -190,6 +216,42 @@ def simulated(seed: int) -> Iterator[str]:
         f"{sum(share >= 0.97 for share in shares.values())} reach 0.97; worst {shares[worst]:.3f} ({worst}); "
         f"{statistics.median(trials):g} trials at the median, {max(trials)} at most"
     )
+
+
+def calibration(seed: int, count: int = 1000) -> Iterator[str]:
+    """How often the 95% interval holds the true gain, and how often `faster` is false."""
+    with multiprocessing.Pool() as pool:
+        rows = pool.map(calibration_run, range(seed * count, (seed + 1) * count), chunksize=10)
+    for name, own in (("all", rows), *((kind, [row for row in rows if row[0] == kind]) for kind in _CALIBRATED)):
+        covered = [row[1] for row in own if row[1] is not None]
+        yield (
+            f"{name}: {len(own)} searches, {len(covered)} with an interval, which held the truth in "
+            f"{statistics.fmean(covered or [0]):.1%}; {sum(row[2] for row in own)} false claims of `faster`"
+        )
+
+
+_CALIBRATED = ("crowded", "at its best", "few workers", "latency", "stalls")
+
+
+def calibration_run(seed: int) -> tuple[str, bool | None, bool]:
+    """One search on a machine that drifts by up to 8%. Returns its kind, whether its interval held, and a false claim."""
+    draw, kind = random.Random(seed), _CALIBRATED[seed % len(_CALIBRATED)]
+    cores = draw.choice((2, 4, 8))
+    costs, workers = {
+        "crowded": ({"cpu": draw.uniform(0.0006, 0.002) * cores}, 4 * cores),
+        "at its best": ({"cpu": draw.uniform(0.0006, 0.002) * cores}, cores + 1),
+        "few workers": ({"cpu": draw.uniform(0.0003, 0.001) * cores}, max(1, cores - 1 - draw.randrange(cores))),
+        "latency": ({"cpu": 0.0002, "latency": draw.uniform(0.0005, 0.003)}, draw.randint(1, 6)),
+        "stalls": ({"cpu": 0.0005, "stall_chance": draw.uniform(0.0003, 0.001), "stall": 0.2}, draw.randint(2, 6)),
+    }[kind]
+    world = World(cores, drift=draw.uniform(0.01, 0.08), jitter=draw.uniform(0.05, 0.3), **costs)
+    host, baseline = SimulatedHost(world, seed), Settings(workers, 64, 2, False, False, 1, 1)
+    decision = search(host, host.workload(baseline))
+    if not (decision.duel and decision.duel.interval):
+        return kind, None, False
+    truth = true_rate(world, decision.duel.challenger) / true_rate(world, baseline)
+    low, high = decision.duel.interval
+    return kind, low <= truth <= high, decision.verdict == "faster" and truth <= 1.005
 
 
 def simulator_check(seed: int) -> Iterator[str]:

@@ -40,6 +40,8 @@ class World:
     sample_bytes: int = 150_000
     gpu_samples: float = math.inf  # the largest batch that fits
     drift: float = 0.0  # how much the CPUs' speed differs from run to run
+    burst: int = 1  # batches that the loop fetches before it steps through them
+    thread_gain: float = 0.0  # the share of loading that a worker's threads do side by side
 
 
 class _Shared:
@@ -62,11 +64,11 @@ class _Shared:
 
 
 class Simulation:
-    def __init__(self, world: World, settings: Settings, generator: random.Random) -> None:
+    def __init__(self, world: World, settings: Settings, generator: random.Random, slowness: float = 1.0) -> None:
         self.world, self.settings, self._random = world, settings, generator
         self.now, self.size = 0.0, settings.batch_size or 1
         self.batches = max(1, world.epoch // self.size)
-        self._slowness = generator.lognormvariate(0, world.drift)
+        self._slowness = slowness
         self.cpu = _Shared(world.cores / world.ranks, 1.0)
         self._disk = _Shared(min(1e12, world.disk_rate / world.ranks), 1e12)
         self._sleepers: list[tuple[float, int, Task]] = []
@@ -119,7 +121,7 @@ class Simulation:
         blocked, work = self.now - began, self.size * world.cpu * luck * self._slowness
         if world.pools:
             work *= 1 + 0.5 * math.log2(self.settings.worker_threads or 1)
-        yield "cpu", work
+        yield "cpu", work * (1 - world.thread_gain * (1 - 1 / (self.settings.worker_threads or 1)))
         self.loads.append((worker, work, blocked))
 
     def _worker(self, epoch: int, worker: int, fresh: bool) -> Task:
@@ -151,8 +153,9 @@ class Simulation:
                 else:
                     yield from self._load(0)
                 events.append(("got", self.now))
-                yield "cpu", world.launch_cpu
-                yield "sleep", self.step() - world.launch_cpu
+                steps = world.burst * ((batch + 1) % world.burst == 0)
+                yield "cpu", steps * world.launch_cpu
+                yield "sleep", steps * (self.step() - world.launch_cpu)
                 self.host_cpu += world.launch_cpu + world.handover
                 events.append(("done", self.now))
             events.append(("epoch", self.now))
@@ -169,7 +172,7 @@ class Simulation:
 
 def true_rate(world: World, settings: Settings, seed: int = 0) -> float:
     """The job's samples/s over a real epoch, from a long run without drift."""
-    simulation = Simulation(dataclasses.replace(world, drift=0), settings, random.Random(seed))
+    simulation = Simulation(world, settings, random.Random(seed))
     workers = max(1, settings.num_workers)
     warm, span = 2 * workers, workers * math.ceil(max(30 * workers, 6000 if world.stall else 1000) / workers)
     done = []

@@ -16,9 +16,10 @@ from autotune import errors
 from autotune.config import HASH_VERSION, load_config
 from autotune.machine import detect
 from autotune.profile import Measured, Profile, profile_folder, write_profile
-from autotune.search.session import Options, Progress, hosted
+from autotune.records import Request
+from autotune.search.runner import Progress
+from autotune.session.hosting import Options, hosted, set_up
 from autotune.settings import Settings, changed
-from autotune.trial.messages import Request
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -117,16 +118,16 @@ class Project:
 
     @contextlib.contextmanager
     def host(self, dataset=None, ranks=1, **keys):
-        with hosted(self.configure(dataset, **keys), Options(ranks=ranks), Progress()) as (supervisor, _):
-            yield Host(supervisor)
+        with hosted(self.configure(dataset, **keys), Options(ranks=ranks), Progress()) as (runner, _):
+            yield Host(runner)
 
 
 class Host:
-    def __init__(self, supervisor):
-        self.supervisor, self.workload = supervisor, supervisor.start()
+    def __init__(self, runner):
+        self.runner, self.workload = runner, set_up(runner, 200, time.monotonic() + 200)
 
     def ask(self, kind, seconds=0.2, **knobs):
-        return self.supervisor.run(Request(kind, changed(self.workload.baseline, **knobs), seconds=seconds))
+        return self.runner.run(Request(kind, changed(self.workload.baseline, **knobs), seconds=seconds))
 
     def measure(self, kind="trial", **knobs):
         record = self.ask(kind, **knobs)

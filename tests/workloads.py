@@ -108,6 +108,10 @@ def faulty_step(fault, after=0):
     return lambda batch: misbehave(fault) if next(calls) >= after else time.sleep(0.005)
 
 
+def endless_set_up():
+    threading.Event().wait()
+
+
 def slow_start_step(seconds):
     delays = [seconds]
     return lambda batch: time.sleep(delays.pop() if delays else 0.005)
@@ -124,7 +128,7 @@ def bounded_step(most):
 
 
 def gpu_step():
-    from autotune.trial import gpu
+    from autotune.measure import gpu
 
     gpu.step_uuid = lambda: "bbbb-2222"
     return lambda batch: time.sleep(0.01)

@@ -34,7 +34,7 @@ class Task:
     """What the driver asks of a keeper."""
 
     command: list[str]
-    environments: list[dict[str, str]]  # one for each process to start
+    environment: dict[str, str]
     working: str
     log: str
     folder: str
@@ -112,23 +112,19 @@ def _remove_shared_memory(pids: set[int], folder: str) -> None:
 
 
 def _run(task: Task, sandbox: Sandbox | None, output: int, stop: threading.Event) -> int:
-    """Start the processes, and wait until one fails, all end, or they must be stopped. Returns their status."""
+    """Start the command, and wait until it ends or must be stopped. Returns its status."""
     with sandbox.starter() if sandbox else ThreadPoolExecutor(1) as thread:
-        children = [
-            thread.submit(
-                subprocess.Popen,
-                task.command,
-                cwd=task.working,
-                env=environment | (sandbox.environment if sandbox else {}),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            ).result()
-            for environment in task.environments
-        ]
+        child = thread.submit(
+            subprocess.Popen,
+            task.command,
+            cwd=task.working,
+            env=task.environment | (sandbox.environment if sandbox else {}),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        ).result()
     while not stop.wait(0.05) and not (sandbox and sandbox.allowance.exceeded()):
-        codes = [child.poll() for child in children]
-        if (status := next((code for code in codes if code), 0)) or None not in codes:
+        if (status := child.poll()) is not None:
             return 128 - status if status < 0 else status
     return 0
 

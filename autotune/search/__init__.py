@@ -1,1 +1,1 @@
-"""Choosing trials and judging them. Only `session` and `records` touch a clock, a process or a file."""
+"""From records to the next request and the verdict. A runner is known here only as a protocol."""

@@ -3,12 +3,15 @@
 import dataclasses
 import functools
 
-from autotune.search.choice import Judge
+from autotune.records import Measurement, Request
 from autotune.search.confirm import Duel
 from autotune.search.evidence import CONFIRM, REMATCH, Evidence
-from autotune.search.plan import Explore, propose, trial_request
+from autotune.search.plan import Propose, propose, trial_request
+from autotune.search.prediction import Model
+from autotune.search.ranking import Ranking
 from autotune.settings import Settings
-from autotune.trial.messages import Request
+
+_NEW_STALL = 0.1  # seconds
 
 
 def _settled(evidence: Evidence) -> Evidence:
@@ -20,38 +23,58 @@ def _settled(evidence: Evidence) -> Evidence:
     before = dataclasses.replace(evidence, records=tuple(records))
     if len(records) == len(evidence.records) or not before.probes:
         return evidence
-    size, known = before.records[-1].settings.batch_size, Judge(before)
-    return evidence if Judge(evidence).model.stall(size) > 2 * known.model.stall(size) + 0.1 else before
+    size = before.records[-1].settings.batch_size
+    return evidence if Model(evidence).stall(size) > 2 * Model(before).stall(size) + _NEW_STALL else before
 
 
+@dataclasses.dataclass(frozen=True)
 class Decision:
-    """`committed` is the settings of a fresh profile that is already there."""
+    evidence: Evidence
+    profile: Settings | None = None  # of a fresh profile that is already there
+    hurried: bool = False  # no more settings are tried: the time that is left goes to checks and confirmation
+    is_final: bool = False  # the budget has ended it
+    overruled: bool = False  # the rest of the epoch lost more than this stage gained
 
-    def __init__(self, evidence: Evidence, committed: Settings | None = None) -> None:
-        self.evidence, self._committed = evidence, committed
-        self.judge, self._chooser = Judge(evidence), Judge(_settled(evidence))
+    @functools.cached_property
+    def ranking(self) -> Ranking:
+        return Ranking(self.evidence)
 
-    def next(self, explore: Explore = lambda promising: None, *, hurry: bool = False) -> Request | None:
-        """In a `hurry`, no more settings are tried: what is left goes to checks and confirmation."""
-        request = None if hurry and self.judge.eligible else propose(self._chooser, explore)
-        if request:
-            return request
-        for settings in (self._chooser.finalist(lambda _: True), self.evidence.baseline, self.committed):
-            if settings and self._unchecked(settings) and self.judge.rules.allows(settings):
+    @functools.cached_property
+    def _chooser(self) -> Ranking:
+        settled = _settled(self.evidence)
+        return self.ranking if settled is self.evidence else Ranking(settled)
+
+    @property
+    def confirms(self) -> bool:
+        return any(record.request.purpose in (CONFIRM, REMATCH) for record in self.evidence.records[-1:])
+
+    def out_of_time(self) -> "Decision":
+        return dataclasses.replace(self, is_final=True)
+
+    def next(self, sample: Propose = lambda around, may_run: None) -> Request | None:
+        """`sample` asks the study's sampler for settings."""
+        baseline, allows = self.evidence.baseline, self.ranking.constraints.allows
+        if not (self.hurried and self.ranking.eligible):
+            if request := propose(self._chooser, sample):
+                return request
+        elif allows(baseline) and not self._has_run(baseline):
+            request = trial_request(self.ranking, baseline, "baseline")
+            if self.evidence.asked(request) < 2:
+                return request
+        for settings in (self._chooser.finalist(lambda _: True), baseline, self.committed):
+            if settings and self._unchecked(settings) and allows(settings):
                 return Request("check", settings)
         if self.duel and (request := self.duel.next()):
             return request
         return self.rematch.next() if self.rematch else None
 
-    def last_resort(self) -> Request | None:
-        """What must still run when the budget is spent, for there to be any result."""
-        baseline = self.evidence.baseline
-        if any(settings == baseline for settings, _ in self.evidence.trials) and self.settings:
-            return None
-        request = trial_request(self.judge, baseline, "baseline")
-        if self.judge.rules.allows(baseline) and self.evidence.asked(request) < 2:
-            return request
-        return None if self.settings else self.next(hurry=True)
+    def runs(self, settings: Settings) -> list[Measurement]:
+        """Confirmation's runs. Those that chose the settings only if the budget left no others."""
+        confirmed = self.duel.runs(settings) if self.duel else []
+        return confirmed or [found for each, found in self.evidence.trials if each == settings]
+
+    def _has_run(self, settings: Settings) -> bool:
+        return any(each == settings for each, _ in self.evidence.trials)
 
     def _unchecked(self, settings: Settings) -> bool:
         can_check = self.evidence.reading is not None
@@ -61,7 +84,9 @@ class Decision:
     def finalist(self) -> Settings | None:
         """Unchecked settings may not win, but the baseline may stay."""
         return self._chooser.finalist(
-            lambda each: self.judge.rules.allows(each) and (each == self.evidence.baseline or not self._unchecked(each))
+            lambda each: (
+                self.ranking.constraints.allows(each) and (each == self.evidence.baseline or not self._unchecked(each))
+            )
         )
 
     @functools.cached_property
@@ -70,16 +95,16 @@ class Decision:
         if finalist is None:
             return None
         rival: Settings | None = baseline
-        if self.judge.rules.baseline_fault:
+        if self.ranking.constraints.baseline_fault:
             # Persistence has to earn its place here too.
             fresh = self._chooser.best(lambda each: not each.persistent_workers and not self._unchecked(each))
             rival = fresh.settings if fresh and finalist.persistent_workers else None
-        return Duel(self.judge, finalist, None if rival == finalist else rival, CONFIRM)
+        return Duel(self.ranking, finalist, None if rival == finalist else rival, CONFIRM, self.is_final)
 
     @functools.cached_property
     def verdict(self) -> str:
-        duel = self.duel
-        if self.judge.rules.baseline_fault:
+        duel = None if self.overruled else self.duel
+        if self.ranking.constraints.baseline_fault:
             return "repaired"
         if duel and duel.faster:
             return "faster"
@@ -89,8 +114,7 @@ class Decision:
     def settings(self) -> Settings | None:
         """What the search recommends. None if nothing ran."""
         if self.verdict == "unchanged":
-            baseline = self.evidence.baseline
-            return baseline if any(settings == baseline for settings, _ in self.evidence.trials) else None
+            return self.evidence.baseline if self._has_run(self.evidence.baseline) else None
         if self.verdict == "repaired" and self.duel and self.duel.rival and not self.duel.faster:
             return self.duel.rival
         return self.finalist
@@ -98,9 +122,9 @@ class Decision:
     @functools.cached_property
     def committed(self) -> Settings | None:
         """The committed settings, if they are still valid here."""
-        kept = self._committed
+        kept = self.profile
         usable = kept and (self.evidence.space.holds(kept) or kept == self.evidence.baseline)
-        return kept if kept and usable and self.judge.rules.allows(kept) else None
+        return kept if kept and usable and self.ranking.constraints.allows(kept) else None
 
     @functools.cached_property
     def rematch(self) -> Duel | None:
@@ -108,7 +132,7 @@ class Decision:
             return None
         if self.committed == self.evidence.baseline:
             return self.duel
-        return Duel(self.judge, self.settings, self.committed, REMATCH)
+        return Duel(self.ranking, self.settings, self.committed, REMATCH, self.is_final)
 
     @property
     def keeps_committed(self) -> bool:

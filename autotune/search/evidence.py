@@ -7,15 +7,21 @@ import functools
 import math
 import statistics
 
+from autotune.records import Measurement, Reading, Record, Request, Workload
 from autotune.search.space import Space
 from autotune.settings import Settings
-from autotune.trial.messages import Measurement, Reading, Record, Request, Workload
 
 CONFIRM, REMATCH = "confirm", "rematch"  # against the baseline; against the committed profile
+_FULL = 0.92  # of the cores; saturated runs of the benchmark read 0.93 and more
+_BUSY = 0.15  # of the cores, taken by other programs, and at least the next line's count
+_BUSY_CORES = 0.4
+# How far repeats of a run differed on the benchmark: one that only sleeps, and one that fills the cores.
+_TIMER_NOISE = 0.005
+_CPU_DRIFT = 0.035
 
 
 @dataclasses.dataclass(frozen=True)
-class Result:
+class Candidate:
     """All search trials of one set of settings."""
 
     settings: Settings
@@ -72,13 +78,13 @@ class Evidence:
         return [r for r in self.records if r.request.kind == "trial" and r.request.purpose not in (CONFIRM, REMATCH)]
 
     @functools.cached_property
-    def results(self) -> dict[Settings, Result]:
+    def candidates(self) -> dict[Settings, Candidate]:
         runs: dict[Settings, list[Measurement]] = {}
         for record in self.search_records:
             if record.measurement:
                 runs.setdefault(record.settings, []).append(record.measurement)
         return {
-            settings: Result(
+            settings: Candidate(
                 settings,
                 statistics.fmean(map(self.score, each)),
                 math.hypot(*map(self.noise, each)) / len(each),
@@ -94,7 +100,19 @@ class Evidence:
         return float(found.samples_per_sec * max(0.01, found.gpu_busy) ** self.gpu_busy_weight)
 
     def cores_full(self, found: Measurement) -> bool:
-        return found.cpu_cores + min(found.other_cores, 0.5 * self.cores) >= 0.92 * self.cores
+        return found.cpu_cores + min(found.other_cores, self.cores / 2) >= _FULL * self.cores
+
+    def taken(self, found: Measurement) -> float:
+        """The cores that other programs took, if enough to matter. Under a quota they may never have been ours."""
+        is_busy = found.other_cores > max(_BUSY_CORES, _BUSY * self.cores) and not self.workload.resources.cpu_quota
+        return found.other_cores * is_busy
+
+    def lost(self, found: Measurement, batch_size: int | None) -> float:
+        """The share of the time that waiting for batches cost. A device works on while the loop waits."""
+        probe = self.probe(batch_size)
+        if probe is None or found.step_seconds > probe.step_seconds * _FULL:
+            return found.data_wait
+        return min(found.data_wait, max(0.0, 1 - found.samples_per_sec / probe.samples_per_sec))
 
     def starved(self, found: Measurement) -> float:
         """The share of the time spent waiting for batches that were not loaded yet, the epoch's start aside."""
@@ -104,7 +122,7 @@ class Evidence:
     def noise(self, found: Measurement) -> float:
         """How far a repeat of this run would differ. A run's own spread misses the machine's drift."""
         computing = min(1.0, max(found.host_cores * (not found.on_gpu), found.cpu_cores / self.cores))
-        return math.hypot(found.error, 0.005, 0.035 * computing**2)
+        return math.hypot(found.error, _TIMER_NOISE, _CPU_DRIFT * computing**2)
 
     def asked(self, request: Request) -> int:
         """How often the same thing has been run."""

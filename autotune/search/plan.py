@@ -10,39 +10,57 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from autotune.search.choice import WORTHWHILE, Judge
-from autotune.search.evidence import Result
-from autotune.search.model import EQUAL
+from autotune.records import EXHAUSTED, Request
+from autotune.search.evidence import Candidate
+from autotune.search.prediction import EQUAL, THREADED
+from autotune.search.ranking import WORTHWHILE, Ranking
 from autotune.settings import Settings, changed
-from autotune.trial.messages import EXHAUSTED, Request
 
 MOST_TRIALS = 14
 SAMPLED = "sampled"
 _REPEATS = {"repeat": 1, "tie-break": 2, "baseline again": 1, "other samples": 1}  # earlier runs allowed
 
+_MOST_MISSES = 3  # sampled trials in a row that gained nothing
+_TRIAL_SECONDS = 0.5
+_PROBE_SECONDS = 0.25
+_STALLS_IN_WINDOW = 4
+_LONGEST_WINDOW = 3.0  # seconds
+_FIRST_REACH = 16  # workers; storage may not scale, and finding that out with a crowd is slow
+_REACH = 4  # times the most workers that have run
+# Fitted to the benchmark's workloads and the simulator's.
+_MORE_WORKERS = 1.5
+_FEWER_WORKERS = 0.7  # this much leaner is worth a trial at the same predicted rate
+_SATURATED = 2.5  # storage that has slowed each worker this much has no more to give
+_STARVED = 0.1  # of the time
+_EXPLAINED = 0.88  # of the predicted rate
+_COMPUTING = 0.4  # cores
+_QUICK_STEP = 5e-4  # seconds; threads make no difference to less
+_NOISE_SPANS = {"repeat": 3.5, "tie-break": 2}  # standard errors within which the two best run again
+
 Wishes = Iterator[Request]
-Explore = Callable[[Callable[[Settings], bool]], Settings | None]
+# Takes the best settings so far and a test of what may run. Returns the sampler's next settings.
+Propose = Callable[[Settings, Callable[[Settings], bool]], Settings | None]
 
 
-def propose(judge: Judge, explore: Explore = lambda promising: None) -> Request | None:
-    """The next request, or None when the search is over. `explore` asks the sampler for promising settings."""
-    evidence = judge.evidence
-    for wish in Plan(judge, explore).wishes():
+def propose(ranking: Ranking, sample: Propose = lambda around, may_run: None) -> Request | None:
+    """The next request, or None when the search is over."""
+    evidence = ranking.evidence
+    for wish in Plan(ranking, sample).wishes():
         if evidence.asked(wish) > _REPEATS.get(wish.purpose, 0):
             continue
         if wish.kind == "trial":
-            spent = len(evidence.search_records) >= MOST_TRIALS and judge.eligible
-            if not judge.rules.allows(wish.settings) or (spent and wish.settings != evidence.baseline):
+            spent = len(evidence.search_records) >= MOST_TRIALS and ranking.eligible
+            if not ranking.constraints.allows(wish.settings) or (spent and wish.settings != evidence.baseline):
                 continue
         return wish
     return None
 
 
-def trial_request(judge: Judge, settings: Settings, purpose: str, seconds: float = 0.5) -> Request:
-    best = max(judge.eligible, key=lambda result: result.last.samples_per_sec, default=None)
+def trial_request(ranking: Ranking, settings: Settings, purpose: str, seconds: float = _TRIAL_SECONDS) -> Request:
+    best = max(ranking.eligible, key=lambda candidate: candidate.last.samples_per_sec, default=None)
     # Uneven loading needs a window that holds several stalls, and one stall must not end it.
-    stall = judge.model.stall(settings.batch_size)
-    seconds = max(seconds, min(3.0, 4 * stall))
+    stall = ranking.model.stall(settings.batch_size)
+    seconds = max(seconds, min(_LONGEST_WINDOW, _STALLS_IN_WINDOW * stall))
     if best is None or best.settings == settings or stall > 10 * best.last.step_seconds > 0.01:
         return Request("trial", settings, purpose, seconds)
     return Request("trial", settings, purpose, seconds, best.last.samples_per_sec, max(2.0, 4 * best.last.epoch_start))
@@ -55,10 +73,10 @@ def _queues(start: Settings, counts: tuple[int, ...], depths: tuple[int, ...]) -
 
 
 class Plan:
-    def __init__(self, judge: Judge, explore: Explore = lambda promising: None) -> None:
-        self._judge, self._explore = judge, explore
-        self._evidence, self._model, self._rules = judge.evidence, judge.model, judge.rules
-        self._space, self._baseline = judge.evidence.space, judge.evidence.baseline
+    def __init__(self, ranking: Ranking, sample: Propose = lambda around, may_run: None) -> None:
+        self._ranking, self._sample = ranking, sample
+        self._evidence, self._model, self._constraints = ranking.evidence, ranking.model, ranking.constraints
+        self._space, self._baseline = ranking.evidence.space, ranking.evidence.baseline
         self._options = self._space.options
 
     def wishes(self) -> Wishes:
@@ -88,7 +106,7 @@ class Plan:
         yield from self._checks()
 
     def _trial(self, settings: Settings, purpose: str) -> Request:
-        return trial_request(self._judge, settings, purpose)
+        return trial_request(self._ranking, settings, purpose)
 
     def _survey(self) -> Wishes:
         workload, most = (
@@ -137,9 +155,9 @@ class Plan:
                 for r in done
             ):
                 return
-            ruled_out = any(rule.covers(probe) for rule in self._rules.learnt)
-            if not ruled_out and not self._rules.fit.shortage(probe, spare=False):
-                yield Request("probe", probe, seconds=0.25)
+            ruled_out = any(constraint.covers(probe) for constraint in self._constraints.learnt)
+            if not ruled_out and not self._constraints.memory.shortage(probe, spare=False):
+                yield Request("probe", probe, seconds=_PROBE_SECONDS)
 
     def _first_probes(self) -> Wishes:
         today = self._baseline.batch_size
@@ -152,7 +170,9 @@ class Plan:
 
     def _thread_probes(self, size: int | None) -> Wishes:
         probe, cores = self._evidence.probe(size), max(1, math.floor(self._evidence.cores))
-        computes = probe and probe.step_seconds > 5e-4 and probe.host_cores > (1.15 if probe.on_gpu else 0.4)
+        computes = (
+            probe and probe.step_seconds > _QUICK_STEP and probe.host_cores > (THREADED if probe.on_gpu else _COMPUTING)
+        )
         if not probe or not computes:
             return
         loading = math.ceil(self._model.costs(size).worker_cpu / probe.step_seconds)
@@ -167,13 +187,12 @@ class Plan:
     def prediction(self, start: Settings, allows: Callable[[Settings], bool] | None = None) -> Settings | None:
         """The model's choice of workers and queue depth."""
         candidates = _queues(start, self._options["num_workers"], self._options["prefetch_factor"])
-        return self._model.best(sorted(candidates, key=self._judge.leanness), allows or self._rules.allows)
+        return self._model.best(sorted(candidates, key=self._ranking.leanness), allows or self._constraints.allows)
 
     def _predicted(self, start: Settings, purpose: str) -> Wishes:
-        # Storage may not scale, and finding that out with a crowd of workers is slow.
         tried = max((settings.num_workers for settings, _ in self._evidence.trials), default=0)
-        reach = max(16, 2 * self._evidence.cores, 4 * tried, min(self._options["num_workers"]))
-        settings = self.prediction(start, lambda each: each.num_workers <= reach and self._rules.allows(each))
+        reach = max(_FIRST_REACH, 2 * self._evidence.cores, _REACH * tried, min(self._options["num_workers"]))
+        settings = self.prediction(start, lambda each: each.num_workers <= reach and self._constraints.allows(each))
         if settings := settings or self.prediction(start):
             yield self._trial(settings, purpose)
 
@@ -189,7 +208,7 @@ class Plan:
             for kept in self._options["persistent_workers"]
         ]
         alone = [changed(start, num_workers=0) for start in starts if 0 in self._options["num_workers"]]
-        return max([0.0, *rates, *(self._model.predict(each) for each in alone if self._rules.allows(each))])
+        return max([0.0, *rates, *(self._model.predict(each) for each in alone if self._constraints.allows(each))])
 
     def _batch_probes(self) -> Wishes:
         sizes, first = self._options["batch_size"], self._evidence.probes[0][0].batch_size
@@ -217,11 +236,11 @@ class Plan:
             yield from sizes
             return
         rates = {size: self._attainable_at(size) for size in sizes}
-        sizes.sort(key=lambda size: self._judge.leanness(self._start(size)))
+        sizes.sort(key=lambda size: self._ranking.leanness(self._start(size)))
         near_top = [size for size in sizes if rates[size] >= max(rates.values()) * (1 - WORTHWHILE)]
         yield near_top[0]
         for size in near_top[1:3]:
-            best = self._judge.best()
+            best = self._ranking.best()
             if best is None or best.last.samples_per_sec * (1 + WORTHWHILE + best.error) < rates[size]:
                 yield size
 
@@ -229,8 +248,8 @@ class Plan:
         starts = [changed(self._start(size), intra_op_threads=count) for count in self._thread_counts(size)]
         starts.sort(key=lambda start: -self._attainable(start))
 
-        def leader() -> Result | None:
-            return self._judge.best(lambda each: each.batch_size == size and each.num_workers > 0)
+        def leader() -> Candidate | None:
+            return self._ranking.best(lambda each: each.batch_size == size and each.num_workers > 0)
 
         for number, start in enumerate(starts[:3]):
             best = leader()
@@ -263,7 +282,7 @@ class Plan:
     def _family(self, start: Settings, purpose: str) -> Wishes:
         """Find the workers and the queue for one choice of the other knobs."""
         same = ("batch_size", "intra_op_threads", "pin_memory", "persistent_workers")
-        best = self._judge.best(
+        best = self._ranking.best(
             lambda s: s.num_workers > 0 and all(getattr(s, knob) == getattr(start, knob) for knob in same)
         )
         tried = self._tried(start.batch_size, **{knob: getattr(start, knob) for knob in same[1:]})
@@ -278,46 +297,43 @@ class Plan:
             self._model.storage_rate
         ):
             return
-        more = self._space.nearest("num_workers", max(settings.num_workers + 1, 1.5 * settings.num_workers))
-        if self._model.storage_slowdown < 2.5 and not any(s.num_workers >= more for s in tried):
+        more = self._space.nearest("num_workers", max(settings.num_workers + 1, _MORE_WORKERS * settings.num_workers))
+        if self._model.storage_slowdown < _SATURATED and not any(s.num_workers >= more for s in tried):
             yield self._trial(changed(self._space.snap(settings), num_workers=more), "more workers")
         deeper = self._space.nearest("prefetch_factor", 4 * (settings.prefetch_factor or 2))
         if self._model.stall(settings.batch_size) and not any((s.prefetch_factor or 0) >= deeper for s in tried):
             yield self._trial(changed(self._space.snap(settings), prefetch_factor=deeper), "deeper queue")
-        capped = more == settings.num_workers or not self._rules.allows(changed(settings, num_workers=more))
-        if capped and found.cpu_cores - found.host_cores > 0.5:
-            spare = self._space.nearest("worker_threads", self._evidence.cores // settings.num_workers)
-            yield self._trial(changed(self._space.snap(settings), worker_threads=spare), "worker threads")
 
     def _improves(self, candidate: Settings, incumbent: Settings) -> bool:
         gain = self._model.predict(candidate) / self._model.predict(incumbent)
-        return gain > 1 + EQUAL or candidate.num_workers <= 0.7 * incumbent.num_workers
+        return gain > 1 + EQUAL or candidate.num_workers <= _FEWER_WORKERS * incumbent.num_workers
 
-    def _sampled(self, best: Result) -> Wishes:
-        """Where the model cannot explain the gap to its bound, let the sampler look around."""
-        rate, records = best.last.steady_per_sec, self._evidence.search_records
-        if (
-            self._evidence.cores_full(best.last)
-            or self._evidence.starved(best.last) < 0.1
-            or rate > 0.88 * self._model.bound(best.settings)
-            or sum(record.request.purpose == SAMPLED for record in records) >= 2
-            or len(records) >= MOST_TRIALS
-            or self._model.storage_rate < math.inf
-        ):
-            return
+    def _is_unexplained(self, best: Candidate) -> bool:
+        """The loop waits beside idle cores, and the model is wrong about that, or has no say in it."""
+        evidence, found = self._evidence, best.last
+        waits = min(evidence.starved(found), evidence.lost(found, best.settings.batch_size)) >= _STARVED
+        is_wrong = found.samples_per_sec < _EXPLAINED * self._model.predict(best.settings)
+        may_want_threads = found.cpu_cores - found.host_cores > _COMPUTING * best.settings.num_workers
+        is_idle = not evidence.cores_full(found) and math.isinf(self._model.storage_rate)
+        return waits and is_idle and (is_wrong or may_want_threads)
 
-        def promising(settings: Settings) -> bool:
-            return (
-                0 < settings.num_workers <= 4 * best.settings.num_workers
-                and settings.intra_op_threads in self._thread_counts(settings.batch_size)
-                and settings.persistent_workers <= best.settings.persistent_workers
-                and not self._evidence.asked(Request("trial", settings))
-                and self._rules.allows(settings)
-                and self._model.predict(settings) > max(1.05 * rate, 0.9 * self._model.predict(best.settings))
-            )
+    def _sampled(self, best: Candidate) -> Wishes:
+        """Where the model is silent the sampler searches, until it stops gaining."""
+        records = self._evidence.search_records
+        since = next(number for number, record in enumerate(records) if record.settings == best.settings)
+        misses = sum(record.request.purpose == SAMPLED for record in records[since + 1 :])
+        # Once the plan has gone on to checks and confirmation, the sampler has had its say.
+        last = self._evidence.records[-1].request
+        is_its_turn = (
+            last.kind == "trial" and last.purpose not in (*_REPEATS, "no workers") and len(records) < MOST_TRIALS
+        )
+        if misses < _MOST_MISSES and is_its_turn and self._is_unexplained(best):
 
-        if settings := self._explore(promising):
-            yield self._trial(settings, SAMPLED)
+            def may_run(settings: Settings) -> bool:
+                return not self._evidence.asked(Request("trial", settings)) and self._constraints.allows(settings)
+
+            if settings := self._sample(self._space.snap(best.settings), may_run):
+                yield self._trial(settings, SAMPLED)
 
     def _without_workers(self) -> Wishes:
         if 0 not in self._options["num_workers"]:
@@ -326,34 +342,38 @@ class Plan:
             starts = [changed(self._start(size), num_workers=0, intra_op_threads=n) for n in self._thread_counts(size)]
             for start in sorted(starts, key=lambda each: -self._model.predict(each))[:2]:
                 start = changed(start, worker_threads=self._baseline.worker_threads)  # it has no effect here
-                best = self._judge.best()
+                best = self._ranking.best()
                 if not best or self._model.alone_at_best(start) > best.last.samples_per_sec * (1 - EQUAL):
                     yield self._trial(start, "no workers")
                 # The dataset's own tensor operations now run on the step's threads.
-                if (alone := self._evidence.results.get(start)) and alone.last.host_cores > 1.2 and len(starts) == 1:
+                if (
+                    (alone := self._evidence.candidates.get(start))
+                    and alone.last.host_cores > THREADED
+                    and len(starts) == 1
+                ):
                     one = self._space.nearest("intra_op_threads", 1)
                     yield self._trial(changed(start, intra_op_threads=one), "one thread")
 
     def _baseline_trial(self) -> Wishes:
         yield self._trial(self._baseline, "baseline")
-        if self._baseline not in self._evidence.results:
+        if self._baseline not in self._evidence.candidates:
             yield self._trial(self._baseline, "baseline again")
 
     def _ties(self, where: Callable[[Settings], bool]) -> Wishes:
         """Repeat the two best families if noise could have swapped them. The baseline is confirmed anyway."""
-        top = self._judge.champions(where)[:2]
-        if len(top) == 2 and all(result.settings != self._baseline for result in top):
+        top = self._ranking.champions(where)[:2]
+        if len(top) == 2 and all(candidate.settings != self._baseline for candidate in top):
             noise = math.hypot(top[0].error, top[1].error)
             # In turn, so that the machine's drift falls on both.
             latest = {record.settings: number for number, record in enumerate(self._evidence.search_records)}
-            turns = sorted((result.settings for result in top), key=latest.__getitem__)
-            for purpose, spread in (("repeat", 3.5), ("tie-break", 2)):
+            turns = sorted((candidate.settings for candidate in top), key=latest.__getitem__)
+            for purpose, spread in _NOISE_SPANS.items():
                 if noise > EQUAL and top[1].score > top[0].score * (1 - spread * noise):
                     yield from (self._trial(settings, purpose) for settings in turns)
 
     def _checks(self) -> Wishes:
         if not self._evidence.reading:
             return
-        for settings in (self._judge.finalist(lambda settings: settings.num_workers > 0), self._baseline):
-            if settings and settings.num_workers and self._rules.allows(settings):
+        for settings in (self._ranking.finalist(lambda settings: settings.num_workers > 0), self._baseline):
+            if settings and settings.num_workers and self._constraints.allows(settings):
                 yield Request("check", settings)

@@ -1,16 +1,12 @@
 """The values that each knob may take."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any
 
-from autotune.settings import KNOBS, WORKER_KNOBS, Settings, changed
-from autotune.trial.messages import Workload
-
-_MOST_WORKERS = 512
-_LARGEST_BATCH = 2**16
-_FEWEST_BATCHES = 8  # in an epoch, for `batch_size: auto`
+from autotune.knobs import KNOBS, WORKER_KNOBS, Room
+from autotune.records import Workload
+from autotune.settings import Settings, changed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,39 +27,18 @@ class Space:
         return all(getattr(settings, knob) in self.options[knob] or knob in (*idle, *self.open_ended) for knob in KNOBS)
 
 
-def _worker_counts(most: int) -> list[int]:
-    """Every count up to 8, then steps of about an eighth."""
-    counts = [0]
-    while counts[-1] < most:
-        counts.append(counts[-1] + max(1, 2 ** (counts[-1].bit_length() - 4)) * (2 if 8 <= counts[-1] < 16 else 1))
-    return counts
-
-
 def build_space(candidates: Mapping[str, tuple[Any, ...] | None], workload: Workload) -> Space:
-    baseline, cores = workload.baseline, workload.resources.cpus_per_rank
-    threads = list(range(1, max(1, math.floor(cores)) + 1))
-    size = baseline.batch_size or 1
-    largest = min(_LARGEST_BATCH, (workload.epoch_samples or 2**31) // _FEWEST_BATCHES)
-    automatic: dict[str, list[Any]] = {
-        "num_workers": _worker_counts(min(_MOST_WORKERS, max(64, math.ceil(8 * cores)))),
-        "batch_size": [size // 2**n for n in range(size.bit_length())]
-        + [size * 2**n for n in range(17) if size * 2**n <= largest],
-        "prefetch_factor": [1, 2, 4, 8, 16, 32],
-        "pin_memory": [False, True],
-        "persistent_workers": [False, True],
-        "intra_op_threads": [*threads, baseline.intra_op_threads],
-        "worker_threads": threads,
-    }
+    baseline = workload.baseline
     options: dict[str, tuple[Any, ...]] = {}
     searched, open_ended = [], []
-    for knob in KNOBS:
-        listed = candidates.get(knob)
-        unasked = knob == "batch_size" and knob not in candidates
-        if knob not in workload.tunable or unasked or (knob == "pin_memory" and not workload.can_pin):
-            held = getattr(baseline, knob)
-            options[knob] = (held or 2,) if knob == "prefetch_factor" else (held,)
+    for knob, row in KNOBS.items():
+        listed, today = candidates.get(knob), getattr(baseline, knob)
+        is_unasked = row.on_request and knob not in candidates
+        if knob not in workload.tunable or is_unasked or (row.needs_accelerator and not workload.can_pin):
+            options[knob] = (today,)
             continue
-        options[knob] = listed or tuple(sorted(set(automatic[knob]) - {None}))
+        automatic = row.values(Room(workload.resources.cpus_per_rank, workload.epoch_samples, today))
+        options[knob] = listed or tuple(sorted(set(automatic) - {None}))
         if listed is None:
             open_ended.append(knob)
         if listed is None or len(listed) > 1:

@@ -1,60 +1,94 @@
-"""The search's trials as an Optuna study, whose sampler proposes settings around the best so far."""
+"""The Optuna study of a search. Each trial is asked of it before it runs: enqueued if predicted, else sampled."""
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import optuna
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
+from autotune.knobs import KNOBS
+from autotune.records import Request
 from autotune.search.space import Space
-from autotune.settings import KNOBS, Settings, changed, knob_values
+from autotune.settings import Settings, changed, knob_values
 
-_SUGGESTIONS = 12
+_PROPOSALS = 8  # in a row that may not run, before the sampler is taken to have no more
+_NEARBY = 4  # the sampler's worker counts lie within this factor of the best one's
+_SAMPLED = ("num_workers", "prefetch_factor", "worker_threads")
 
 
 class Study:
-    """A parameter is a place in its knob's sorted values, so that the sampler knows which are neighbours."""
-
-    def __init__(self, space: Space, baseline: Settings, seed: int) -> None:
+    def __init__(self, space: Space, seed: int, path: Path | None = None) -> None:
         self._space = space
-        self._values = {
-            knob: sorted({*space.options[knob], getattr(baseline, knob)}, key=lambda value: value or 0)
-            for knob in KNOBS
-        }
-        self._pending: dict[Settings, optuna.Trial] = {}
-        verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=2)
-        self.study = optuna.create_study(direction="maximize", sampler=sampler)
-        optuna.logging.set_verbosity(verbosity)
+        self._trial: optuna.Trial | None = None
+        storage = None
+        if path:
+            storage = optuna.storages.JournalStorage(JournalFileBackend(str(path), JournalFileOpenLock(str(path))))
+        with _quiet():
+            sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=2)
+            self.study = optuna.create_study(
+                storage=storage, sampler=sampler, study_name="autotune", direction="maximize"
+            )
 
-    def _ask(self) -> tuple[optuna.Trial, dict[str, Any]]:
-        trial = self.study.ask()
-        places = {knob: trial.suggest_int(knob, 0, len(values) - 1) for knob, values in self._values.items()}
-        return trial, {knob: self._values[knob][place] for knob, place in places.items()}
+    def begin(self, request: Request) -> None:
+        """A request is about to run. If the sampler did not propose it, it is enqueued."""
+        if request.kind == "trial":
+            self._trial = self._trial or self._ask(request.settings, ())[0]
+            self._trial.set_user_attr("purpose", request.purpose)
 
-    def explore(self, promising: Callable[[Settings], bool]) -> Settings | None:
-        """The sampler's first suggestion that could still gain. The others are pruned without running."""
-        for _ in range(_SUGGESTIONS):
-            trial, knobs = self._ask()
-            settings = self._space.snap(changed(Settings(), **knobs))
-            if promising(settings):
-                self._pending[settings] = trial
+    def propose(self, around: Settings, may_run: Callable[[Settings], bool]) -> Settings | None:
+        """Sample the workers' knobs anew. What may not run is a violated constraint, which the sampler learns."""
+        for _ in range(_PROPOSALS):
+            self._trial, settings = self._ask(around, _SAMPLED)
+            if may_run(settings):
                 return settings
-            self.study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+            self._trial.set_user_attr("purpose", "refused")
+            self.tell(None)
         return None
 
-    def tell(self, settings: Settings, score: float | None) -> None:
-        """A failure is a violated constraint: the sampler would ignore a failed trial, and return to it."""
-        trial = self._pending.pop(settings, None)
-        if trial is None:
-            places = {}
-            for knob, value in knob_values(settings).items():
-                values = self._values[knob]
-                places[knob] = values.index(value if value in values else self._space.nearest(knob, value))
-            self.study.enqueue_trial(places)
-            trial, _ = self._ask()
+    def tell(self, score: float | None) -> None:
+        """None is a violated constraint: the sampler would ignore a failed trial, and return to it."""
+        assert self._trial
+        with _quiet():
+            self._trial.set_constraint("failed", float(score is None))
+            self.study.tell(self._trial, score or 0.0)
+        self._trial = None
+
+    def abandon(self) -> None:
+        if self._trial:
+            with _quiet():
+                self.study.tell(self._trial, state=optuna.trial.TrialState.PRUNED)
+        self._trial = None
+
+    def _ask(self, settings: Settings, free: tuple[str, ...]) -> tuple[optuna.Trial, Settings]:
+        known = {knob: value for knob, value in knob_values(settings).items() if value is not None}
+        if not settings.num_workers:
+            known = {knob: value for knob, value in known.items() if not KNOBS[knob].needs_workers}
+        self.study.enqueue_trial({knob: value for knob, value in known.items() if knob not in free})
+        trial = self.study.ask()
+        values = {knob: self._suggest(trial, knob, value, knob in free) for knob, value in known.items()}
+        sampled = {knob: self._space.nearest(knob, values[knob]) for knob in free if knob in values}
+        return trial, changed(settings, **sampled)
+
+    def _suggest(self, trial: optuna.Trial, knob: str, value: Any, is_free: bool) -> Any:
+        if KNOBS[knob].flag:
+            return trial.suggest_categorical(knob, (False, True))
+        values = [value, *filter(None, self._space.options[knob])]
+        if is_free and knob == "num_workers":
+            values = [each for each in values if value / _NEARBY <= each <= value * _NEARBY]
+        # Optuna keeps one scale for each name, and a logarithmic one has no zero.
+        return trial.suggest_int(knob, min(values), max(values), log=KNOBS[knob].least > 0)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-            trial.set_constraint("failed", float(score is None))
-        self.study.tell(trial, score or 0.0)
+            yield
+    finally:
+        optuna.logging.set_verbosity(verbosity)

@@ -68,7 +68,7 @@ def test_a_folder_of_many_files_is_read_past_the_overlay(project):
 
 def run_escaped(project, code, plan_file):
     """Run `code` as srun does: with the host's environment, but not as the keeper's child."""
-    start = "from autotune.runners.guard import inside; from autotune.script.hooks import after_import\n"
+    start = "from autotune.runners.guard import inside; from autotune.runners.inside.hooks import after_import\n"
     command = [sys.executable, "-c", f"{start}inside.install(after_import)\n{code}"]
     environment = os.environ | {VARIABLE: str(plan_file), "PYTHONPATH": str(ROOT)}
     return subprocess.run(command, cwd=project.folder / "code", env=environment, capture_output=True, text=True)

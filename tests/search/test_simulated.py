@@ -2,17 +2,19 @@
 
 import dataclasses
 
+import optuna
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from optuna.storages.journal import JournalFileBackend, JournalStorage
 
+from autotune.records import DataCheck, Failure, Record, Request
+from autotune.search.constraints import Constraints
 from autotune.search.decision import Decision
 from autotune.search.evidence import CONFIRM, Evidence
-from autotune.search.rules import Rules
 from autotune.search.space import build_space
 from autotune.search.study import Study
 from autotune.settings import Settings, changed
-from autotune.trial.messages import DataCheck, Failure, Record, Request
 from benchmarks.simulated import SimulatedHost, best_rate, guess, search, worlds
 from benchmarks.simulator import World, true_rate
 
@@ -29,15 +31,16 @@ class Meddling(SimulatedHost):
         super().__init__(world)
         self._meddle = meddle
 
-    def run(self, request):
+    def answer(self, request):
         if answer := self._meddle(request):
             return Record(request, **{"failure" if isinstance(answer, Failure) else "check": answer})
-        return super().run(request)
+        return super().answer(request)
 
 
-def run(world, baseline=BASELINE, candidates=None, seed=0, host=None, committed=None, facts=None, **resources):
+def run(world, baseline=BASELINE, candidates=None, seed=0, host=None, committed=None, facts=None, budget=1e9, **limits):
     host = host or SimulatedHost(world, seed)
-    return search(host, dataclasses.replace(host.workload(baseline, **resources), **facts or {}), candidates, committed)
+    workload = dataclasses.replace(host.workload(baseline, **limits), **facts or {})
+    return search(host, workload, candidates, committed, budget)
 
 
 @pytest.mark.parametrize(("name", "world", "candidates"), [each for each in worlds(0) if each[1].cores in (16, 256)])
@@ -50,7 +53,7 @@ def test_large_machines_are_tuned_in_few_trials(name, world, candidates):
 def test_slow_storage_gets_more_workers_than_cores_but_not_twice_too_many():
     decision = run(dataclasses.replace(LATENT, cores=2))
     assert decision.verdict == "faster"
-    assert 13 <= decision.settings.num_workers <= 26  # 64 * 4.2 ms to load, 20 ms to step
+    assert decision.settings.num_workers == 16  # 64 * 4.2 ms to load and 20 ms to step need 14, and then headroom
     assert not decision.settings.persistent_workers
 
 
@@ -66,10 +69,10 @@ def test_a_probe_that_waited_unusually_little_is_no_sign_of_a_full_disk(stalls):
     assert true_rate(world, run(world, host=Lucky(world)).settings) > 0.9 * best_rate(world, False)
 
 
-def test_a_baseline_at_the_best_is_rarely_called_slower():
+def test_a_baseline_at_the_best_is_not_called_slower():
     world = World(cores=8, cpu=0.004, drift=0.08, epoch=10**7)
     verdicts = [run(world, changed(BASELINE, num_workers=10), seed=seed).verdict for seed in range(40)]
-    assert verdicts.count("faster") <= 2
+    assert "faster" not in verdicts
 
 
 def test_a_baseline_at_the_ceiling_is_only_made_leaner():
@@ -121,13 +124,13 @@ def test_nothing_runs_or_wins_that_would_not_fit(megabytes, ranks, kind):
 
 
 def test_open_files_bound_the_workers():
-    assert run(LATENT, open_files=50).settings.num_workers <= 5
+    assert run(LATENT, open_files=50).settings.num_workers == 4
 
 
 def test_memory_that_workers_copy_is_projected_to_the_epochs_end():
     class Copying(SimulatedHost):
-        def run(self, request):
-            record = super().run(request)
+        def answer(self, request):
+            record = super().answer(request)
             if found := record.measurement:
                 loads = found.loads and dataclasses.replace(found.loads, private=20 * MB, shared=2**31, copied=MB)
                 record = dataclasses.replace(record, measurement=dataclasses.replace(found, loads=loads))
@@ -135,7 +138,7 @@ def test_memory_that_workers_copy_is_projected_to_the_epochs_end():
 
     decision = run(LATENT, host=Copying(LATENT), facts={"object_bytes": 2**30}, memory_free=6 * 2**30)
     assert decision.settings.num_workers == 4
-    assert "NumPy" in decision.judge.rules.refusal(changed(BASELINE, num_workers=8)).reason
+    assert "NumPy" in decision.ranking.constraints.refusal(changed(BASELINE, num_workers=8)).reason
 
 
 @pytest.mark.parametrize("kind", ["crash", "hang", "host_memory"])
@@ -144,7 +147,7 @@ def test_a_failure_bounds_the_search(kind):
     decision = run(LATENT, host=host)
     failed = [record.settings.num_workers for record in decision.evidence.records if record.failure]
     assert failed == sorted(set(failed), reverse=True) and len(failed) <= 4
-    assert decision.verdict == "faster" and 3 <= decision.settings.num_workers <= 5
+    assert (decision.verdict, decision.settings.num_workers) == ("faster", failed[-1] - 1 if len(failed) < 3 else 4)
 
 
 def test_one_failure_of_the_baseline_is_not_a_repair():
@@ -158,17 +161,17 @@ def test_one_failure_of_the_baseline_is_not_a_repair():
 def test_only_checked_settings_win():
     host = Meddling(LATENT, lambda r: r.kind == "check" and r.settings.num_workers > 1 and DataCheck("wrong", 2))
     decision = run(LATENT, host=host)
-    assert decision.verdict == "repaired" and decision.settings.num_workers <= 1
+    assert decision.verdict == "repaired" and decision.settings.num_workers == 1
 
 
 def test_samples_that_cannot_be_read_for_checking_allow_nothing_riskier_than_the_baseline():
     bad = Failure("error", "OSError: truncated")
     once = Meddling(LATENT, lambda request: request.kind == "inspect" and not request.purpose and bad)
-    assert run(LATENT, host=once).settings.num_workers > 2
+    assert run(LATENT, host=once).settings == run(LATENT).settings
     world = dataclasses.replace(LATENT, epoch=3000, worker_start=1.0)
     always = Meddling(world, lambda request: request.kind == "inspect" and bad)
     found = run(world, host=always, facts={"has_set_epoch": True}).settings
-    assert found.num_workers <= 2 and not found.persistent_workers
+    assert found.num_workers == 2 and not found.persistent_workers
 
 
 def test_a_batch_size_that_the_script_ignores_cannot_win():
@@ -176,8 +179,12 @@ def test_a_batch_size_that_the_script_ignores_cannot_win():
     workload = host.workload(BASELINE)
     probe = host.run(Request("probe", BASELINE))
     ignored = dataclasses.replace(probe, request=Request("probe", smaller := changed(BASELINE, batch_size=32)))
-    rules = Rules(Evidence(workload, build_space({"batch_size": None}, workload), (probe, ignored), script=True))
-    assert "whichever size" in rules.refusal(smaller).reason and rules.allows(changed(BASELINE, num_workers=1))
+    constraints = Constraints(
+        Evidence(workload, build_space({"batch_size": None}, workload), (probe, ignored), script=True)
+    )
+    assert "whichever size" in constraints.refusal(smaller).reason and constraints.allows(
+        changed(BASELINE, num_workers=1)
+    )
 
 
 def test_persistence_needs_a_gain_and_a_reachable_epoch():
@@ -218,12 +225,55 @@ def test_the_gpu_ratio_scores_only_if_the_ceiling_read_above_zero():
         assert fresh.score(found) == pytest.approx(found.samples_per_sec * factor)
 
 
-def test_the_study_holds_every_trial_and_samples_within_the_space():
-    evidence = run(LATENT).evidence
-    study = Study(evidence.space, BASELINE, seed=1)
-    study.tell(BASELINE, 5.0)
-    study.tell(changed(BASELINE, num_workers=8), None)
-    suggestion = study.explore(lambda each: each.num_workers > 2)
-    study.tell(suggestion, 9.0)
-    assert evidence.space.holds(suggestion) and study.study.best_value == 9.0
-    assert study.explore(lambda each: False) is None
+def test_the_sampler_finds_what_the_model_cannot_know_and_the_stored_study_shows_it(tmp_path):
+    world = World(cpu=0.002, thread_gain=0.9)
+    host, path = SimulatedHost(world), tmp_path / "study.log"
+    workload, candidates = host.workload(changed(BASELINE, num_workers=1)), {"num_workers": (1,)}
+    decision = search(host, workload, candidates, study=Study(build_space(candidates, workload), 0, path))
+    assert true_rate(world, decision.settings) > 2 * true_rate(world, workload.baseline)
+    study = optuna.load_study(study_name=None, storage=JournalStorage(JournalFileBackend(str(path))))
+    ran = [trial for trial in study.trials if trial.user_attrs["purpose"] != "refused"]
+    records = [record for record in decision.evidence.records if record.request.kind == "trial"]
+    assert [trial.user_attrs["purpose"] for trial in ran] == [record.request.purpose for record in records]
+    assert [trial.value for trial in ran] == [record.measurement.samples_per_sec for record in records]
+    assert sum(trial.user_attrs["purpose"] == "sampled" for trial in ran) >= 3
+    assert study.best_params["worker_threads"] > 2
+
+
+def test_a_failed_trial_is_a_violated_constraint_of_the_study():
+    host = Meddling(LATENT, lambda r: r.kind == "trial" and r.settings.num_workers > 5 and Failure("crash", "no"))
+    workload = host.workload(BASELINE)
+    search(host, workload, study=(study := Study(build_space({}, workload), 0)))
+    assert all(trial.constraints["failed"] == (trial.params["num_workers"] > 5) for trial in study.study.trials)
+
+
+def test_a_loop_that_fetches_ahead_gets_a_queue_that_holds_its_group():
+    world = World(cpu=0.0005, burst=16)
+    found = run(world).settings
+    assert found.num_workers * found.prefetch_factor >= 16
+    assert true_rate(world, found) > 0.97 * true_rate(world, changed(BASELINE, num_workers=16))
+
+
+@settings(max_examples=25)
+@given(st.floats(12, 60), st.floats(0.004, 0.04))
+def test_the_budget_is_kept_and_a_plain_gain_survives_it(budget, latency):
+    host = SimulatedHost(World(cores=2, cpu=0.00001, latency=latency / 2))
+    decision = run(host.world, host=host, budget=budget)
+    assert host.now <= budget
+    assert decision.verdict == "faster" or (budget < 30 and decision.is_final)
+    if decision.verdict == "faster":
+        assert true_rate(host.world, decision.settings) > 1.2 * true_rate(host.world, BASELINE)
+
+
+def test_a_small_gain_is_not_taken_without_its_pairs():
+    world = World(cpu=0.0002, latency=0.0005)
+    evidence = run(world).evidence
+    unconfirmed = tuple(record for record in evidence.records if record.request.purpose != CONFIRM)
+    assert run(world).verdict == "faster"
+    assert Decision(dataclasses.replace(evidence, records=unconfirmed), is_final=True).verdict == "unchanged"
+
+
+def test_a_crowded_baseline_gives_way_to_a_leaner_equal():
+    world = World(cores=2, cpu=0.002, drift=0.06)
+    picks = [run(world, changed(BASELINE, num_workers=16), seed=seed).settings.num_workers for seed in range(20)]
+    assert sum(count <= 4 for count in picks) >= 18

@@ -1,0 +1,167 @@
+"""Arguments, wiring and exit status."""
+
+import enum
+import io
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from autotune.config import DEFAULT_NAME, load_config
+from autotune.errors import AutotuneError, ConfigError
+
+app = typer.Typer(
+    help="Find the fastest safe DataLoader settings for this machine, and learn why training is slow.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigPath = Annotated[
+    str | None, typer.Argument(metavar="[CONFIG]", help=f"Default: $AUTOTUNE_CONFIG, else {DEFAULT_NAME}.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Ranks = Annotated[int | None, typer.Option(min=1, help="Ranks on this node.")]
+Style = enum.Enum("Style", {name: name for name in ("hf", "timm", "hydra", "env", "json")})  # type: ignore[misc]
+
+
+@app.command()
+def search(
+    context: typer.Context,
+    config: ConfigPath = None,
+    budget: Annotated[str | None, typer.Option(help="An upper limit on the time, such as 90s or 2m.")] = None,
+    seed: Annotated[int, typer.Option(help="Seeds the sampler and the order of the samples.")] = 0,
+    ranks: Ranks = None,
+    as_json: AsJson = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the machine and the space; run nothing.")] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume an interrupted search.")] = False,
+    allow_writes: Annotated[
+        bool, typer.Option("--allow-writes", help="Start a script even where your files cannot be guarded.")
+    ] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace the config's command with the one given.")
+    ] = False,
+) -> None:
+    """Run trials and write this machine's profile. For a script: search -- python train.py ARGS"""
+    from autotune.cli import search as command
+
+    flags = {"dry_run": dry_run, "fresh": fresh, "allow_writes": allow_writes, "replace": replace}
+    command.search(config, context.obj, budget, seed, ranks, as_json=as_json, **flags)
+
+
+@app.command()
+def init(config: Annotated[Path, typer.Argument()] = Path(DEFAULT_NAME), as_json: AsJson = False) -> None:
+    """Write a short config to fill in."""
+    from autotune.cli.init import write_template
+
+    write_template(config)
+    _result(as_json, {"config": str(config)}, f"Wrote {config}. Fill it in, then run: autotune search {config}")
+
+
+@app.command()
+def show(config: ConfigPath = None, as_json: AsJson = False) -> None:
+    """Print this machine's profile, and compare all machines'."""
+    from autotune.cli import show as command
+
+    command.show(load_config(config), as_json)
+
+
+@app.command()
+def check(
+    config: ConfigPath = None,
+    machine: Annotated[
+        list[str] | None, typer.Option(help="Only profiles with this in their name must be fresh.")
+    ] = None,
+    measure: Annotated[bool, typer.Option("--measure", help="Also time this machine's profile.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Fail if there is no profile, or one is invalid or stale. For CI and pre-commit."""
+    from autotune.cli import check as command
+
+    raise typer.Exit(command.check(load_config(config), machine or (), measure, as_json))
+
+
+@app.command()
+def report(
+    config: ConfigPath = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Default: autotune-report.html beside the config.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write an offline HTML page from the last search's records."""
+    from autotune.cli.report import write_report
+
+    path = write_report(load_config(config), output)
+    _result(as_json, {"report": path}, f"Wrote {path}")
+
+
+@app.command()
+def export(
+    config: ConfigPath = None,
+    style: Annotated[Style, typer.Option("--format", help="Whose arguments to print.")] = Style["json"],
+    prefix: Annotated[str, typer.Option(help="For hydra: the config group that holds the loader's keys.")] = "data",
+    ranks: Ranks = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print this machine's tuned settings as another tool's arguments."""
+    from autotune.cli import export as command
+
+    command.export(load_config(config), style.value, prefix, ranks, as_json)
+
+
+@app.command()
+def run(context: typer.Context, config: ConfigPath = None) -> None:
+    """Run a script with the profile applied to its training loader: run CONFIG -- python train.py ARGS"""
+    from autotune.cli import run as command
+
+    command.run(load_config(config), context.obj)
+
+
+def _result(as_json: bool, document: dict[str, Any], line: str) -> None:
+    print(json.dumps(document) if as_json else line)
+
+
+def _terminate(number: int, frame: object) -> None:
+    sys.exit(128 + number)  # unwinds, so that the host is ended on the way
+
+
+class _Unread(io.FileIO):
+    """Output whose reader may leave, as `head` does. The work goes on, and its exit status stays true."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def _tolerant(stream: Any) -> Any:
+    if stream and not stream.isatty():
+        raw = io.BufferedWriter(_Unread(stream.fileno(), "w", closefd=False))
+        stream = io.TextIOWrapper(raw, stream.encoding, line_buffering=True)
+    stream = stream or io.TextIOWrapper(io.BytesIO())  # it was closed before the start
+    stream.reconfigure(errors="backslashreplace")
+    return stream
+
+
+def main() -> None:
+    words = sys.argv[1:]
+    takes_command = words[:1] in (["search"], ["run"])
+    split = words.index("--") if takes_command and "--" in words else len(words)
+    signal.signal(signal.SIGTERM, _terminate)
+    sys.stdout, sys.stderr = _tolerant(sys.stdout), _tolerant(sys.stderr)
+    try:
+        if takes_command and any(word.endswith(".py") for word in words[:split]):
+            raise ConfigError(f"put -- before your command, as in: autotune {words[0]} -- python train.py ARGS")
+        app(words[:split], prog_name="autotune", obj=words[split + 1 :])
+    except AutotuneError as error:
+        status = 2 if isinstance(error, ConfigError) else 1
+        print(f"error: {error}", file=sys.stderr)
+        if "--json" in words[:split]:
+            print(json.dumps({"error": str(error), "status": status}))
+        sys.exit(status)

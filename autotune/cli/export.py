@@ -1,0 +1,29 @@
+"""`autotune export`."""
+
+import json
+import sys
+
+from autotune.config import Config
+from autotune.explain import exports
+from autotune.knobs import KNOBS
+from autotune.lookup import look_up, own_ranks
+from autotune.settings import describe
+
+
+def export(config: Config, style: str, prefix: str, ranks: int | None, as_json: bool) -> None:
+    found = look_up(config, strict=True, ranks=ranks or own_ranks(config))
+    assert found.profile
+    knobs = {knob: getattr(found.profile.settings, knob) for knob in KNOBS} | found.tuned
+    if config.command and "batch_size" not in found.tuned:
+        del knobs["batch_size"]  # it is the script's own
+    if "pin_memory" not in found.tuned:
+        del knobs["pin_memory"]  # it was not measured
+    text, left = exports.export(knobs, style, prefix)
+    if as_json and style != "json":
+        text = json.dumps({"arguments": text, "unsupported": left})
+    print(text)
+    if left:
+        print(
+            f"warning: {style} has no argument for {describe(left)}. 'autotune run' applies all settings.",
+            file=sys.stderr,
+        )

@@ -1,0 +1,93 @@
+"""`autotune search`."""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from autotune import machine
+from autotune.cli.init import save_command
+from autotune.config import DEFAULT_NAME, Config, load_config
+from autotune.errors import ConfigError
+from autotune.knobs import KNOBS
+from autotune.settings import Settings, changed, describe, knob_values
+
+
+def search(
+    path: str | None,
+    command: list[str],
+    budget: str | None,
+    seed: int,
+    ranks: int | None,
+    *,
+    as_json: bool,
+    dry_run: bool,
+    fresh: bool,
+    allow_writes: bool,
+    replace: bool,
+) -> None:
+    if replace and not command:
+        raise ConfigError("--replace needs the new command: autotune search --replace -- python train.py ARGS")
+    if command and (done := save_command(Path(path := path or DEFAULT_NAME), command, replace=replace)):
+        print(done, file=sys.stderr)
+    config = load_config(path)
+    config.check_references()
+    from autotune.explain import terminal
+    from autotune.session import hosting
+    from autotune.session.search import search as run_search
+
+    options = dataclasses.replace(
+        hosting.Options.given(budget, seed, ranks), resume=not fresh, allow_writes=allow_writes
+    )
+    if dry_run:
+        _dry_run(config, options.ranks, options.budget or config.budget, as_json)
+        return
+    if not allow_writes and hosting.needs_consent(config) and sys.stdin.isatty():
+        typer.confirm(f"{hosting.WRITES_WARNING}\nStart it?", abort=True, err=True)
+        options = dataclasses.replace(options, allow_writes=True)
+    try:
+        with terminal.TerminalProgress(is_script=bool(config.command)).shown() as progress:
+            outcome = run_search(config, options, progress)
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes the search.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    if as_json:
+        print(json.dumps(terminal.outcome_document(outcome), indent=2))
+    else:
+        terminal.print_outcome(config, outcome)
+
+
+def _dry_run(config: Config, ranks: int, budget: float, as_json: bool) -> None:
+    from autotune.measure.usage import resources
+    from autotune.records import Workload
+    from autotune.search.space import build_space
+
+    here, has = machine.detect(ranks), resources(ranks)
+    baseline = changed(Settings(), **config.baseline | config.fixed)
+    space = build_space(config.candidates, Workload(here, has, baseline, tuple(KNOBS), can_pin=here.gpu is not None))
+    memory = {"memory_free_mb": has.memory_free, "shared_memory_free_mb": has.shared_memory_free}
+    free = {name: count and count // 2**20 for name, count in memory.items()}
+    if as_json:
+        known = None if config.command else knob_values(baseline)
+        document = {
+            "machine": dataclasses.asdict(here),
+            "baseline": known,
+            "space": space.options,
+            "budget": budget,
+        }
+        print(json.dumps(document | free | {"searched": space.searched}, indent=2))
+        return
+    shared = "" if has.shared_memory_free is None else f", {free['shared_memory_free_mb']:,} MB of shared memory"
+    print(f"Machine: {here}\nFree: {free['memory_free_mb']:,} MB of memory{shared}")
+    given = describe(config.baseline | config.fixed) or "torch's defaults"
+    print(f"Baseline: {'the loader that the script builds' if config.command else given}")
+    print(f"Budget: {budget:g} s\nSpace, before the dataset and the memory narrow it:")
+    for knob, options in space.options.items():
+        print(f"  {knob}: {_listed(options) if knob in space.searched or knob in config.fixed else 'not searched'}")
+
+
+def _listed(options: tuple[Any, ...]) -> str:
+    return f"{options[0]} to {options[-1]}" if len(options) > 8 else ", ".join(map(str, options))

@@ -1,0 +1,58 @@
+"""`autotune show`."""
+
+import json
+import sys
+
+from autotune.config import Config, shown
+from autotune.explain import team, terminal, wording
+from autotune.lookup import is_for_here
+from autotune.machine import detect
+from autotune.profile import all_profiles, stale_keys
+
+
+def show(config: Config, as_json: bool) -> None:
+    profiles, broken = all_profiles(config)
+    for error in broken.values():
+        print(f"warning: {error}", file=sys.stderr)
+    if as_json:
+        documents = [team.profile_document(profile, config) for profile in profiles]
+        print(
+            json.dumps(
+                {
+                    "machine": vars(detect()),
+                    "profiles": documents,
+                    "invalid": list(map(str, broken.values())),
+                },
+                indent=2,
+            )
+        )
+        return
+    out, own = terminal.console(), list(filter(is_for_here, profiles))
+    out.print(f"This machine: {detect()}")
+    if not own:
+        out.print(f"It has no profile. Run: autotune search {config.shown}")
+    for profile in own:
+        out.print(f"\n{shown(profile.path)}", style="bold")
+        if changed := stale_keys(profile, config):
+            out.print(f"  Stale: {', '.join(changed)} changed. Run: autotune search {config.shown}")
+        for section, fields in (("settings", profile.settings), ("measured", profile.measured)):
+            out.print(f"  {section}:")
+            for name, value in vars(fields).items():
+                unused = "  (not searched)" if section == "settings" and name not in profile.searched else ""
+                out.print(f"    {name}: {wording.cell(value).removesuffix('.0')}{unused}")
+    if not profiles:
+        return
+    rows = [
+        [
+            ("* " if profile in own else "  ") + profile.path.stem,
+            *wording.setting_cells(profile.settings),
+            wording.rate(profile.measured.samples_per_sec),
+            wording.cell(profile.measured.bottleneck),
+            "stale" if stale_keys(profile, config) else wording.cell(profile.measured.verdict),
+        ]
+        for profile in profiles
+    ]
+    out.print()
+    terminal.print_table(out, ("machine", *wording.SETTING_HEADINGS, "samples/s", "limit", "verdict"), rows, [0])
+    for line in {wording.stand_in(profile.measured) for profile in profiles} - {None}:
+        out.print(line)

@@ -1,0 +1,45 @@
+"""Small things that torch has no public name for."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data._utils import pin_memory, worker
+
+
+def index_sampler(loader: Any) -> Any:
+    """What gives a loader the indices of each fetch."""
+    return loader._index_sampler
+
+
+def pinned(batch: Any) -> Any:
+    return pin_memory.pin_memory(batch)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A number that grows when the tensor is changed in place."""
+    return tensor._version
+
+
+def hide_worker() -> None:
+    """Make `get_worker_info()` answer in this worker as it does without workers."""
+    worker._worker_info = None
+
+
+def job_store() -> Any:
+    """The key-value store that the ranks of this job met through."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def on_first_batch(iterator: Any, look: Callable[[Any], None]) -> None:
+    """Show `look` the first batch of one of torch's iterators. Later batches cost nothing more."""
+    reference = weakref.ref(iterator)  # a cycle would keep an abandoned iterator's workers alive
+
+    def once() -> Any:
+        alive: Any = reference()
+        del alive._next_data
+        look(batch := alive._next_data())
+        return batch
+
+    iterator._next_data = once

@@ -1,0 +1,52 @@
+"""Choose a loader's engine, and get in where loaders of every kind start iterating."""
+
+import functools
+import multiprocessing
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+from torch.utils.data import DataLoader
+
+from autotune.engines import stateful
+from autotune.engines.fetching import in_worker
+from autotune.engines.stock import Engine
+from autotune.engines.threaded import ThreadedEngine, has_thread_workers
+
+# Takes the loader, and a function that starts its real iterator. Returns the iterator to use.
+Hook = Callable[[Any, Callable[[], Any]], Any]
+
+
+def engine_for(loader: Any) -> type[Engine]:
+    if isinstance(loader, stateful.stateful_class() or ()):
+        return stateful.StatefulEngine
+    return ThreadedEngine if has_thread_workers(loader) else Engine
+
+
+def in_training_process() -> bool:
+    # `get_worker_info()` cannot tell: with thread workers it answers in every thread.
+    return not multiprocessing.current_process().daemon and not in_worker()
+
+
+def _patch(cls: Any, name: str, hook: Hook) -> None:
+    real = getattr(cls, name)
+
+    @functools.wraps(real)
+    def method(loader: Any) -> Any:
+        return hook(loader, lambda: real(loader)) if in_training_process() else real(loader)
+
+    setattr(cls, name, method)
+
+
+def replace_iterators(hook: Hook) -> None:
+    """Let `hook` answer `iter(loader)`, for every loader of the training process."""
+    _patch(DataLoader, "__iter__", hook)
+    wrapt.register_post_import_hook(lambda module: _patch(module.StatefulDataLoader, "__iter__", hook), stateful.MODULE)
+
+
+def before_workers_start(hook: Hook) -> None:
+    """Call `hook` while a loader's settings can still change. A stateful loader also starts in `state_dict()`."""
+    _patch(DataLoader, "__iter__", hook)
+    wrapt.register_post_import_hook(
+        lambda module: _patch(module.StatefulDataLoader, "_get_iterator", hook), stateful.MODULE
+    )

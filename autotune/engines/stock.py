@@ -1,0 +1,168 @@
+"""The engine of torch's own DataLoader, and of subclasses that iterate as it does."""
+
+import contextlib
+import copy
+import dataclasses
+import multiprocessing
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from autotune.building import inner_loader
+from autotune.engines.internals import index_sampler
+from autotune.settings import Settings
+from autotune.threads import WorkerInit
+
+Build = Callable[[Settings], Any]
+
+
+class _Lent:
+    """Stands in for a loader's sampler, and gives the indices that were lent to the engine."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+        self.indices: Iterable[Any] = ()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sampler, name)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        # Read anew for each index: some loaders keep one iterator for all their epochs.
+        while True:
+            try:
+                yield next(iter(self.indices))
+            except StopIteration:
+                return
+
+
+class Engine:
+    """Runs a copy of the user's loader with other settings, or what `build` makes of them.
+
+    Without `settings`, the copy has the loader's own.
+    """
+
+    fixed: tuple[str, ...] = ()  # the knobs that this kind cannot change
+
+    def __init__(self, loader: Any, settings: Settings | None = None, build: Build | None = None) -> None:
+        self._pools: list[weakref.ref[Any]] = []
+        self._iterator: Iterator[Any] = iter(())
+        self._starting, self.built = False, build is not None
+        with self._noting_pools():
+            self._outer = build(settings) if build and settings else self._copy(loader, settings)
+        self.loader = inner_loader(self._outer)
+        self.sampler = index_sampler(self.loader)
+        self._lent = _Lent(self.sampler)
+        if self.lends(self.loader):
+            vars(self.loader)["sampler" if self.loader.batch_sampler is None else "batch_sampler"] = self._lent
+
+    @staticmethod
+    def lends(loader: Any) -> bool:
+        """Whether the loader can be given its indices, and delivers their batches in that order."""
+        return not isinstance(loader.dataset, IterableDataset) and getattr(loader, "in_order", True)
+
+    @staticmethod
+    def retune(loader: Any, settings: Settings) -> None:
+        """Change the knobs of a loader that a script built. Its batch size stays the script's."""
+        init = loader.worker_init_fn
+        init = init if isinstance(init, WorkerInit) else WorkerInit(None, init)
+        workers = settings.num_workers
+        # Written past `__setattr__`, which refuses persistence once a loader is constructed.
+        vars(loader).update(
+            num_workers=workers,
+            prefetch_factor=(settings.prefetch_factor or 2) if workers else None,
+            persistent_workers=bool(workers and settings.persistent_workers),
+            pin_memory=settings.pin_memory,
+            timeout=loader.timeout if workers else 0,
+            worker_init_fn=dataclasses.replace(init, threads=settings.worker_threads),
+            _iterator=None,
+        )
+
+    @staticmethod
+    def bound_workers(loader: Any) -> int | None:
+        """The worker count that the loader must keep for now, if there is one."""
+        return None
+
+    @staticmethod
+    def processes(loader: Any) -> Any:
+        """The multiprocessing context in which to read the loader's dataset apart from this process."""
+        return loader.multiprocessing_context or multiprocessing.get_context()
+
+    def _copy(self, loader: Any, settings: Settings | None) -> Any:
+        twin = copy.copy(loader)
+        twin._iterator = None
+        if settings:
+            self.retune(twin, settings)
+        return twin
+
+    def _iterate(self) -> Iterator[Any]:
+        # Past a subclass's own `__iter__`: the script is inside that already.
+        return DataLoader.__iter__(self._outer)
+
+    def start(self, indices: Iterator[Any] | None = None) -> None:
+        """Begin a pass: over `indices`, if the loader takes any."""
+        self._lent.indices = indices or ()
+        with self._noting_pools():
+            self._iterator = iter(self._outer) if self.built else self._iterate()
+        if not self.built:
+            self._pools = [weakref.ref(self._iterator)]
+        self._starting = self.built
+
+    def __next__(self) -> Any:
+        if not self._starting:
+            return next(self._iterator)
+        self._starting = False
+        with self._noting_pools():  # a wrapper that is a generator starts its workers only now
+            return next(self._iterator)
+
+    @property
+    def iterator(self) -> Any:
+        return self._iterator
+
+    def workers(self) -> list[Any]:
+        """The worker processes, as multiprocessing has them."""
+        return [worker for pool in _live(self._pools) for worker in pool._workers]
+
+    def stop(self) -> None:
+        for pool in _live(self._pools):
+            pool._shutdown_workers()
+        self._iterator = iter(())
+
+    def _noting_pools(self) -> contextlib.AbstractContextManager[None]:
+        return _noting(self._pools) if self.built else contextlib.nullcontext()
+
+
+def template_of(build: Build, settings: Settings) -> Any:
+    """The DataLoader in what `build` makes, or None. Workers that its constructor started are stopped."""
+    pools: list[weakref.ref[Any]] = []
+    with _noting(pools):
+        loader = inner_loader(build(settings))
+    for pool in _live(pools):
+        pool._shutdown_workers()
+    return loader
+
+
+def _live(pools: list[weakref.ref[Any]]) -> list[Any]:
+    return [pool for reference in pools if not getattr(pool := reference(), "_shutdown", True)]
+
+
+@contextlib.contextmanager
+def _noting(pools: list[weakref.ref[Any]]) -> Iterator[None]:
+    """Note the iterators that start in the block, however deep in a wrapper."""
+    base: Any = _BaseDataLoaderIter
+    real = base.__init__
+
+    def init(iterator: Any, *arguments: Any) -> None:
+        real(iterator, *arguments)
+        pools[:] = [*(each for each in pools if each() is not None), weakref.ref(iterator)]
+
+    base.__init__ = init
+    try:
+        yield
+    finally:
+        base.__init__ = real

@@ -1,0 +1,209 @@
+"""A finished search: the profile to write, and all that is said about it."""
+
+import dataclasses
+import math
+import statistics
+from typing import TYPE_CHECKING, Any
+
+from autotune.config import HASH_VERSION, Config
+from autotune.explain.diagnosis import Finding, diagnose
+from autotune.explain.epoch import Part, WholeEpoch, whole_epoch
+from autotune.explain.notes import left_out, notes_on
+from autotune.profile import Measured, Profile, profile_folder
+from autotune.records import Measurement, Signs
+from autotune.search.decision import Decision
+from autotune.search.evidence import Evidence
+from autotune.search.memory import MB
+from autotune.search.plan import Plan
+from autotune.seen import SeenLoader, command_terms, without_blanks
+from autotune.settings import Settings
+
+if TYPE_CHECKING:  # it brings Optuna with it
+    from autotune.search.stages import Rest
+
+_SLOWER = 0.97  # a whole epoch under this is not put down to noise
+
+
+@dataclasses.dataclass(frozen=True)
+class Rate:
+    """Samples/s with 95% limits."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Exclusion:
+    scope: str
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    config: str
+    profile: Profile  # as committed, if `kept`
+    settings: Settings  # what this search found, with `measured`
+    measured: Measured
+    evidence: Evidence
+    rates: dict[str, Rate]  # baseline, tuned and ceiling, where measured
+    speedup: float | None
+    baseline_fault: str | None
+    findings: tuple[Finding, ...]
+    excluded: tuple[Exclusion, ...]
+    notes: tuple[str, ...]
+    kept: bool = False
+    seconds: float = 0.0
+    log: str = ""
+    epoch: WholeEpoch | None = None
+
+
+def _rounded(value: float | None, digits: int = 3) -> float | None:
+    return None if value is None else float(f"{value:.{digits}g}")
+
+
+def _rate(evidence: Evidence, runs: list[Measurement]) -> Rate:
+    rates = [run.samples_per_sec for run in runs]
+    mean = statistics.geometric_mean(rates)
+    spread = statistics.stdev(rates) / mean if len(rates) > 1 else 0.0
+    half = 2 * max(spread, statistics.fmean(map(evidence.noise, runs))) / math.sqrt(len(runs))
+    return Rate(mean, mean / (1 + half), mean * (1 + half))
+
+
+def conclude(config: Config, decision: Decision, rest: "Rest | None" = None) -> Outcome:
+    """`rest` is what was found of a script's other stages."""
+    epoch, remarks = whole_epoch(decision, rest) if rest else None, list(rest.notes if rest else ())
+    if rest and epoch and epoch.speedup < _SLOWER and decision.verdict != "repaired" and len(epoch.parts) > 1:
+        remarks.append("Training alone could be faster, but its thread count would cost the rest of the epoch more.")
+        decision, epoch = dataclasses.replace(decision, overruled=True), None
+    evidence, settings, fault = decision.evidence, decision.settings, decision.ranking.constraints.baseline_fault
+    assert settings
+    tuned, before = decision.runs(settings), [] if fault else decision.runs(evidence.baseline)
+    ceiling = evidence.probe(settings.batch_size) if config.step_kind != "none" else None
+    runs = {"baseline": before, "tuned": tuned, "ceiling": [ceiling] if ceiling else []}
+    rates = {name: _rate(evidence, each) for name, each in runs.items() if each}
+    bottleneck, findings = diagnose(decision.ranking, settings, tuned, before, config.step_kind)
+    if decision.is_final and decision.verdict == "unchanged" and decision.finalist not in (None, settings):
+        # Other settings may yet cure what limits the baseline.
+        findings = [finding for finding in findings if finding.about == "measurement"]
+    duel = decision.duel if decision.verdict in ("faster", "leaner") else None
+    speedup, interval = (duel.ratio, duel.interval) if duel else (None, None)
+    others = epoch.parts[1:] if epoch else ()
+    if epoch and any(part.trains for part in others):
+        rates, gain, limits = _of_all_training([part for part in epoch.parts if part.trains], rates)
+        speedup, interval = (
+            (gain, limits) if any(part.interval for part in epoch.parts if part.trains) else (None, None)
+        )
+    verdicts = {decision.verdict, *(part.verdict for part in others)}
+    busy = [run.gpu_busy for run in tuned if run.gpu_busy is not None]
+    rounded = {name: _rounded(rate.value) for name, rate in rates.items()}
+    measured = Measured(
+        next(verdict for verdict in ("repaired", "faster", "leaner", "unchanged") if verdict in verdicts),
+        samples_per_sec=rounded["tuned"],
+        baseline_samples_per_sec=rounded.get("baseline"),
+        ceiling_samples_per_sec=rounded.get("ceiling"),
+        speedup_interval=(round(interval[0], 2), round(interval[1], 2)) if interval else None,
+        gpu_busy=round(statistics.fmean(busy), 2) if busy else None,
+        data_wait=round(statistics.fmean(evidence.lost(run, settings.batch_size) for run in tuned), 2),
+        bottleneck=bottleneck,
+        step=config.step_kind,
+        cut_short=decision.is_final,
+        epoch_seconds=_rounded(epoch.seconds("after")) if epoch else None,
+        baseline_epoch_seconds=_rounded(epoch.seconds("before")) if epoch else None,
+    )
+    needs, machine = decision.ranking.constraints.memory.needs(settings, spare=False), evidence.workload.machine
+    profile = Profile(
+        profile_folder(config) / f"{machine.name}.yaml",
+        settings,
+        evidence.space.searched,
+        measured,
+        machine,
+        {"hash_version": HASH_VERSION, "hashes": config.hashes} | _seen(config, decision, settings, others),
+        {"shared_memory_mb": math.ceil(needs.shared_memory / MB), "memory_mb": _rounded(needs.memory // MB, 2) or 0},
+    )
+    faults = (
+        [other.decision.ranking.constraints.baseline_fault for other in rest.stages if other.decision] if rest else []
+    )
+    fault = next(filter(None, [fault, *faults]), None)
+    if config.command and not remarks:
+        remarks += left_out(rest.survey if rest else None)
+    return Outcome(
+        config.shown,
+        profile,
+        settings,
+        measured,
+        evidence,
+        rates,
+        speedup,
+        fault.reason if fault else None,
+        tuple(findings),
+        tuple(_exclusions(decision, settings)),
+        tuple(dict.fromkeys([*remarks, *notes_on(config, decision, settings)])),
+        epoch=epoch,
+    )
+
+
+def _of_all_training(parts: list[Part], first: dict[str, Rate]) -> tuple[dict[str, Rate], float, tuple[float, float]]:
+    """The rates over several training stages, their gain, and its limits. `first` are those of the first stage."""
+
+    def samples(part: Part) -> float:
+        signs = part.loaders[0]
+        return part.samples_per_sec * part.after.total if part.samples_per_sec else signs.items or 0
+
+    before, after = (sum(getattr(part, when).total for part in parts) for when in ("before", "after"))
+    fed = sum(samples(part) / part.ceiling if part.ceiling else part.after.total for part in parts)
+    rates, total = {}, sum(map(samples, parts))
+    for name, seconds in (("baseline", before), ("tuned", after), ("ceiling", fed)):
+        if own := first.get(name):
+            rates[name] = Rate(*(total / seconds * value / own.value for value in dataclasses.astuple(own)))
+    low, high = (
+        before / sum(part.before.total / part.interval[end] if part.interval else part.after.total for part in parts)
+        for end in (0, 1)
+    )
+    return rates, before / after, (min(low, before / after), max(high, before / after))
+
+
+def _seen(config: Config, decision: Decision, settings: Settings, others: tuple[Part, ...]) -> dict[str, Any]:
+    """The signs by which a run knows the loaders again, and knows that they have changed."""
+    if not (stage := decision.evidence.workload.stage):
+        return {}
+
+    def entry(signs: Signs, **more: Any) -> SeenLoader:
+        return SeenLoader(**vars(signs) | more)
+
+    shapes = {run.shape for each, run in decision.evidence.trials if each.batch_size == settings.batch_size}
+    first = entry(
+        stage.loaders[0],
+        batch_size=settings.batch_size,
+        shape=shapes.pop() or None if len(shapes) == 1 else None,
+        samples_per_sec=_rounded(statistics.geometric_mean([run.samples_per_sec for run in decision.runs(settings)])),
+        tuned=True,
+    )
+    loaders = [first, *(entry(each, tuned=settings != decision.evidence.baseline) for each in stage.loaders[1:])]
+    for part in others:
+        knobs = (
+            {knob: getattr(part.settings, knob) for knob in part.searched} if part.settings != part.baseline else None
+        )
+        loaders += [entry(each, settings=knobs) for each in part.loaders]
+    seen: dict[str, Any] = {"loader": first.name} | ({"loader_items": first.items} if first.items else {})
+    if config.command:
+        sizes = {*(first.shape or ()), *filter(None, (each.batch_size for each in loaders))}
+        seen["command_terms"] = command_terms(config.command, sizes)
+    return seen | {"loaders": [without_blanks(each) for each in loaders]}
+
+
+def _exclusions(decision: Decision, settings: Settings) -> list[Exclusion]:
+    ranking = decision.ranking
+    constraints = [constraint for constraint in ranking.constraints.learnt if constraint.scope]
+    if decision.evidence.probe(settings.batch_size):
+        # Of the many settings that do not fit, name the one that would have been tried.
+        def only_too_large(each: Settings) -> bool:
+            return not any(constraint.covers(each) for constraint in constraints)
+
+        wanted = Plan(ranking).prediction(settings, only_too_large)
+        constraints += (
+            [constraint] if wanted and (constraint := ranking.constraints.refusal(wanted)) and constraint.scope else []
+        )
+    return list(
+        {constraint.scope: Exclusion(constraint.scope, constraint.reason) for constraint in constraints}.values()
+    )

@@ -1,0 +1,191 @@
+"""Progress on stderr, results on stdout. A terminal gets a live line and tables; a log gets plain lines."""
+
+import contextlib
+import dataclasses
+import shlex
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.progress import Progress as Spinner
+from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from autotune.config import DEFAULT_NAME, Config, shown
+from autotune.explain import wording
+from autotune.explain.finding import workers
+from autotune.explain.outcome import Outcome
+from autotune.profile import as_document
+from autotune.records import Record, Request, Workload
+from autotune.search.runner import Progress
+from autotune.settings import describe, knob_values
+
+
+def console(stderr: bool = False) -> Console:
+    # Users' text is never markup, and a log's lines are not wrapped.
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 10_000
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
+
+
+def print_table(out: Console, headings: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int]) -> None:
+    lines = box.SIMPLE_HEAD if out.is_terminal else None
+    table = Table(box=lines, show_edge=False, pad_edge=False, padding=(0, 0 if lines else 1))
+    for number, heading in enumerate(headings):
+        table.add_column(heading, justify="left" if number in left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    out.print(table)
+
+
+def _activity(request: Request) -> str:
+    settings = request.settings
+    if request.kind == "inspect":
+        return "reading samples without workers"
+    if request.kind == "survey":
+        return "looking at the rest of the epoch"
+    if request.kind == "epochs":
+        return "checking set_epoch"
+    if request.kind == "check":
+        return f"checking the data with {workers(settings)}"
+    if request.kind == "probe":
+        return f"ceiling at batch {settings.batch_size}, threads {settings.intra_op_threads}"
+    cells = zip(wording.SETTING_HEADINGS, wording.setting_cells(settings), strict=True)
+    return f"{request.purpose}: " + ", ".join(f"{name} {value}" for name, value in cells if value != "-")
+
+
+class TerminalProgress(Progress):
+    def __init__(self, *, is_script: bool) -> None:
+        self._is_script, self._is_ready = is_script, False
+        self._err, self._best = console(stderr=True), 0.0
+        columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+        self._spinner = Spinner(
+            *columns, console=self._err, transient=True, refresh_per_second=2, redirect_stdout=False
+        )
+        self._task = self._spinner.add_task("setting up the workload")
+
+    @contextlib.contextmanager
+    def shown(self) -> Iterator["TerminalProgress"]:
+        with self._spinner if self._err.is_terminal else contextlib.nullcontext():
+            yield self
+
+    def say(self, line: str) -> None:
+        self._err.print(line)
+
+    def ready(self, workload: Workload) -> None:
+        names = wording.loaders(workload.stage.loaders) if workload.stage else ""
+        if self._is_ready:
+            self._best = 0.0
+            self.say(f"Next loader: {names}.")
+            return
+        self._is_ready, nodes = True, f", on each of {workload.nodes} nodes" if workload.nodes > 1 else ""
+        self.say(f"Machine: {workload.machine}{nodes}")
+        if self._is_script:
+            self.say(f"Training loader: {names}. To take another, set train_loader.")
+
+    def running(self, request: Request) -> None:
+        best = f"best {wording.rate(self._best)}/s | " if self._best else ""
+        self._spinner.update(self._task, description=best + _activity(request))
+
+    def recorded(self, record: Record) -> None:
+        found, result = record.measurement, "done"
+        if record.failure:
+            result = f"failed: {record.failure.message}"
+        elif found:
+            result = f"{wording.rate(found.samples_per_sec)} samples/s"
+            self._best = max(self._best, found.samples_per_sec * (record.request.kind == "trial"))
+        elif record.check and record.check.problem:
+            result = "excluded"
+        if record.failure or not self._err.is_terminal:
+            self.say(f"{_activity(record.request)}: {result} ({record.seconds:.1f} s)")
+
+
+def print_outcome(config: Config, outcome: Outcome) -> None:
+    out, measured = console(), outcome.measured
+
+    def paragraph(title: str, text: str) -> None:
+        out.print(title, style="bold")
+        out.print(Padding.indent(Text(text), 2) if out.is_terminal else f"  {text}")
+
+    if outcome.baseline_fault:
+        out.print(wording.headline(outcome) + "\n", style="bold yellow")
+    trials = [record for record in outcome.evidence.records if record.request.kind == "trial"]
+    print_table(out, wording.TRIAL_HEADINGS, [wording.trial_cells(*each) for each in enumerate(trials, 1)], [1])
+    out.print()
+    if not outcome.baseline_fault:
+        out.print(wording.headline(outcome), style="bold green" if measured.verdict == "faster" else "bold")
+    for line in (
+        *(f"  {change}" for change in wording.changes(outcome)),
+        wording.ceiling_line(measured),
+        wording.epoch_line(outcome.epoch),
+        wording.stand_in(measured),
+    ):
+        if line:
+            out.print(line)
+    out.print()
+    for finding in outcome.findings:
+        paragraph(wording.finding_title(finding), f"{finding.evidence} {wording.finding_action(finding)}".strip())
+    for exclusion in outcome.excluded:
+        paragraph(f"Excluded: {exclusion.scope}.", exclusion.reason)
+    out.print()
+    for note in outcome.notes:
+        out.print(note, style="dim")
+    path = shown(outcome.profile.path)
+    if outcome.kept:
+        out.print(f"\nKept {path}: no other settings were confirmed better than its own.", soft_wrap=True)
+        if outcome.profile.settings != outcome.settings:
+            out.print(f"  It has {describe(knob_values(outcome.profile.settings))}")
+    else:
+        then = "Search again before you commit it." if measured.cut_short else "Commit it."
+        out.print(f"\nWrote {path} in {outcome.seconds:.0f} s. {then}", soft_wrap=True)
+    if config.command:
+        out.print("Train with:")
+        words = [
+            "OUTPUT_FOLDER" if word == "{scratch}" else word.replace("{scratch}", "OUTPUT_FOLDER")
+            for word in config.command
+        ]
+        tail = f" -- {shlex.join(words)}" if config.has_placeholder("scratch") else ""
+        out.print(f"  autotune run {shlex.quote(config.shown)}{tail}", soft_wrap=True)
+    else:
+        named = "" if config.path.name == DEFAULT_NAME else f", config={config.shown!r}"
+        out.print(
+            "In your training code:\n  from autotune import load_tuned_loader\n  loader = "
+            f"load_tuned_loader(dataset{named})",
+            soft_wrap=True,
+        )
+
+
+def outcome_document(outcome: Outcome) -> dict[str, Any]:
+    """What `search --json` prints."""
+    evidence, epoch = outcome.evidence, outcome.epoch
+
+    def trial(record: Record) -> dict[str, Any]:
+        found, failure = record.measurement, record.failure
+        figures = (
+            {name: value for name, value in vars(found).items() if name not in ("loads", "timeline")} if found else {}
+        )
+        return {
+            "purpose": record.request.purpose,
+            "settings": knob_values(record.settings),
+            "score": evidence.score(found) if found else None,
+            "failure": {"kind": failure.kind, "message": failure.message} if failure else None,
+        } | figures
+
+    return as_document(outcome.profile) | {
+        "verdict": outcome.measured.verdict,
+        "profile": str(outcome.profile.path),
+        "written": not outcome.kept,
+        "baseline": knob_values(evidence.baseline),
+        "baseline_fault": outcome.baseline_fault,
+        "speedup": outcome.speedup,
+        "epoch": epoch and {"speedup": epoch.speedup, "baseline": epoch.split("before"), "tuned": epoch.split("after")},
+        "findings": [dataclasses.asdict(finding) for finding in outcome.findings],
+        "excluded": [dataclasses.asdict(exclusion) for exclusion in outcome.excluded],
+        "notes": [*filter(None, [wording.stand_in(outcome.measured)]), *outcome.notes],
+        "trials": [trial(record) for record in evidence.records if record.request.kind == "trial"],
+        "seconds": round(outcome.seconds, 1),
+        "log": outcome.log,
+    }

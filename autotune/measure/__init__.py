@@ -1,0 +1,1 @@
+"""Feed a training loop, and measure it: all that runs beside the user's code, whatever started it."""

@@ -1,0 +1,113 @@
+"""Run a job on the dataset inside real DataLoader workers, so that the host itself never reads it."""
+
+import contextlib
+import dataclasses
+import os
+import queue
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from autotune.engines.internals import hide_worker
+from autotune.engines.kinds import engine_for
+from autotune.engines.stock import Engine
+from autotune.measure.state import files_being_read
+from autotune.measure.workspace import Workspace
+from autotune.threads import WorkerInit, own_init
+
+Job = Callable[[Any, Workspace], Any]
+
+
+class JobFailed(Exception):
+    """The dataset raised. The message is its traceback."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Start:
+    """Does the whole job as the `worker_init_fn`, on the worker's own copy of the dataset."""
+
+    job: Job
+    init: WorkerInit
+    workspace: Workspace
+    hidden: bool
+    answers: Any  # a queue, on which each worker first says that it is ready, and then gives its result
+    go: Any  # a semaphore
+
+    def __call__(self, worker_id: int) -> None:
+        self.workspace.report_stacks()
+        info = get_worker_info()
+        assert info
+        try:
+            try:
+                self.init(worker_id)
+            finally:
+                self.workspace.pulse()
+                self.answers.put((worker_id, None))
+                self.go.acquire()
+            if self.hidden:
+                hide_worker()
+            result = self.job(info.dataset, self.workspace)
+        except BaseException:
+            result = JobFailed(traceback.format_exc())
+        self.answers.put((worker_id, result))
+        raise JobFailed("done")  # keeps torch from reading the dataset as well; nobody asks for the error
+
+
+def _answers(start: _Start, workers: list[Any]) -> list[Any]:
+    answers: dict[int, Any] = {}
+    while len(answers) < len(workers):
+        try:
+            answers.update([start.answers.get(timeout=0.1)])
+        except queue.Empty:
+            if dead := [worker for worker in workers if not worker.is_alive()]:
+                raise RuntimeError(f"DataLoader worker (pid {dead[0].pid}) exited unexpectedly") from None
+    return [answers[number] for number in sorted(answers)]
+
+
+@contextlib.contextmanager
+def started(loader: Any, workspace: Workspace, workers: int, job: Job, seed: int) -> Iterator[Callable[[], list[Any]]]:
+    """Workers that have their copy of the dataset, and wait. Zero is one process that is not told that it is one.
+
+    Gives a function that lets them all go at once, and returns what the job returns in each.
+    """
+    offsets = [(file.fd, file.position) for file in files_being_read() if hasattr(file, "position")]
+    context, count = engine_for(loader).processes(loader), max(1, workers)
+    # One thread everywhere, as sums differ in their last bits between thread counts.
+    init = WorkerInit(1, own_init(loader.worker_init_fn) if workers else None)
+    start = _Start(job, init, workspace, not workers, context.Queue(), context.Semaphore(0))
+    engine = Engine(
+        DataLoader(
+            loader.dataset,
+            batch_size=None,
+            sampler=None if isinstance(loader.dataset, IterableDataset) else [],
+            num_workers=count,
+            worker_init_fn=start,
+            multiprocessing_context=context,
+            generator=torch.Generator().manual_seed(seed),
+        )
+    )
+
+    def release() -> None:
+        for _ in range(count):
+            start.go.release()
+
+    def results() -> list[Any]:
+        _answers(start, engine.workers())
+        release()
+        found = _answers(start, engine.workers())
+        if failed := [each for each in found if isinstance(each, JobFailed)]:
+            raise failed[0]
+        return found
+
+    engine.start()
+    try:
+        yield results
+    finally:
+        release()
+        engine.stop()
+        for descriptor, offset in offsets:  # a fork shares them with the host
+            with contextlib.suppress(OSError):
+                os.lseek(descriptor, offset, os.SEEK_SET)

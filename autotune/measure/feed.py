@@ -1,0 +1,267 @@
+"""The feed: gives a loop exactly the batches of its loader's epoch, while the settings change underneath."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from autotune.building import settings_of
+from autotune.engines.internals import index_sampler
+from autotune.engines.kinds import engine_for
+from autotune.engines.stock import Build, Engine
+from autotune.measure.batches import Replay, count_samples, length_of
+from autotune.measure.indices import Indices
+from autotune.measure.loads import LoadLog
+from autotune.measure.meter import BATCH, END, RESTART, START, Meter
+from autotune.measure.workspace import Workspace
+from autotune.settings import Settings
+
+_REMEMBERED = 128  # items of the sampler, for a check or a rehearsal when the epoch has no more
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Supply:
+    """Where a feed gets its batches: from an engine, or in turn from `replays`."""
+
+    settings: Settings | None = None  # None: the loader's own
+    replays: Sequence[Replay] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """What is the same for all feeds of a process."""
+
+    meter: Meter
+    workspace: Workspace
+    counter: Callable[[Any], int] | None = None  # the user's own count of a batch's samples
+    searching: bool = True  # a trial's samples must be unread, even at the cost of the sampler's order
+    drawn: int = 0  # samples that earlier hosts of the search have read
+
+
+class Feed:
+    """Stands for one loader, and for those that a script builds anew in its place."""
+
+    def __init__(self, name: str, source: Source, build: Build | None = None) -> None:
+        self.name, self.source, self.workspace, self._build = name, source, source.workspace, build
+        self.supply, self.log = _Supply(), LoadLog(source.workspace)
+        self.tap: Callable[[Any, int], None] | None = None  # is shown each loaded batch, with its samples
+        self.passes = self.batches = self.drawn = 0
+        self.rebuilt = False
+        self.recent: collections.deque[Any] = collections.deque(maxlen=_REMEMBERED)
+        self.postponed = 0  # samples at the start of the order that the next engine leaves for the end
+        # Weak, as the script decides how long its loaders and iterators live.
+        self._loader: Callable[[], Any] = lambda: None
+        self._epochs: list[weakref.ref[Epoch]] = []
+        self._kept: weakref.WeakKeyDictionary[Any, Engine] = weakref.WeakKeyDictionary()
+
+    @property
+    def loader(self) -> Any:
+        return self._loader()
+
+    @property
+    def epochs(self) -> list["Epoch"]:
+        """The passes under way, oldest first."""
+        return [epoch for reference in self._epochs if (epoch := reference()) is not None and not epoch.ended]
+
+    @property
+    def current(self) -> "Epoch | None":
+        return next((epoch for epoch in self.epochs[-1:] if not epoch.superseded), None)
+
+    def bind(self, loader: Any) -> None:
+        """The next pass is over `loader`."""
+        for earlier in self.epochs:
+            earlier.log_end(self.source.meter.clock())  # a script often holds its old iterator until it has the new one
+        self.rebuilt |= self.passes > 0 and loader is not self.loader
+        self._loader, self.stream = weakref.ref(loader), isinstance(loader.dataset, IterableDataset)
+        self.lends = engine_for(loader).lends(loader)
+
+    def begin(self, *, idle: bool = False) -> "Epoch":
+        """What `iter(loader)` gives. If `idle`, no worker starts before the first batch is asked for."""
+        self.passes += 1
+        epoch = Epoch(self)
+        self._epochs = [weakref.ref(each) for each in (*self.epochs, epoch)]
+        if not idle:
+            epoch.start()
+        return epoch
+
+    def switch(self, settings: Settings | None, replays: Sequence[Replay] = ()) -> None:
+        """From the next batch on, load with `settings`. A search may also have `replays` given in place of batches."""
+        self.stop()
+        self.supply, self.log = _Supply(settings, replays), LoadLog(self.workspace)
+
+    def stop(self) -> None:
+        """End all workers. The next batch starts them again."""
+        for epoch in self.epochs:
+            epoch.stop()
+        with self.log.abandoning():
+            while self._kept:
+                self._kept.popitem()[1].stop()
+
+    def worker_ids(self) -> list[int]:
+        engines = {*self._kept.values(), *(epoch.engine for epoch in self.epochs if epoch.engine)}
+        return [worker.pid for engine in engines for worker in engine.workers()]
+
+    def engine(self, loader: Any) -> Engine:
+        """The engine that an earlier pass left running, or a new one."""
+        if (engine := self._kept.pop(loader, None)) is None:
+            engine = engine_for(loader)(loader, self.supply.settings, self._build)
+            engine.loader.worker_init_fn = self.log.recorder(engine.loader.worker_init_fn)
+        return engine
+
+    def keep(self, loader: Any, engine: Engine) -> None:
+        self._kept[loader] = engine
+
+    def rehearse(self) -> None:
+        """Persistence shows from the second epoch, so give new workers a first one that the loop does not see."""
+        self.keep(self.loader, engine := self.engine(self.loader))
+        workers = engine.loader.num_workers
+        engine.start(itertools.islice(itertools.cycle(list(self.recent)), workers))
+        with contextlib.suppress(StopIteration):
+            for _ in range(workers + 1):
+                next(engine)
+            # It took no indices, and goes on. Its queue is left to fill, or the next pass would wait for that.
+            self.log.wait_until_quiet(workers)
+
+    def unread_keys(self, count: int) -> list[Any]:
+        """Keys of a map dataset: unread ones, as far as the epoch has any."""
+        loader, keys = self.loader, list[Any]()
+        indices = self.current.indices if self.lends and self.current else Indices(index_sampler(loader))
+        wanted = -(-count // (settings_of(loader).batch_size or 1))
+        for item in (*indices.set_aside(wanted), *reversed(self.recent)):
+            keys += [item] if loader.batch_sampler is None else item
+        return keys[:count]
+
+
+class Epoch:
+    """One pass over a loader. A loader that takes no indices changes its settings by starting again."""
+
+    def __init__(self, feed: Feed) -> None:
+        self.ended, self._pid = False, os.getpid()
+        self.feed, self.loader, self._meter = feed, feed.loader, feed.source.meter
+        self.engine: Engine | None = None
+        self.count = 0
+        self.limit: int | None = None  # it ends after this many batches
+        self.began = self._meter.clock()
+        self._lock = threading.RLock()  # another loader's thread may switch this one
+        self._supply: _Supply | None = None
+        self._whole, self._started, self.superseded = True, False, False
+        self._draw_from(self.loader, index_sampler(self.loader))
+
+    def _draw_from(self, loader: Any, sampler: Any) -> None:
+        self.indices, self._batch_size = Indices(sampler), settings_of(loader).batch_size
+        self.length = length_of(loader if self.feed.stream else sampler)
+
+    def start(self) -> None:
+        """Get the feed's present supply going."""
+        feed, asked = self.feed, self._meter.clock()
+        with self._lock:
+            if self._supply is feed.supply or self.ended:
+                return
+            if not feed.supply.replays:
+                self._start_engine()
+            self._whole = not self.count and not feed.supply.replays
+            if self.count and not feed.lends and self.limit is None:
+                self.limit = self.length  # or starting again would make the epoch longer
+            self._meter.note(RESTART if self._started else START, feed.name, asked)
+            self._supply, self._started = feed.supply, True
+
+    def _start_engine(self) -> None:
+        feed = self.feed
+        self.engine = engine = feed.engine(self.loader)
+        if settings_of(engine.loader).batch_size != self._batch_size:
+            self._draw_from(engine.loader, engine.sampler)
+            self.count, feed.postponed = 0, feed.source.drawn + feed.drawn
+        if feed.postponed and feed.lends and self.length:
+            self.indices.set_aside(feed.postponed // (self._batch_size or 1) % self.length)
+            feed.postponed = 0
+        if self.count:  # the loop's own random numbers must not seed these workers
+            engine.loader.generator = torch.Generator().manual_seed(int.from_bytes(os.urandom(7), "big"))
+        engine.start(self.indices)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        feed = self.feed
+        with self._lock:
+            if self.ended:
+                raise StopIteration
+            if self.limit is not None and self.count >= self.limit:
+                self._whole = False
+                self._end(self._meter.clock(), exhausted=False)
+                raise StopIteration
+            self.start()
+            asked = self._meter.clock()
+            try:
+                batch, samples = self._load() if self.engine else self._replay()
+            except StopIteration:
+                self._end(asked, exhausted=True)
+                raise
+            self.count, feed.batches = self.count + 1, feed.batches + 1
+            self._meter.note(BATCH, feed.name, asked, samples)
+            if feed.tap and self.engine:
+                feed.tap(batch, samples)
+        feed.workspace.pulse()
+        return batch
+
+    def _load(self) -> tuple[Any, int]:
+        feed = self.feed
+        assert self.engine
+        try:
+            batch = next(self.engine)
+        finally:
+            item = self.indices.delivered()  # also if its samples raised
+        size = None
+        if item is not None:
+            feed.recent.append(item)
+            size = None if self.loader.batch_sampler is None else length_of(item)
+        feed.drawn += size or 1
+        if feed.source.counter:
+            return batch, int(feed.source.counter(batch))
+        return batch, size or count_samples(batch, self._batch_size)
+
+    def _replay(self) -> tuple[Any, int]:
+        if self.feed.lends:
+            next(self.indices)  # so that the epoch keeps its length
+            self.indices.delivered()
+        elif self.length is not None and self.count >= self.length:
+            raise StopIteration
+        replays = self.feed.supply.replays
+        replay = replays[self.count % len(replays)]
+        return replay.batch(), replay.samples
+
+    def stop(self) -> None:
+        with self._lock:
+            if self.engine:
+                with self.feed.log.abandoning():
+                    self.engine.stop()
+            self.indices.recall(postpone=self.feed.source.searching)
+            self.engine = self._supply = None
+
+    def _end(self, asked: float, *, exhausted: bool) -> None:
+        engine = self.engine
+        if engine and (engine.loader.persistent_workers or (engine.built and exhausted)):
+            self.feed.keep(self.loader, engine)
+            self.engine = None
+        self.stop()
+        self.ended = True
+        self.log_end(asked, exhausted)
+
+    def log_end(self, asked: float, exhausted: bool = False) -> None:
+        if self._started and not self.superseded:
+            # A loop that breaks off has its own idea of an epoch. A look at one batch is none.
+            self._meter.note(END, self.feed.name, asked, whole=self._whole and (exhausted or self.count > 1))
+        self.superseded = True
+
+    def __del__(self) -> None:
+        if not self.ended and self._pid == os.getpid():
+            with contextlib.suppress(Exception):  # the interpreter may be going, and the workspace with it
+                self._end(self._meter.clock(), exhausted=False)

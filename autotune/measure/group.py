@@ -1,0 +1,104 @@
+"""The feeds of one stage, which a search changes together."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from autotune import machine
+from autotune.building import settings_of
+from autotune.engines.internals import index_sampler
+from autotune.engines.kinds import engine_for
+from autotune.knobs import KNOBS
+from autotune.measure import state
+from autotune.measure.batches import length_of
+from autotune.measure.feed import Feed
+from autotune.measure.usage import resources
+from autotune.records import Stage, Workload
+from autotune.settings import Settings, changed
+from autotune.threads import inherited_worker_threads, own_init
+
+
+class Group:
+    """`given` are knobs that the config states, and that the loader cannot show. Only `tunable` knobs may change."""
+
+    def __init__(
+        self, feeds: list[Feed], stage: Stage, tunable: Collection[str] = KNOBS, given: Mapping[str, Any] | None = None
+    ) -> None:
+        self.feeds, self.lead, self.stage = feeds, feeds[0], stage
+        self.names = [feed.name for feed in feeds]
+        self.asking = True  # the loop is here for the first loader, and not for another
+        self.idle = not any(feed.batches for feed in feeds)  # no supply is running, so a rank may wait for the others
+        fixed = {knob for loader in self.loaders for knob in getattr(loader.worker_init_fn, "fixed", ())}
+        fixed |= {knob for loader in self.loaders for knob in engine_for(loader).fixed}
+        if any(feed.rebuilt for feed in feeds):
+            fixed.add("persistent_workers")  # they would go with each epoch's loader
+        self._tunable = set(tunable) - fixed
+        self._can_pin = torch.cuda.is_available() or torch.xpu.is_available()
+        self.baseline = self._baseline(given or {})
+
+    @property
+    def loaders(self) -> list[Any]:
+        return [loader for feed in self.feeds if (loader := feed.loader) is not None]
+
+    def _baseline(self, given: Mapping[str, Any]) -> Settings:
+        loader = self.lead.loader
+        threads = {
+            "intra_op_threads": given.get("intra_op_threads") or torch.get_num_threads(),
+            "worker_threads": getattr(loader.worker_init_fn, "threads", None)
+            or given.get("worker_threads")
+            or given.get("intra_op_threads")  # workers inherit the BLAS limit
+            or inherited_worker_threads(),
+        }
+        stated = {knob: value for knob, value in given.items() if knob in self._tunable and knob not in threads}
+        found = changed(settings_of(loader), **threads | stated)
+        return changed(found, pin_memory=found.pin_memory and self._can_pin)
+
+    def epoch_samples(self) -> int | None:
+        loader = self.lead.loader
+        if self.lead.stream:
+            return length_of(loader.dataset)
+        batches, size = length_of(sampler := index_sampler(loader)), settings_of(loader).batch_size
+        if type(sampler) is torch.utils.data.BatchSampler:
+            return length_of(sampler.sampler)
+        if batches and not size and loader.batch_sampler is not None:
+            size = len(self.lead.recent[0] if self.lead.recent else next(iter(sampler)))
+        return batches and batches * (size or 1)
+
+    def workload(self) -> Workload:
+        """As if this were the only rank."""
+        loaders = self.loaders
+        return Workload(
+            machine=machine.detect(1),
+            resources=resources(1),
+            baseline=self.baseline,
+            tunable=tuple(sorted(self._tunable)),
+            stream=any(feed.stream for feed in self.feeds),
+            epoch_samples=self.epoch_samples(),
+            has_worker_init=any(own_init(loader.worker_init_fn) is not None for loader in loaders),
+            has_set_epoch=any(state.epoch_owners(loader.dataset) for loader in loaders),
+            can_pin=self._can_pin,
+            object_bytes=state.object_bytes([loader.dataset for loader in loaders]),
+            stage=self.stage,
+        )
+
+    def switch(self, settings: Settings) -> None:
+        """Under the baseline, each loader has its own settings."""
+        is_baseline = changed(settings, intra_op_threads=self.baseline.intra_op_threads) == self.baseline
+        for feed in self.feeds:
+            feed.switch(None if is_baseline and feed is not self.lead else settings)
+        self.idle = False
+
+    def start(self) -> None:
+        """Start all at once, as `zip` does."""
+        for feed in self.feeds:
+            if feed.current:
+                feed.current.start()
+
+    def stop(self) -> None:
+        for feed in self.feeds:
+            feed.stop()
+        self.idle = True
+
+    def worker_ids(self) -> list[int]:
+        return [pid for feed in self.feeds for pid in feed.worker_ids()]

@@ -1,0 +1,115 @@
+"""One stage's own time, from the meter's log. No clock is read here."""
+
+import itertools
+import statistics
+from collections.abc import Iterable, Sequence
+
+from autotune.measure.meter import BATCH, END, UPDATE, Event
+
+_RECENT = 4000  # events that are enough to show the loop's period
+
+
+class Timeline:
+    """When each batch of `loaders[0]` came, and when the loop was done with it.
+
+    Times are seconds since the first event. Waiting for the other `loaders` counts as waiting for that batch.
+    Time with any other loader, and between two passes, is left out.
+    """
+
+    def __init__(self, loaders: Sequence[str]) -> None:
+        self._lead, self._members = loaders[0], frozenset(loaders)
+        self.got: list[float] = []
+        self.done: list[float] = []
+        self.samples: list[int] = []
+        self.epoch_ends: list[tuple[int, float]] = []  # the batches so far, and the time
+        self.broken = False  # a pass ended that was not whole
+        self.spawning = 0.0  # starting and stopping the workers of the first pass
+        self._time, self._seen = 0.0, 0.0  # its own time at the last event, and the clock's
+        self._counting = False  # the time since the last event is this stage's
+        self._open = self._trailing = False
+
+    def read(self, events: Iterable[Event]) -> None:
+        """Take in further events."""
+        for event in events:
+            if event.loader in self._members:
+                self._own(event)
+            elif event.loader:
+                self._advance(event.asked)
+                self._counting, self._trailing, self._seen = False, False, event.came
+            elif self._trailing:
+                # A loop that reads ahead takes its last steps after the loader has ended.
+                self._extend_pass(event.came - self._seen)
+                self.done[-1], self._seen = self.done[-1] + event.came - self._seen, event.came
+            elif self._open and not self._counting:
+                self._counting = True  # a gradient shows that the time since the other loader's batch was a step
+
+    def asks_again(self, now: float) -> None:
+        """The loop has come back, so it is done with the last batch."""
+        if len(self.done) < len(self.got):
+            self._advance(now)
+            self.done.append(self._time)
+
+    def lengthen_step(self, seconds: float) -> None:
+        """The last step went on for longer, on a device."""
+        self._time, self._seen, self.done[-1] = self._time + seconds, self._seen + seconds, self.done[-1] + seconds
+        if self.epoch_ends and self.epoch_ends[-1][0] == len(self.done):
+            self._extend_pass(0.0)
+
+    def _advance(self, now: float) -> None:
+        self._time += max(0.0, now - self._seen) * self._counting
+        self._seen = now
+
+    def _extend_pass(self, seconds: float) -> None:
+        self._time += seconds
+        self.epoch_ends[-1] = self.epoch_ends[-1][0], self._time
+
+    def _own(self, event: Event) -> None:
+        leads, seconds = event.loader == self._lead, event.came - event.asked
+        if leads:
+            self.asks_again(event.asked)
+        self._advance(event.asked)
+        self._seen = event.came
+        if event.kind != BATCH and len(self.epoch_ends) <= (event.kind == END and not self._open):
+            self.spawning += seconds
+        if event.kind == END and not self._open:
+            if self.epoch_ends:
+                self._extend_pass(seconds)
+            return
+        self._time += seconds
+        self._open, self._counting, self._trailing = True, True, False
+        if not leads:
+            if len(self.done) < len(self.got):
+                self.got[-1] += seconds
+        elif event.kind == BATCH:
+            self.got.append(self._time)
+            self.samples.append(event.samples)
+        elif event.kind == END:
+            self._end_pass(event.whole)
+
+    def _end_pass(self, whole: bool) -> None:
+        self._open = self._counting = False
+        self.broken |= not whole
+        if len(self.got) > (self.epoch_ends[-1][0] if self.epoch_ends else 0):
+            self.epoch_ends.append((len(self.got), self._time))
+            self._trailing = True
+
+    def stepping(self, first: int, last: int) -> float:
+        """Seconds that the loop spent on these batches."""
+        return sum(self.done[first:last]) - sum(self.got[first:last])
+
+    def rows(self, most: int = 300) -> tuple[tuple[float, float], ...]:
+        """The wait and the step of the first batches."""
+        rows = zip([0.0, *self.done[:most]], self.got, self.done[:most], strict=False)
+        return tuple((round(got - asked, 6), round(done - got, 6)) for asked, got, done in rows)
+
+
+def loop_period(events: Sequence[Event], loader: str, mark: str = UPDATE) -> int | None:
+    """How many batches the loop reads for each optimizer step, or each BACKWARD. None if not seen yet."""
+    counts, count = [], 0
+    for event in events[-_RECENT:]:
+        count += event.kind == BATCH and event.loader == loader
+        if event.kind == mark:
+            counts.append(count)
+    gaps = [after - before for before, after in itertools.pairwise(counts) if after > before]
+    # A pass's last group is shorter, and a skipped optimizer step makes one longer.
+    return max(statistics.multimode(gaps), default=None)

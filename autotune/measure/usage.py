@@ -1,0 +1,74 @@
+"""What the host, its workers and the rest of the machine use."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+import time
+from collections.abc import Iterable
+
+import psutil
+
+from autotune import limits, machine
+from autotune.records import Resources
+
+
+@dataclasses.dataclass(frozen=True)
+class Usage:
+    """Running totals. CPU figures are seconds."""
+
+    time: float = 0.0
+    host: float = 0.0
+    tree: float = 0.0
+    kernel: float = 0.0
+    machine: float = 0.0  # on the CPUs that this process may use
+    switches: float = 0.0
+
+    def __sub__(self, other: "Usage") -> "Usage":
+        return Usage(*(a - b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+def usage(workers: Iterable[int]) -> Usage:
+    now, host, me = time.perf_counter(), time.process_time(), psutil.Process()
+    times = me.cpu_times()
+    # Workers of earlier epochs have been reaped, and count among the children.
+    tree, kernel = host + times.children_user + times.children_system, times.system + times.children_system
+    switches = sum(me.num_ctx_switches())
+    if sys.platform != "win32":
+        import resource
+
+        ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+        switches += ended.ru_nvcsw + ended.ru_nivcsw
+    for pid in workers:
+        with contextlib.suppress(psutil.Error), (worker := psutil.Process(pid)).oneshot():
+            times = worker.cpu_times()
+            tree, kernel = tree + times.user + times.system, kernel + times.system
+            switches += sum(worker.num_ctx_switches())
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    busy = sum(
+        cpu.user + cpu.system + getattr(cpu, "nice", 0) + getattr(cpu, "steal", 0)
+        for index, cpu in enumerate(psutil.cpu_times(percpu=True))
+        if allowed is None or index in allowed
+    )
+    return Usage(now, host, tree, kernel, busy, switches)
+
+
+def resources(ranks: int) -> Resources:
+    open_files = None
+    if sys.platform != "win32":
+        import resource
+
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        open_files = limit - psutil.Process().num_fds() if limit > 0 else None
+    slurm = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    return Resources(
+        cpus_per_rank=machine.cpus_per_rank(ranks),
+        ranks=ranks,
+        memory_free=limits.Memory().free(),
+        shared_memory_free=limits.shared_memory_free(),
+        open_files=open_files,
+        installed_cpus=os.cpu_count() or 1,
+        allowed_cpus=limits.allowed_cpus(),
+        cpu_quota=limits.cpu_quota(),
+        slurm_cpus=int(slurm) if slurm.isdigit() else None,
+    )

@@ -1,0 +1,27 @@
+"""The one value that autotune hands to the processes that it starts, through their environment."""
+
+import dataclasses
+import json
+import os
+
+TRIAL = "AUTOTUNE_TRIAL"  # for the user's code to see that it runs in a search
+_VARIABLE = "_AUTOTUNE_ORDERS"
+
+
+@dataclasses.dataclass(frozen=True)
+class Orders:
+    config: str
+    batch_size: int | None = None  # what the command was started with, if autotune chose it
+    # The rest is for a search, and empty under `autotune run`.
+    folder: str = ""  # private to this host, and removed with it
+    address: str = ""  # of the driver
+    key: str = ""
+
+    def as_environment(self) -> dict[str, str]:
+        trial = {TRIAL: "1"} if self.address else {}
+        return {_VARIABLE: json.dumps(vars(self)), "AUTOTUNE_CONFIG": self.config} | trial
+
+
+def own_orders() -> Orders:
+    """This process's orders. They are empty if autotune did not start it."""
+    return Orders(**json.loads(os.environ.get(_VARIABLE, '{"config": ""}')))

@@ -1,0 +1,199 @@
+"""What a search asks of a runner, and what it gets back. These are also the stored trial records."""
+
+from dataclasses import dataclass
+
+from autotune.machine import Machine
+from autotune.settings import Settings
+
+
+@dataclass(frozen=True)
+class Request:
+    # inspect: read samples without workers. check: compare the workers' data with that.
+    # epochs: see whether set_epoch reaches persistent workers. probe: time the ceiling. trial: time a loader.
+    # survey: go on to the next epoch, and see what else the script reads.
+    kind: str
+    settings: Settings
+    purpose: str = ""
+    seconds: float = 0.7  # the shortest window
+    rival: float = 0.0  # samples/s; a trial far below it is abandoned
+    give_up_after: float | None = None  # seconds after which that goes even for a trial still warming up
+    max_batches: int | None = None  # what a script that ends early can take
+    shorten: bool = False  # a survey ends the epoch now
+
+
+@dataclass(frozen=True)
+class Signs:
+    """What a loader is known by, in a search and again under `autotune run`."""
+
+    name: str  # the dataset's class, how it is read, and its place among those like it
+    items: int | None = None
+    twin: int = 0  # its place among loaders of the same kind and length
+    loader_class: str = "DataLoader"
+    batch_size: int | None = None
+    num_workers: int = 0  # as the script has it
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Loaders that the script reads together. The rate counts the samples of the first."""
+
+    loaders: tuple[Signs, ...]
+    trains: bool = True  # backward() follows their batches
+    skip: int | None = 0  # passes before training began; None if only some ranks read
+    nested: bool = False  # read in the middle of a training epoch
+    passes: float = 1.0  # in an epoch of training
+    seconds: float = 0.0  # of one pass, roughly: a survey sees only its start
+    wait: float = 0.0  # the share of that spent waiting for batches
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What an epoch holds beside the loader that the search began with."""
+
+    stages: tuple[Stage, ...] = ()
+    rest: float = 0.0  # seconds between two epochs in which no loader is read
+    unmeasured: tuple[str, ...] = ()  # loaders that were seen, but not in a pass that could be timed
+    complete: bool = True  # an epoch's end was reached
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a node has, with the workload set up and no loader running. Sizes are bytes."""
+
+    cpus_per_rank: float
+    ranks: int = 1
+    memory_free: int = 2**62
+    shared_memory_free: int | None = None
+    open_files: int | None = None  # descriptors that the training process can still open
+    installed_cpus: int = 0
+    allowed_cpus: int = 0
+    cpu_quota: float | None = None
+    slurm_cpus: int | None = None
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a host found on setting up."""
+
+    machine: Machine
+    resources: Resources  # of the tightest node
+    baseline: Settings
+    tunable: tuple[str, ...]
+    world: int = 1  # the ranks that read the loader
+    nodes: int = 1
+    stream: bool = False
+    epoch_samples: int | None = None  # per rank; None if endless or unknown
+    has_worker_init: bool = False
+    has_set_epoch: bool = False
+    can_pin: bool = False
+    object_bytes: int = 0  # of Python objects, which forked workers copy as they read them
+    stage: Stage | None = None
+    traced: bool = False  # the host holds something that workers would inherit
+
+
+@dataclass(frozen=True)
+class Loads:
+    """What the workers say of their own work. Seconds are per batch."""
+
+    count: int
+    cpu: tuple[float, ...]  # quantiles, paired with `blocked`
+    blocked: tuple[float, ...]  # neither running nor waiting for a core: storage, network or a lock
+    total_cpu: float  # with the hand-over to the training process
+    collate: float = 0.0
+    read_bytes: float = 0.0
+    private: int = 0  # bytes that one worker does not share
+    shared: int = 0  # bytes that it still shares with the training process
+    copied: float | None = None  # bytes per batch that turn from shared to private
+    grown: float = 0.0  # bytes per batch that it newly keeps
+    threads: int = 1
+    allowed_cpus: int = 0
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One timed run. Rates are of the whole job; the rest is per rank."""
+
+    samples_per_sec: float  # over the user's real epoch, its start included
+    steady_per_sec: float  # once the epoch is under way
+    error: float  # relative standard error of the rate
+    batch_samples: float
+    step_seconds: float  # per batch
+    data_wait: float = 0.0  # share of the epoch spent waiting for a batch
+    start_share: float = 0.0  # the part of that which starting and ending the epoch takes
+    epoch_start: float = 0.0  # seconds from iter() to the first batch
+    spawn_seconds: float = 0.0  # starting the workers and, if the epoch ended, stopping them
+    handover: float | None = None  # seconds from a batch being ready to the loop having it
+    seconds: float = 0.0  # of the window
+    cpu_cores: float = 0.0  # kept busy by the training process and its workers
+    host_cores: float = 0.0  # by the training process alone
+    other_cores: float = 0.0  # by other programs
+    kernel_share: float = 0.0
+    context_switches: float = 0.0  # per second
+    memory: int = 0  # bytes of the process tree, shared pages counted once
+    gpu_busy: float | None = None  # None without an NVML reading
+    gpu_memory: int | None = None
+    gpu_memory_share: float | None = None  # the step's peak over what it can have
+    gpu_busy_before: float | None = None  # while this host left the GPU idle
+    on_gpu: bool = False
+    batch_bytes: int = 0
+    shared_bytes: int = 0  # the part that travels through shared memory
+    narrow_bytes: int = 0  # with one byte for each element
+    batch_tensors: int = 0
+    loads: Loads | None = None
+    timeline: tuple[tuple[float, float], ...] = ()  # wait and step seconds of the first batches
+    burst: int = 1  # batches that the loop fetches at once, before it steps through them
+    epoch_seconds: float | None = None  # of one real pass over the loader
+    shape: tuple[int, ...] | None = None  # of a sample's largest tensor, if it never varied
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Samples read without workers. Seconds are per sample."""
+
+    cpu: float
+    blocked: float
+    cached_cpu: float  # the same samples, read again
+    cached_blocked: float
+    read_bytes: float
+    sample_bytes: float
+    functions: tuple[tuple[str, float], ...] = ()  # the dearest, with their share of the time
+    epoch_samples: int | None = None  # of a stream that was read to its end
+
+
+@dataclass(frozen=True)
+class DataCheck:
+    problem: str | None = None  # why the setting may not win, and how to mend the dataset
+    fails_from: int | None = None  # every worker count from this one up has the problem
+    shards: int | None = None  # workers beyond this many get nothing
+    unchecked: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Failure:
+    # error | crash | hang | ended | config | budget | gpu_memory | host_memory | shared_memory | open_files
+    kind: str
+    message: str
+    details: str = ""  # the user's traceback, or the end of their output
+    where: str = "load"  # setup | load | step
+
+
+@dataclass(frozen=True)
+class Record:
+    """A request with its answer."""
+
+    request: Request
+    measurement: Measurement | None = None
+    reading: Reading | None = None
+    check: DataCheck | None = None
+    survey: Survey | None = None
+    failure: Failure | None = None
+    seconds: float = 0.0
+    drawn: int = 0  # samples that trials have used so far
+    traced: bool = False  # the host now holds something that workers would inherit
+
+    @property
+    def settings(self) -> Settings:
+        return self.request.settings
+
+
+EXHAUSTED = ("gpu_memory", "host_memory", "shared_memory", "open_files")

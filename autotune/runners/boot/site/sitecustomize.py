@@ -1,0 +1,24 @@
+"""Python imports this at start-up in every process of a command that autotune launches."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+
+def _boot() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    # This file hides the environment's own sitecustomize, if it has one.
+    others = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if hidden and hidden.loader:
+        hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
+    if importlib.util.find_spec("autotune") is None:
+        print(f"autotune is not installed for {sys.executable}, so it cannot tune there.", file=sys.stderr)
+        return
+    from autotune.runners.inside.hooks import install
+
+    install()
+
+
+_boot()

@@ -1,0 +1,131 @@
+"""The runner whose requests a host answers. It replaces a host that has failed, ended or no longer fits."""
+
+import dataclasses
+import time
+
+from autotune.errors import workload_error
+from autotune.records import Failure, Record, Request, Stage, Workload
+from autotune.runners.hosts import GUARD, Hosts
+from autotune.runners.messages import Focus, Relaunch
+from autotune.settings import Settings
+
+_TRIES = 3
+GRACE = 120.0  # seconds past the budget, for a search on several nodes
+
+
+class HostRunner:
+    def __init__(self, hosts: Hosts, *, script: bool) -> None:
+        self.hosts, self._script = hosts, script
+        self._baseline_size: int | None = None
+        self._script_batches: int | None = None  # what a script that ends early can take
+        self._sample_seconds = 0.0
+        self._traced = False
+        self._nodes = 1
+        self.crash: Failure | None = None  # the script's first, which a shortened pass may have caused
+
+    def start(self, until: float | None = None) -> Workload | Failure:
+        self.hosts.until = until
+        if isinstance(found := self._greet(), Workload):
+            self._baseline_size, self._nodes = found.baseline.batch_size, found.nodes
+        return found
+
+    def focus(
+        self, stage: Stage, settled: dict[str, Settings], spared: tuple[str, ...], until: float
+    ) -> Workload | Failure:
+        """Turn to another stage of the script."""
+        hosts, focus, self._script_batches = self.hosts, Focus(stage, settled, spared), None
+        self._limit(until)
+        hosts.start = dataclasses.replace(hosts.start, focus=focus)
+        if hosts.workload:
+            hosts.launch().send(focus)
+            hosts.workload = None
+            if isinstance(found := self._greet(), Workload) or found.kind != "ended":
+                return found
+        return self._greet()
+
+    def run(self, request: Request, until: float | None = None) -> Record:
+        began = time.monotonic()
+        self._limit(until)
+        for _ in range(_TRIES):
+            knew_its_length = self._script_batches is not None
+            record = self._attempt(request)
+            if not (self._script and record.failure and self._is_worth_another(request, record.failure)):
+                break
+            if knew_its_length and not self.hosts.fed:
+                break
+        self.recall(record)
+        seconds = time.monotonic() - began
+        return dataclasses.replace(record, request=request, seconds=seconds, drawn=self.hosts.start.drawn)
+
+    def recall(self, record: Record) -> None:
+        """Take from a record what later hosts and the watchdog need."""
+        if record.reading:
+            self._sample_seconds = record.reading.cpu + record.reading.blocked
+        self.hosts.start = dataclasses.replace(self.hosts.start, drawn=max(self.hosts.start.drawn, record.drawn))
+
+    def expect(self, request: Request) -> None:
+        """Tell the watchdog how long this request's batches may take."""
+        self.hosts.patience.load_seconds = self._sample_seconds * (request.settings.batch_size or 1)
+        self.hosts.patience.workers = max(1, request.settings.num_workers)
+
+    def _limit(self, until: float | None) -> None:
+        # The other nodes get their result through the running job, so there a request is left to finish.
+        self.hosts.until = until and until + GRACE * (self._nodes > 1)
+
+    def _greet(self) -> Workload | Failure:
+        is_new = self.hosts.workload is None
+        found = self.hosts.greet()
+        if is_new and isinstance(found, Workload):
+            self._traced = found.traced
+        return found
+
+    def _is_worth_another(self, request: Request, failure: Failure) -> bool:
+        if failure.kind == "ended":
+            self.hosts.say("The script ended; starting it again.")
+            return True
+        is_its_own = self.hosts.batch_size in (None, self._baseline_size)
+        if not (failure.kind == "error" and failure.where == "step" and is_its_own):
+            return False
+        if self.crash:
+            if request.kind == "probe":  # it may only be unable to bear the same batches again
+                return False
+            raise workload_error("The script crashed", failure)
+        self.crash = failure
+        self.hosts.start = dataclasses.replace(self.hosts.start, may_shorten=False)
+        self.hosts.say(f"The script crashed ({failure.message}); starting it again, with every pass at full length.")
+        return request.kind != "survey"
+
+    def _attempt(self, request: Request) -> Record:
+        hosts = self.hosts
+        self.expect(request)
+        if self._traced and (request.settings.num_workers or request.kind not in ("trial", "survey")):
+            hosts.close()
+        is_first_stage = not (hosts.start.focus and hosts.start.focus.settled)
+        if self._script and is_first_stage and request.kind in ("probe", "trial", "survey"):
+            # A script derives other things from its batch size, so it is started with it.
+            size = request.settings.batch_size
+            hosts.batch_size = hosts.batch_size and size if size == self._baseline_size else size
+        for _ in range(_TRIES):
+            if isinstance(found := self._greet(), Failure):
+                return Record(request, failure=found)
+            if {size or self._baseline_size for size in hosts.sizes_in_job} == {
+                hosts.batch_size or self._baseline_size
+            }:
+                break
+            hosts.launch().send(Relaunch(hosts.batch_size))
+            hosts.receive("relaunch")
+            hosts.close()
+        hosts.launch().send(dataclasses.replace(request, max_batches=self._script_batches))
+        topic, content = hosts.receive("record")
+        if topic == "record":
+            record: Record = content
+            self._traced = record.traced
+            if hosts.guard:
+                hosts.guard.progressed()
+            return record
+        if content.kind == GUARD:
+            return self._attempt(request)
+        if content.kind == "ended" and hosts.fed:
+            # Warming up takes some of its batches.
+            self._script_batches = max(2, hosts.fed * 3 // 4 - 8)
+        return Record(request, failure=content)

@@ -1,0 +1,1 @@
+"""What runs inside a host: beside the config's factories, or beside an unmodified script."""

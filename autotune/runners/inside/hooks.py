@@ -1,0 +1,42 @@
+"""Get into a process of the user's command, without importing any library earlier than it would."""
+
+import os
+from collections.abc import Callable
+from types import ModuleType
+
+import wrapt
+
+from autotune.orders import own_orders
+
+SIGN = "autotune-hooks"  # a file that each process with the hooks holds open: a fork keeps it, and an exec does not
+
+
+def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
+    wrapt.register_post_import_hook(action, name)
+
+
+def _search(torch: ModuleType) -> None:
+    from autotune.runners.inside import script
+
+    script.install()
+
+
+def _apply(torch: ModuleType) -> None:
+    from autotune.runners.inside import apply
+
+    apply.install(own_orders())
+
+
+def install() -> None:
+    orders = own_orders()
+    if orders.address:
+        from autotune.runners.guard import inside, plan
+        from autotune.runners.inside import uploads
+
+        if plan.VARIABLE in os.environ:
+            inside.install(after_import)
+        os.open(os.path.join(orders.folder, SIGN), os.O_RDONLY | os.O_CREAT)
+        uploads.install()
+        after_import("torch", _search)
+    elif orders.config:
+        after_import("torch", _apply)

@@ -1,0 +1,58 @@
+"""The command line and environment of a host."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from autotune import references, values
+from autotune.config import Config
+from autotune.errors import ConfigError
+from autotune.orders import Orders
+
+_BOOT = Path(__file__).with_name("boot") / "site"
+_HOST_MAIN = Path(__file__).with_name("boot") / "host_main.py"
+
+
+def script_command(
+    words: Sequence[str], placeholders: Mapping[str, object], folder: Path
+) -> tuple[list[str], dict[str, str]]:
+    """The user's command with its placeholders filled, and an environment that loads autotune into it."""
+    command = list(words)
+    for name, value in placeholders.items():
+        command = [word.replace(f"{{{name}}}", str(value)) for word in command]
+    environment = dict(os.environ)
+    # `python` and `torchrun` then mean the environment that has autotune, activated or not.
+    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), environment.get("PATH", "")])
+    while len(command) > 1 and re.match(r"[A-Za-z_]\w*=", command[0]):
+        name, _, value = command.pop(0).partition("=")
+        environment[name] = value
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOT), environment.get("PYTHONPATH")]))
+    program = str(folder / command[0]) if os.path.dirname(command[0]) else command[0]
+    if not (found := shutil.which(program, path=environment["PATH"])):
+        hint = f" Did you mean 'python {command[0]}'?" if command[0].endswith(".py") else ""
+        raise ConfigError(f"command: there is no program '{command[0]}'.{hint}")
+    return [found, *command[1:]], environment
+
+
+def expanded_command(config: Config) -> list[str]:
+    with config.blame("command"):
+        return [values.for_system(references.expand(word, config.folder)) for word in config.command or ()]
+
+
+def host_command(config: Config, orders: Orders, ranks: int, scratch: Path) -> tuple[list[str], dict[str, str]]:
+    if config.command:
+        filled = {"scratch": scratch, "batch_size": orders.batch_size or config.baseline.get("batch_size")}
+        try:
+            command, environment = script_command(expanded_command(config), filled, config.folder)
+        except ConfigError as error:
+            raise ConfigError(f"{config.shown}: {str(error).removeprefix(config.shown + ': ')}") from None
+    else:
+        # By path, so that a user's `queue.py` beside the config cannot shadow what the host imports.
+        command, environment = [sys.executable, str(_HOST_MAIN)], dict(os.environ)
+        if ranks > 1:
+            command += ["torchrun", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+            command += [f"--log-dir={orders.folder}"]
+    return command, environment | orders.as_environment() | {"PYTHONUNBUFFERED": "1", "WANDB_MODE": "disabled"}

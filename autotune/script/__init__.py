@@ -1,1 +1,0 @@
-"""Working inside an unmodified training script."""

@@ -1,0 +1,71 @@
+"""The search of one stage: ask what is next, have it run, and learn from it, until it is decided or out of time."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterable
+
+from autotune.errors import workload_error
+from autotune.records import Record
+from autotune.search.budget import confirmation_seconds, trial_seconds
+from autotune.search.decision import Decision
+from autotune.search.evidence import Evidence
+from autotune.search.runner import Progress, Runner
+from autotune.search.study import Study
+from autotune.settings import Settings
+
+_WORTH_STARTING = 0.6  # of a trial's expected time: one that cannot finish only delays the result
+
+
+@dataclasses.dataclass(frozen=True)
+class Deadlines:
+    """Times on `clock`. The search is planned to end by `aim`, and is ended at `limit`."""
+
+    aim: float
+    limit: float
+    clock: Callable[[], float] = time.monotonic
+
+
+def search_stage(
+    runner: Runner,
+    evidence: Evidence,
+    study: Study,
+    deadlines: Deadlines,
+    progress: Progress,
+    committed: Settings | None = None,
+    earlier: Iterable[Record] = (),
+) -> Decision:
+    """`earlier` are the records of an interrupted search, and `committed` the settings of a fresh profile."""
+
+    def learn(record: Record) -> Evidence:
+        known = evidence.plus(record)
+        if record.request.kind == "trial":
+            found = known.records[-1].measurement
+            study.tell(known.score(found) if found else None)
+        return known
+
+    for record in earlier:
+        study.begin(record.request)
+        evidence = learn(record)
+    hurried = False
+    while True:
+        decision, now = Decision(evidence, committed, hurried=hurried), deadlines.clock()
+        if not hurried and decision.ranking.eligible and not decision.confirms:
+            best = decision.ranking.best()
+            needed = trial_seconds(evidence) + confirmation_seconds(evidence, best.settings if best else None)
+            if hurried := deadlines.aim - now < needed:
+                continue
+        if not (request := decision.next(study.propose)):
+            return decision
+        is_late = deadlines.limit - now < _WORTH_STARTING * trial_seconds(evidence, request.settings)
+        if is_late and request.kind == "trial" and decision.out_of_time().settings:
+            return decision.out_of_time()
+        study.begin(request)
+        progress.running(request)
+        record = runner.run(request, deadlines.limit)
+        if record.failure and record.failure.kind == "budget":
+            study.abandon()
+            return decision.out_of_time()
+        evidence = learn(record)
+        progress.recorded(evidence.records[-1])
+        if record.failure and record.failure.where == "setup":
+            raise workload_error("The workload could not be set up again", record.failure)

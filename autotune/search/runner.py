@@ -1,0 +1,30 @@
+"""All that a search knows of what runs its requests, and of who watches it."""
+
+from typing import Protocol
+
+from autotune.records import Failure, Record, Request, Stage, Workload
+from autotune.settings import Settings
+
+
+class Runner(Protocol):
+    def run(self, request: Request, until: float | None = None) -> Record:
+        """At the monotonic time `until`, the answer is a failure of the kind `budget`."""
+
+
+class ScriptRunner(Runner, Protocol):
+    def focus(
+        self, stage: Stage, settled: dict[str, Settings], spared: tuple[str, ...], until: float
+    ) -> Workload | Failure:
+        """Make later requests be about `stage`. Other loaders run with `settled`, and in full if they are `spared`."""
+
+
+class Progress:
+    """What a search tells as it goes. This one is silent."""
+
+    def say(self, line: str) -> None: ...
+
+    def ready(self, workload: Workload) -> None: ...
+
+    def running(self, request: Request) -> None: ...
+
+    def recorded(self, record: Record) -> None: ...

@@ -1,0 +1,69 @@
+"""The profile that a search finds in place, and the one that it leaves."""
+
+import dataclasses
+import shutil
+import tempfile
+from pathlib import Path
+
+from autotune.config import Config, shown
+from autotune.errors import ProfileError
+from autotune.explain.outcome import Outcome
+from autotune.machine import Machine
+from autotune.profile import (
+    NewerProfile,
+    Profile,
+    all_profiles,
+    profile_folder,
+    seen_loaders,
+    stale_keys,
+    write_profile,
+)
+from autotune.records import Workload
+from autotune.search.runner import Progress
+
+
+def require_writable(config: Config) -> None:
+    folder = profile_folder(config)
+    existing = next(each for each in (folder, *folder.parents) if each.exists())
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise ProfileError(f"{shown(folder)}: cannot be written: {error.strerror}. The search did not start.") from None
+
+
+def committed_profile(config: Config, machine: Machine, backups: Path, progress: Progress) -> Profile | None:
+    profiles, broken = all_profiles(config)
+    path = profile_folder(config) / f"{machine.name}.yaml"
+    if isinstance(broken.get(path), NewerProfile):
+        raise broken[path]
+    if path in broken:
+        shutil.copy(path, backups)
+        progress.say(f"{shown(path)} is unreadable and will be replaced. A copy is in {shown(backups)}.")
+    matching = [profile for profile in profiles if profile.machine == machine]
+    return min(matching, key=lambda profile: profile.path != path, default=None)
+
+
+def is_fresh(profile: Profile, config: Config, workload: Workload) -> bool:
+    if stale_keys(profile, config) or profile.measured.cut_short:
+        return False
+    if not (workload.stage and (recorded := seen_loaders(profile))):
+        return True
+    now = workload.stage.loaders[0]
+    size = None if "batch_size" in profile.searched else now.batch_size
+    return not recorded[0].changes(name=now.name, items=now.items, loader_class=now.loader_class, batch_size=size)
+
+
+def commit(config: Config, outcome: Outcome, machine: Machine, committed: Profile | None, fresh: bool) -> Outcome:
+    """Write this node's profile, unless the one that is there stays."""
+    if outcome.kept and committed and fresh and committed.settings == outcome.profile.settings:
+        return dataclasses.replace(outcome, profile=committed)
+    path = committed.path if committed else _free_path(config, machine)
+    write_profile(profile := dataclasses.replace(outcome.profile, path=path, machine=machine))
+    return dataclasses.replace(outcome, profile=profile, kept=False)
+
+
+def _free_path(config: Config, machine: Machine) -> Path:
+    """Two machines' names can shorten to the same."""
+    taken = {profile.path for profile in all_profiles(config)[0] if profile.machine != machine}
+    names = (f"{machine.name}{f'-{number}' if number > 1 else ''}.yaml" for number in range(1, len(taken) + 2))
+    return next(path for name in names if (path := profile_folder(config) / name) not in taken)

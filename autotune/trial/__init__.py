@@ -1,1 +1,0 @@
-"""Running trials: the host and its feed, and the supervisor that owns them."""

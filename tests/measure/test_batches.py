@@ -1,0 +1,54 @@
+import dataclasses
+import types
+
+import numpy as np
+import pytest
+import torch
+from autotune.trial.sampling import Cursor, Epochs, index_source
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+from autotune.measure.batches import count_samples, size_of
+
+
+@dataclasses.dataclass
+class Batch:
+    images: torch.Tensor
+
+
+FORMS = {
+    "tensor": lambda n: torch.zeros(n, 3),
+    "tuple": lambda n: (torch.zeros(n, 3), torch.zeros(n)),
+    "mapping": lambda n: {"text": ["a"] * n, "ids": {"x": np.zeros((n, 9))}},
+    "strings": lambda n: ["abc"] * n,
+    "ragged list": lambda n: [torch.zeros(20 + index) for index in range(n)],
+    "object": lambda n: Batch(torch.zeros(n, 3)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("size", "batch_size"), [(8, 8), (5, 8), (5, None)])
+def test_samples_are_counted_in_any_form_of_batch(form, size, batch_size):
+    assert count_samples(FORMS[form](size), batch_size) == size
+
+
+def test_a_first_dimension_that_is_not_the_batch_does_not_mislead():
+    assert count_samples(torch.zeros(5, 8), 8) == 8
+    assert count_samples(types.SimpleNamespace(x=torch.zeros(300, 2), num_graphs=6), 8) == 6
+    assert count_samples((torch.zeros(3, 9, 9), 4), None) == 1
+
+
+def test_only_tensors_travel_through_shared_memory():
+    size = size_of({"a": torch.zeros(10), "b": [np.zeros(10)]})
+    assert (size.total, size.shared, size.narrow, size.tensors) == (120, 40, 20, 1)
+
+
+@given(st.integers(1, 40), st.integers(1, 9), st.booleans(), st.integers(0, 90))
+def test_a_trials_epoch_has_the_real_shape_and_starts_at_unread_samples(length, size, drop_last, read):
+    loader = DataLoader(range(length), size, drop_last=drop_last)
+    real = [len(batch) for batch in loader]
+    Epochs(loader, Cursor(index_source(loader), read))
+    batches = [batch.tolist() for batch in loader]
+    assert list(map(len, batches)) == real
+    assert [index for batch in batches for index in batch] == [(read + n) % length for n in range(sum(real))]

@@ -1,0 +1,110 @@
+"""The feed and the in-process runner, on real loaders."""
+
+import itertools
+
+import psutil
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+from autotune.measure.batches import Replay
+from autotune.measure.feed import Feed, Source
+from autotune.measure.meter import Meter
+from autotune.measure.workspace import Workspace
+from autotune.records import Request
+from autotune.runners.local import LocalRunner
+from autotune.settings import Settings, changed
+from tests.workloads import Slow, Stream
+
+SETTINGS = st.builds(
+    lambda workers, depth, kept: changed(
+        Settings(), num_workers=workers, prefetch_factor=depth, persistent_workers=kept
+    ),
+    st.integers(0, 3),
+    st.integers(1, 3),
+    st.booleans(),
+)
+SWITCHES = st.dictionaries(st.integers(0, 12), SETTINGS, max_size=3)
+
+
+def feed_of(loader, folder, searching=True):
+    feed = Feed("loader", Source(Meter(), Workspace(folder), searching=searching))
+    feed.bind(loader)
+    return feed
+
+
+def read(feed, switches):
+    epoch, batches = feed.begin(), []
+    for number in itertools.count():
+        if number in switches:
+            feed.switch(switches[number])
+        if (batch := next(epoch, None)) is None:
+            return batches
+        batches.append(batch.tolist())
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 40), st.sampled_from([None, 1, 3]), st.booleans(), SWITCHES, st.booleans())
+def test_an_epoch_has_the_plain_loaders_batches_whatever_is_switched(
+    tmp_path_factory, length, size, drop_last, switches, searching
+):
+    loader = DataLoader(torch.arange(length), size, shuffle=True, drop_last=drop_last and bool(size))
+    torch.manual_seed(0)
+    plain = [batch.tolist() for batch in loader]
+    torch.manual_seed(0)
+    fed = read(feed := feed_of(loader, tmp_path_factory.mktemp("feed"), searching), switches)
+    feed.stop()
+    if 0 in switches:  # another engine's seed is drawn before the order is
+        assert list(map(type, fed)) == list(map(type, plain))
+    elif searching:
+        assert sorted(fed) == sorted(plain) and fed[-1:] == plain[-1:]
+    else:
+        assert fed == plain
+
+
+def test_replayed_batches_take_the_place_of_real_ones(tmp_path):
+    loader = DataLoader(torch.arange(20), 2, num_workers=1)
+    epoch = (feed := feed_of(loader, tmp_path)).begin()
+    feed.switch(None, [Replay(next(epoch), 2, pin=False)])
+    assert [batch.tolist() for batch in epoch] == [[0, 1]] * 9
+
+
+def test_a_stream_that_starts_again_does_not_outrun_its_length(tmp_path):
+    sized = type("Sized", (Stream,), {"__len__": lambda self: 40})
+    loader = DataLoader(sized("good", length=40), 4, collate_fn=lambda rows: torch.tensor([row[1] for row in rows]))
+    feed = feed_of(loader, tmp_path)
+    assert len(read(feed, {6: Settings(2)})) == len(loader)
+    assert sorted(itertools.chain(*read(feed, {}))) == list(range(40))
+
+
+def test_an_abandoned_pass_leaves_no_worker(tmp_path):
+    loader = DataLoader(Slow(), 4, num_workers=2)
+    epoch = (feed := feed_of(loader, tmp_path)).begin()
+    workers = feed.worker_ids()
+    del epoch
+    assert len(workers) == 2 and not any(map(psutil.pid_exists, workers))
+
+
+def test_the_in_process_runner_answers_every_kind_of_request(tmp_path):
+    seen, loader = [], DataLoader(Slow(ms=5), 4, shuffle=True)
+    runner = LocalRunner(loader, seen.append, Source(Meter(), Workspace(tmp_path)))
+    baseline, threads = runner.start().baseline, torch.get_num_threads()
+    busy = changed(baseline, num_workers=4)
+    assert runner.run(Request("inspect", baseline)).reading.blocked > 0.004
+    assert runner.run(Request("check", busy)).check.problem is None
+    assert not seen
+    alone, four = (runner.run(Request("trial", each, seconds=0.2)).measurement for each in (baseline, busy))
+    assert alone.samples_per_sec < 200 and four.loads.count > 4 and four.shape == (2,)
+    assert runner.run(Request("trial", busy), until=0).failure.kind == "budget"
+    workers = runner.group.worker_ids()
+    runner.close()
+    assert not any(map(psutil.pid_exists, workers))
+    assert (loader.num_workers, torch.get_num_threads()) == (0, threads)
+
+
+def test_what_the_step_raises_reaches_the_caller_of_the_in_process_runner(tmp_path):
+    runner = LocalRunner(DataLoader(range(99)), lambda batch: 1 / 0, Source(Meter(), Workspace(tmp_path)))
+    with pytest.raises(ZeroDivisionError):
+        runner.run(Request("trial", runner.start().baseline))
