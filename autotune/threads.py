@@ -45,7 +45,10 @@ def set_worker_threads(count: int) -> None:
 
     # The variables reach libraries that the dataset imports later.
     os.environ.update(dict.fromkeys((*_BLAS_VARIABLES, "OPENCV_FOR_THREADS_NUM"), str(count)))
-    _resize(_pools("blas"), count)
+    _resize(pools := _pools("blas"), count)
+    for pool in pools if count == 1 else ():
+        # OpenBLAS has just started threads that it will not use, and they would spin for a tenth of a second.
+        getattr(pool.dynlib, "blas_thread_shutdown_", int)()
     if cv2 := sys.modules.get("cv2"):
         # 0 also means one thread, and does not wait for pool threads that a fork left behind.
         cv2.setNumThreads(0 if count == 1 else count)

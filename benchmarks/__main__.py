@@ -13,10 +13,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}; default: all")
     parser.add_argument("--quick", action="store_true", help="only autotune against the sweep, with shorter runs")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1], help="vary the workloads' costs")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1], help="rescale the workloads' costs")
     parser.add_argument("--cases", nargs="+", default=[], help="only these workloads")
     parser.add_argument("--save", type=Path, help="write the comparison's rows here, as JSON lines")
-    parser.add_argument("--peers", type=Path, help="reuse the peers' picks and times from rows saved on this machine")
+    parser.add_argument("--earlier", type=Path, help="a folder with another version's package, to run beside this one")
     parser.add_argument("--plot", help="write the comparison's plot here")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
@@ -33,8 +33,8 @@ def main() -> None:
 
 
 def _compare(arguments: argparse.Namespace) -> None:
-    rows, peers = [], list(map(json.loads, arguments.peers.read_text().splitlines())) if arguments.peers else []
-    for row in compare.run(arguments.seeds, arguments.cases, arguments.quick, peers):
+    rows = []
+    for row in compare.run(arguments.seeds, arguments.cases, arguments.quick, arguments.earlier):
         rows.append(row)
         print(f"{row['case']}: {row['share']['autotune']:.2f} in {row['seconds']['autotune']:.0f} s", flush=True)
         if arguments.save:

@@ -20,9 +20,14 @@ class Case:
     sweep: dict[str, list[Any]] = dataclasses.field(default_factory=dict)  # beyond the judge's usual grid
     search: dict[str, Any] = dataclasses.field(default_factory=dict)
     short_epochs: bool = False
+    loop: str = ""  # accumulate, zip or validate: a kind that only a script can have
+    other: Spec | None = None  # the zipped dataset, or the validation's
 
     def make_dataset(self) -> Any:
         return getattr(workloads, self.dataset[0])(**self.dataset[1])
+
+    def make_other(self) -> Any:
+        return getattr(workloads, self.other[0])(**self.other[1]) if self.other else None
 
     def make_step(self) -> Any:
         return getattr(workloads, self.step[0])(**self.step[1])
@@ -49,7 +54,7 @@ def _loader(workers: int, batch_size: int) -> dict[str, Any]:
 
 
 def cases(seed: int) -> dict[str, Case]:
-    """The ten kinds that the tuners are compared on."""
+    """Ten kinds that any tuner can take, and five of real loops."""
     generator = random.Random(seed)
 
     def vary(value: float) -> Any:
@@ -115,6 +120,48 @@ def cases(seed: int) -> dict[str, Case]:
             ("step",),
             {"num_workers": [0, 1, 2, 4], "batch_size": sizes[2:]},
             {"batch_size": sizes},
+        ),
+        Case(
+            "object-store",
+            ("Features", {"length": 2_000_000, "latency_ms": vary(40.0)}),
+            sleep(10.0),
+            _loader(8, 32),
+            sweep={"num_workers": [64, 96, 128, 160, 224]},
+        ),
+        Case(
+            "accumulation",
+            ("Features", {"latency_ms": vary(2.0)}),
+            sleep(15.0),
+            _loader(1, 16),
+            sweep={"num_workers": [2, 3, 4, 8], "prefetch_factor": [2, 8]},
+            loop="accumulate",
+        ),
+        Case(
+            "zipped",
+            ("Features", {"latency_ms": vary(2.0)}),
+            sleep(15.0),
+            _loader(1, 16),
+            sweep={"num_workers": [2, 4, 6, 8, 12]},
+            loop="zip",
+            other=("Features", {"latency_ms": vary(4.0)}),
+        ),
+        Case(
+            "validation",
+            ("Features", {"length": 16 * vary(30), "latency_ms": vary(0.3)}),
+            sleep(10.0),
+            _loader(2, 16),
+            sweep={"num_workers": [1, 2], "persistent_workers": [True], "other_workers": [4, 6, 8]},
+            short_epochs=True,
+            loop="validate",
+            other=("Features", {"length": 16 * vary(50), "latency_ms": vary(3.0), "start_ms": vary(200.0)}),
+        ),
+        Case(
+            "queued-step",
+            ("Features", {"latency_ms": vary(3.0)}),
+            ("queued_accelerator", {"fixed_ms": vary(12.0)}),
+            _loader(2, 16),
+            ("step",),
+            {"num_workers": [2, 4, 6, 8, 12]},
         ),
     ]
     return {case.name: case for case in listed}

@@ -1,33 +1,43 @@
 """Every tuner's pick against the sweep's best, timed by the judge."""
 
+import math
 import statistics
+import subprocess
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from benchmarks import tuners
 from benchmarks.cases import Case, cases
 from benchmarks.judge import Judge
 
-TUNERS = ("autotune", "loadtune", "loadtune --fast", "Optuna TPE", "Lightning's rule", "torch defaults", "baseline")
+TUNERS = ("autotune", "earlier", "loadtune", "loadtune --fast", "Optuna TPE", "Lightning's rule", "torch defaults")
+_EARLIER_LIMIT = 60  # seconds; a release that cannot tune a loop may never end
 
 
-def run_case(case: Case, seed: int, quick: bool, earlier: dict[str, Any] | None) -> dict[str, Any]:
-    """One row. The peers' picks and times come from an `earlier` one if there is one; all picks are timed anew."""
-    judge = Judge(case, seconds=1.0 if quick else 1.6)
+def run_case(case: Case, seed: int, quick: bool, earlier: Path | None) -> dict[str, Any]:
+    """One row. `earlier` holds another version's `autotune` package, which is run beside this one."""
+    judge, config = Judge(case, seconds=1.0 if quick else 1.6), tuners.config_of(case, seed)
     judge.cool()
-    found = tuners.autotune(case.config(), "--seed", str(seed))
-    afterwards = judge.interleaved([found["settings"]], 1 if quick else 2)[0]
-    picks, seconds = {"autotune": found["settings"]}, {"autotune": found["wall"]}
+    found = tuners.autotune(config, "--seed", str(seed), then=["python", tuners.SCRIPT, case.name, str(seed)])
+    picks, seconds = {"autotune": tuners.pick_of(case, found)}, {"autotune": found["wall"]}
     if earlier:
-        picks, seconds = earlier["picks"] | picks, earlier["seconds"] | seconds
-    elif not quick:
+        judge.cool()
+        try:
+            then = tuners.autotune(config, "--seed", str(seed), source=earlier, limit=_EARLIER_LIMIT)
+            picks["earlier"], seconds["earlier"] = tuners.pick_of(case, then), then["wall"]
+        except (RuntimeError, subprocess.TimeoutExpired):
+            picks["earlier"], seconds["earlier"] = case.baseline, math.nan
+    if not quick and not case.loop:
         for name, flags in (("loadtune", ()), ("loadtune --fast", ("--fast",))):
             judge.cool()
             picks[name], seconds[name] = tuners.loadtune(case, *flags)
         picks["Optuna TPE"] = tuners.plain_tpe(judge, found["wall"], seed)
-        picks |= {"Lightning's rule": tuners.lightning_rule(), "torch defaults": {}, "baseline": case.baseline}
+        picks |= {"Lightning's rule": tuners.lightning_rule(), "torch defaults": {}}
     best, fewest = judge.sweep()
-    top, *rates = judge.interleaved([best, *picks.values()], 2 if quick else 3)
+    top, *rates = judge.interleaved([best, *picks.values()], 3)
+    measured = found["measured"]
+    whole = len(judge.dataset) / measured["epoch_seconds"] if case.loop == "validate" else None
     return {
         "case": case.name,
         "seed": seed,
@@ -36,39 +46,37 @@ def run_case(case: Case, seed: int, quick: bool, earlier: dict[str, Any] | None)
         "picks": picks,
         "share": {name: rate / top for name, rate in zip(picks, rates, strict=True)},
         "seconds": seconds,
-        "reported_over_judged": found["measured"]["samples_per_sec"] / afterwards,
-        "bottleneck": found["measured"]["bottleneck"],
+        "reported_over_run": (whole or measured["samples_per_sec"]) / found["run"],
+        "bottleneck": measured["bottleneck"],
         "planted": case.bottlenecks,
         "search": found,
     }
 
 
-def run(seeds: Iterable[int], names: list[str], quick: bool, peers: list[dict[str, Any]]) -> Iterable[dict[str, Any]]:
-    earlier = {(row["case"], row["seed"]): row for row in peers}
+def run(seeds: Iterable[int], names: list[str], quick: bool, earlier: Path | None) -> Iterable[dict[str, Any]]:
     for seed in seeds:
         for case in cases(seed).values():
             if not names or case.name in names:
-                yield run_case(case, seed, quick, earlier[case.name, seed] if peers else None)
+                yield run_case(case, seed, quick, earlier)
 
 
 def table(rows: list[dict[str, Any]]) -> str:
-    names = [name for name in TUNERS if name in rows[0]["share"]]
-    timed = list(rows[0]["seconds"])
-    lines = [["Workload", "Seed", *names, *(f"{name}, s" for name in timed), "Workers (fewest)"]]
-    lines.append(["---"] * len(lines[0]))
+    names = [name for name in TUNERS if any(name in row["share"] for row in rows)]
+
+    def cell(row: dict[str, Any], name: str) -> str:
+        time = f" in {row['seconds'][name]:.0f} s" if name in row["seconds"] else ""
+        return f"{row['share'][name]:.2f}{time}" if name in row["share"] else ""
+
+    lines = [["Workload", *names, "Workers (fewest)", "Reported over run"], ["---"] * (len(names) + 3)]
     for row in rows:
-        shares, seconds = [f"{row['share'][n]:.2f}" for n in names], [f"{row['seconds'][n]:.0f}" for n in timed]
         workers = f"{row['picks']['autotune']['num_workers']} ({row['fewest_workers']})"
-        lines.append([row["case"], str(row["seed"]), *shares, *seconds, workers])
-    means = [f"{statistics.geometric_mean(row['share'][name] for row in rows):.3f}" for name in names]
-    totals = [f"{sum(row['seconds'][name] for row in rows):.0f}" for name in timed]
-    lines.append(["Geometric mean, total", "", *means, *totals, ""])
-    errors = [abs(row["reported_over_judged"] - 1) for row in rows]
+        lines.append([row["case"], *(cell(row, name) for name in names), workers, f"{row['reported_over_run']:.2f}"])
+    for label, pool in (("Geometric mean", statistics.geometric_mean), ("Median", statistics.median), ("Worst", min)):
+        pooled = (pool([row["share"][name] for row in rows if name in row["share"]]) for name in names)
+        lines.append([label, *(f"{each:.2f}" for each in pooled), "", ""])
     planted = [row["bottleneck"] in row["planted"] for row in rows if row["planted"]]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines) + (
-        f"\n\nReported rate against the judge's: {statistics.median(errors):.1%} off at the median, "
-        f"{max(errors):.1%} at worst. Planted bottleneck named: {sum(planted)} of {len(planted)}."
-    )
+    named = f"\n\nPlanted bottleneck named: {sum(planted)} of {len(planted)}."
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) + named
 
 
 def plot(rows: list[dict[str, Any]], path: str) -> None:
@@ -78,7 +86,7 @@ def plot(rows: list[dict[str, Any]], path: str) -> None:
     quality, time = figure.subplots(1, 2, width_ratios=[3, 2])
     for axes, key in ((quality, "share"), (time, "seconds")):
         for name in (name for name in TUNERS if name in rows[0][key]):
-            values = [row[key][name] for row in rows]
+            values = [row[key][name] for row in rows if name in row[key]]
             middle = statistics.geometric_mean(values) if key == "share" else statistics.fmean(values)
             axes.barh(name, middle, color="#1f6feb" if name == "autotune" else "#c9d1d9")
             axes.scatter(values, [name] * len(values), color="#24292f", s=9, zorder=3)

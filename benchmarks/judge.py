@@ -5,7 +5,6 @@ import itertools
 import os
 import random
 import statistics
-import time
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -15,6 +14,7 @@ from threadpoolctl import ThreadpoolController
 from torch.utils.data import DataLoader
 
 from benchmarks.cases import Case
+from benchmarks.loops import Training
 
 CORES = len(os.sched_getaffinity(0))
 Pick = dict[str, Any]
@@ -35,15 +35,30 @@ def _limit_blas(count: int, worker_id: int = 0) -> None:
         _BLAS.limit(limits=count)
 
 
+def _loader(dataset: Any, pick: Pick) -> DataLoader:
+    arguments = {}
+    if pick["num_workers"]:
+        arguments = {knob: pick[knob] for knob in ("num_workers", "prefetch_factor", "persistent_workers")}
+        arguments["worker_init_fn"] = functools.partial(_limit_blas, pick["worker_threads"])
+    return DataLoader(dataset, pick["batch_size"], shuffle=True, **arguments)
+
+
 class Judge:
     def __init__(self, case: Case, seconds: float) -> None:
-        self.case, self.dataset, self._step = case, case.make_dataset(), case.make_step()
+        self.case, self.dataset, self._other, self._training = (
+            case,
+            case.make_dataset(),
+            case.make_other(),
+            Training(case),
+        )
         # A window must hold many of the rare stalls.
         self._seconds = seconds * (2 if case.dataset[1].get("slow_every") else 1)
 
     def complete(self, pick: Pick) -> Pick:
         """Every knob, in one form for equal loaders."""
         full = _DEFAULTS | {"batch_size": self.case.baseline["batch_size"]}
+        if self.case.other:  # the second loader's, where they are not the first one's
+            full |= {"other_workers": None, "other_persistent": None}
         full |= {knob: value for knob, value in pick.items() if knob in full and value is not None}
         idle = () if full["num_workers"] else ("prefetch_factor", "persistent_workers", "worker_threads")
         return full | {knob: _DEFAULTS[knob] for knob in idle}
@@ -57,38 +72,12 @@ class Judge:
         self.cool()
         torch.set_num_threads(pick["intra_op_threads"])
         _limit_blas(pick["intra_op_threads"])
-        workers, arguments = pick["num_workers"], {}
-        if workers:
-            arguments = {knob: pick[knob] for knob in ("num_workers", "prefetch_factor", "persistent_workers")}
-            arguments["worker_init_fn"] = functools.partial(_limit_blas, pick["worker_threads"])
-        loader = DataLoader(self.dataset, pick["batch_size"], shuffle=True, **arguments)
-        return (
-            self._epochs(loader, seconds) if self.case.short_epochs else self._steady(loader, max(1, workers), seconds)
-        )
-
-    def _epochs(self, loader: DataLoader, seconds: float) -> float:
-        if loader.persistent_workers or not loader.num_workers:
-            for _ in loader:  # what is paid once in a whole training run
-                pass
-        began, samples = time.perf_counter(), 0
-        while time.perf_counter() - began < seconds:
-            for batch in loader:
-                self._step(batch)
-                samples += len(batch[0])
-        return samples / (time.perf_counter() - began)
-
-    def _steady(self, loader: DataLoader, workers: int, seconds: float) -> float:
-        started, opened, samples = time.perf_counter(), None, 0
-        for number, batch in enumerate(loader):
-            self._step(batch)
-            now, samples = time.perf_counter(), samples + len(batch[0])
-            if number % workers or not number:
-                continue
-            if opened is None and now - started > 0.3:
-                opened, samples = now, 0
-            elif opened and now - opened >= seconds:
-                break
-        return samples / (now - (opened or started))
+        other = pick | {
+            knob: pick[name]
+            for knob, name in (("num_workers", "other_workers"), ("persistent_workers", "other_persistent"))
+            if pick.get(name) is not None
+        }
+        return self._training.rate(_loader(self.dataset, pick), self._other and _loader(self._other, other), seconds)
 
     def interleaved(self, picks: Iterable[Pick], rounds: int, seconds: float | None = None) -> list[float]:
         """Mean rates. Each round runs every distinct pick once, in a new order."""

@@ -5,25 +5,22 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from benchmarks import tuners
 from benchmarks.cases import Case, cases, planted
 from benchmarks.guard import guard
 from benchmarks.judge import Judge
 
-SCRIPT = str(Path(__file__).with_name("train_script.py"))
-
 
 def false_claims(seed: int) -> Iterator[str]:
-    """20 searches whose baseline is already the sweep's best."""
+    """30 searches whose baseline is already the sweep's best."""
     verdicts = []
     for name in ("jpeg", "blas", "in-memory", "cpu-training", "slow-step"):
         case = cases(seed)[name]
         best, _ = Judge(case, 1.0).sweep()
         if not best["num_workers"]:
             best = {knob: best[knob] for knob in ("num_workers", "batch_size", "intra_op_threads")}
-        found = [tuners.autotune(dataclasses.replace(case, baseline=best).config(), "--seed", str(n)) for n in range(4)]
+        found = [tuners.autotune(dataclasses.replace(case, baseline=best).config(), "--seed", str(n)) for n in range(6)]
         verdicts += (own := [each["verdict"] for each in found])
         yield f"{name}: {', '.join(own)}"
     yield f"`faster` claimed in {verdicts.count('faster')} of {len(verdicts)} searches"
@@ -54,10 +51,10 @@ def slow(seed: int) -> Iterator[str]:
 
 
 def budget(seed: int) -> Iterator[str]:
-    for seconds in (4, 6, 10):
-        found = tuners.autotune(cases(seed)["latency"].config(), "--budget", str(seconds))
+    for name, seconds in (("latency", 10), ("jpeg", 15), ("object-store", 30)):
+        found = tuners.autotune(cases(seed)[name].config(), "--budget", str(seconds))
         cut = ", cut short" * found["measured"]["cut_short"]
-        yield f"--budget {seconds}: {found['wall']:.1f} s, {found['verdict']}{cut}"
+        yield f"{name}, --budget {seconds}: {found['wall']:.1f} s, {found['verdict']}{cut}, {found['speedup'] or 1:.2f}x"
 
 
 def diagnosis(seed: int) -> Iterator[str]:
@@ -79,7 +76,7 @@ def diagnosis(seed: int) -> Iterator[str]:
 
 
 def _script(seed: int, name: str) -> list[str]:
-    return [SCRIPT, name, str(seed)]
+    return [tuners.SCRIPT, name, str(seed)]
 
 
 def _shown(found: dict) -> str:

@@ -1,8 +1,10 @@
 """A case as an ordinary training script: `train_script.py CASE SEED`.
 
-Under torchrun, with settings as a third argument, it times them and prints the job's samples/s.
+With a batch size as a third argument, it prints its samples/s after a few seconds. Under torchrun the third argument
+is settings, which it times.
 """
 
+import os
 import sys
 import time
 
@@ -11,12 +13,18 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from benchmarks.cases import Case, cases
+from benchmarks.loops import Training
 
 
-def train(case: Case) -> None:
-    loader, step = DataLoader(case.make_dataset(), shuffle=True, **case.baseline), case.make_step()
-    for batch in loader:
-        step(batch)
+def train(case: Case, timed_size: int | None) -> None:
+    arguments = case.baseline | ({"batch_size": timed_size} if timed_size else {})
+    loader, training = DataLoader(case.make_dataset(), shuffle=True, **arguments), Training(case)
+    other = case.other and DataLoader(case.make_other(), shuffle=case.loop == "zip", **arguments)
+    if timed_size:
+        getattr(loader.dataset, "evict", int)()
+        print(training.rate(loader, other, 6.0 if case.dataset[1].get("slow_every") else 4.0))
+    while not timed_size:
+        sum(training.epoch(loader, other))
 
 
 def time_ranks(case: Case, settings: str) -> None:
@@ -37,7 +45,7 @@ def time_ranks(case: Case, settings: str) -> None:
 
 if __name__ == "__main__":
     chosen = cases(int(sys.argv[2]))[sys.argv[1]]
-    if len(sys.argv) > 3:
+    if "RANK" in os.environ:
         time_ranks(chosen.but(decoded=True), sys.argv[3])
     else:
-        train(chosen)
+        train(chosen, int(sys.argv[3]) if sys.argv[3:] else None)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from benchmarks.cases import Case
 from benchmarks.judge import CORES, Judge, Pick
 
 ROOT = Path(__file__).resolve().parent.parent
+SCRIPT = str(Path(__file__).with_name("train_script.py"))
 
 _LOADTUNE_WORKLOAD = """
 import pathlib, pickle
@@ -37,22 +39,47 @@ def get_workload():
 """
 
 
-def timed(command: list[str], folder: str) -> tuple[str, float]:
-    """A command's output, and its wall time from start to exit."""
+def timed(command: list[str], folder: str, source: Path = ROOT, limit: float | None = None) -> tuple[str, float]:
+    """A command's output, and its wall time from start to exit. `source` is the folder that autotune comes from."""
     program, began = str(Path(sys.executable).with_name(command[0])), time.perf_counter()
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run([program, *command[1:]], cwd=folder, env=environment, capture_output=True, text=True)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (source, ROOT)))}
+    done = subprocess.run(
+        [program, *command[1:]], cwd=folder, env=environment, capture_output=True, text=True, timeout=limit
+    )
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
     return done.stdout, time.perf_counter() - began
 
 
-def autotune(config: dict[str, Any], *flags: str) -> dict[str, Any]:
-    """The JSON result of a search, with its wall time."""
+def autotune(config: dict[str, Any], *flags: str, then: Sequence[str] = (), **options: Any) -> dict[str, Any]:
+    """The JSON result of a search, with its wall time. `then` is a command whose rate under `autotune run` is added."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train_cfg.yaml").write_text(yaml.safe_dump(config))
-        output, seconds = timed(["autotune", "search", "--json", *flags], folder)
-    return json.loads(output) | {"wall": seconds}
+        output, seconds = timed(["autotune", "search", "--json", *flags], folder, **options)
+        found = json.loads(output) | {"wall": seconds}
+        if then:
+            size = str(found["settings"]["batch_size"])
+            found["run"] = float(timed(["autotune", "run", "--", *then, size], folder)[0])
+    return found
+
+
+def config_of(case: Case, seed: int) -> dict[str, Any]:
+    if not case.loop:
+        return case.config()
+    # Writes are allowed, for the datasets' files that are made on first use.
+    return {"command": ["python", SCRIPT, case.name, str(seed)], "search": {"allow_writes": True}}
+
+
+def pick_of(case: Case, found: dict[str, Any]) -> Pick:
+    """The settings that `autotune run` gives the case's loaders."""
+    if not case.other:
+        return found["settings"]
+    other = (found["workload"].get("loaders", [])[1:] or [{}])[0]
+    own = found["settings"] if other.get("tuned") else case.baseline | other.get("settings", {})
+    return found["settings"] | {
+        "other_workers": own["num_workers"],
+        "other_persistent": own.get("persistent_workers", False),
+    }
 
 
 def loadtune(case: Case, *flags: str) -> tuple[Pick, float]:

@@ -224,6 +224,17 @@ def accelerator(fixed_ms: float, sample_ms: float = 0, first_seconds: float = 0)
     return step
 
 
+def queued_accelerator(fixed_ms: float) -> Step:
+    """A step that queues its work and returns, as one on a GPU does. It waits only for the step before."""
+    busy_until = [0.0]
+
+    def step(batch: Any) -> None:
+        time.sleep(max(0.0, busy_until[0] - (now := time.perf_counter())))
+        busy_until[0] = max(now, busy_until[0]) + fixed_ms / 1000
+
+    return step
+
+
 def small_cnn(width: int = 16) -> nn.Module:
     layers = nn.Conv2d(3, width, 3, 2), nn.ReLU(), nn.Conv2d(width, 2 * width, 3, 2), nn.ReLU()
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2 * width, CLASSES))

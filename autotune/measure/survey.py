@@ -25,7 +25,7 @@ def other_stages(
         epochs = batches[main[0]] / (loaders[main[0]][1] or batches[main[0]]) if nested else max(1, ends[main[0]])
         seconds, wait = _one_pass(events, members, *loaders[name])
         signs = tuple(loaders[member][0] for member in members)
-        stages.append(Stage(signs, name in trains, 0, nested, ends[name] / epochs, seconds, wait))
+        stages.append(Stage(signs, not trains.isdisjoint(members), 0, nested, ends[name] / epochs, seconds, wait))
     return stages
 
 

@@ -63,6 +63,7 @@ class Window:
         self._round = max(1, request.settings.num_workers)
         self._epoch_samples, self._epoch_batches = epoch_samples, epoch_batches
         self.opened: int | None = None
+        self._abandoned = False
 
     def opens_now(self) -> bool:
         """Whether the warm-up ends with the batch that the loop has just finished."""
@@ -95,6 +96,7 @@ class Window:
         overdue = request.give_up_after is not None and now > request.give_up_after
         whole = count >= self._round and (count - 1) % self._round in (0, count - 1) and count > self._period - 1
         if whole and overdue and self._hopeless(sum(line.samples) / now):
+            self._abandoned = True
             return 0
         if not self._runs_whole(pace) and count > 1 and self._settled(load_seconds):
             return 0
@@ -147,7 +149,7 @@ class Window:
             return self._of_epochs()
         done, first, last = line.done, self._first(), len(line.done)
         stepping = line.stepping(first, last) if last > 1 else line.stepping(0, 1)
-        if last == 1 or (last <= self._round and stepping < 0.9 * (done[-1] - done[0])):
+        if last == 1 or (last <= self._round and (self._abandoned or stepping < 0.9 * (done[-1] - done[0]))):
             # Abandoned within the first round: all that is known includes the warm-up.
             samples, stepping = sum(line.samples[:last]), line.stepping(0, last)
             rate, wait = samples / done[-1], 1 - stepping / done[-1]

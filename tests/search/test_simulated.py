@@ -19,7 +19,7 @@ from benchmarks.simulated import SimulatedHost, best_rate, guess, search, worlds
 from benchmarks.simulator import World, true_rate
 
 BASELINE = Settings(2, 64, 2, False, False, 1, 1)
-LATENT = World(cpu=0.0002, latency=0.004)
+LATENT = World(cpu=0.0002, latency=0.004, jitter=0.03)
 FED = World(cpu=0.0001)
 MB = 2**20
 
@@ -124,7 +124,7 @@ def test_nothing_runs_or_wins_that_would_not_fit(megabytes, ranks, kind):
 
 
 def test_open_files_bound_the_workers():
-    assert run(LATENT, open_files=50).settings.num_workers == 4
+    assert run(LATENT, open_files=50).settings.num_workers == 5  # five for each, twice over
 
 
 def test_memory_that_workers_copy_is_projected_to_the_epochs_end():
@@ -147,7 +147,8 @@ def test_a_failure_bounds_the_search(kind):
     decision = run(LATENT, host=host)
     failed = [record.settings.num_workers for record in decision.evidence.records if record.failure]
     assert failed == sorted(set(failed), reverse=True) and len(failed) <= 4
-    assert (decision.verdict, decision.settings.num_workers) == ("faster", failed[-1] - 1 if len(failed) < 3 else 4)
+    allowed = [n for n in range(1, 6) if decision.ranking.constraints.allows(changed(BASELINE, num_workers=n))]
+    assert (decision.verdict, decision.settings.num_workers) == ("faster", max(allowed))
 
 
 def test_one_failure_of_the_baseline_is_not_a_repair():
