@@ -17,7 +17,7 @@ class Request:
     seconds: float = 0.7  # the shortest window
     rival: float = 0.0  # samples/s; a trial far below it is abandoned
     give_up_after: float | None = None  # seconds after which that goes even for a trial still warming up
-    max_batches: int | None = None  # what a script that ends early can take
+    brief: bool = False  # the script has few epochs, so a trial makes do with a part of one
     shorten: bool = False  # a survey ends the epoch now
 
 

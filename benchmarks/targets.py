@@ -10,6 +10,7 @@ from benchmarks import tuners
 from benchmarks.cases import Case, cases, planted
 from benchmarks.guard import guard
 from benchmarks.judge import Judge
+from benchmarks.real_trainers import trainers
 
 
 def false_claims(seed: int) -> Iterator[str]:
@@ -119,5 +120,5 @@ def overhead(seed: int) -> Iterator[str]:
 
 
 TARGETS = {
-    each.__name__: each for each in (false_claims, scale, slow, budget, diagnosis, script, ranks, overhead, guard)
+    each.__name__: each for each in (false_claims, scale, slow, budget, diagnosis, script, ranks, overhead, guard, trainers)
 }

@@ -21,7 +21,7 @@ loader:                         # the DataLoader arguments that you use today: t
   shuffle: true
 
 search:                         # a list gives candidates, and one value fixes a knob
-  budget: 5m                    # no trial starts later; the search ends as soon as it knows
+  budget: 5m                    # a limit; the search ends as soon as it knows
   # batch_size: auto            # only searched if you ask, since it changes the optimisation
 """
 

@@ -78,7 +78,7 @@ class Feed:
     def bind(self, loader: Any) -> None:
         """The next pass is over `loader`."""
         for earlier in self.epochs:
-            earlier.log_end(self.source.meter.clock())  # a script often holds its old iterator until it has the new one
+            earlier.supersede()
         self.rebuilt |= self.passes > 0 and loader is not self.loader
         self._loader, self.stream = weakref.ref(loader), isinstance(loader.dataset, IterableDataset)
         self.lends = engine_for(loader).lends(loader)
@@ -99,9 +99,9 @@ class Feed:
 
     def stop(self) -> None:
         """End all workers. The next batch starts them again."""
-        for epoch in self.epochs:
-            epoch.stop()
         with self.log.abandoning():
+            for epoch in self.epochs:
+                epoch.stop()
             while self._kept:
                 self._kept.popitem()[1].stop()
 
@@ -217,9 +217,13 @@ class Epoch:
         assert self.engine
         try:
             batch = next(self.engine)
-        finally:
-            item = self.indices.delivered()  # also if its samples raised
-        size = None
+        except Exception as error:
+            item = self.indices.delivered()
+            if item is not None and feed.source.searching and not isinstance(error, StopIteration):
+                # The loop never sees this error, and is owed a batch for it.
+                self.indices.add(feed.recent[-1] if feed.recent else item)
+            raise
+        item, size = self.indices.delivered(), None
         if item is not None:
             feed.recent.append(item)
             size = None if self.loader.batch_sampler is None else length_of(item)
@@ -241,8 +245,7 @@ class Epoch:
     def stop(self) -> None:
         with self._lock:
             if self.engine:
-                with self.feed.log.abandoning():
-                    self.engine.stop()
+                self.engine.stop()
             self.indices.recall(postpone=self.feed.source.searching)
             self.engine = self._supply = None
 
@@ -251,11 +254,19 @@ class Epoch:
         if engine and (engine.loader.persistent_workers or (engine.built and exhausted)):
             self.feed.keep(self.loader, engine)
             self.engine = None
-        self.stop()
         self.ended = True
-        self.log_end(asked, exhausted)
+        # The workers of a newer pass read the same flag.
+        with contextlib.nullcontext() if self.feed.epochs else self.feed.log.abandoning():
+            self.stop()
+        self._log_end(asked, exhausted)
 
-    def log_end(self, asked: float, exhausted: bool = False) -> None:
+    def supersede(self) -> None:
+        """A new pass begins. A script often still holds this one then, and may even go on with it."""
+        if self.count == self.length or (self.engine and self.engine.loader.persistent_workers):
+            self._end(self._meter.clock(), exhausted=False)
+        self._log_end(self._meter.clock(), exhausted=False)
+
+    def _log_end(self, asked: float, exhausted: bool) -> None:
         if self._started and not self.superseded:
             # A loop that breaks off has its own idea of an epoch. A look at one batch is none.
             self._meter.note(END, self.feed.name, asked, whole=self._whole and (exhausted or self.count > 1))

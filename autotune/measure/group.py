@@ -28,6 +28,7 @@ class Group:
         self.feeds, self.lead, self.stage = feeds, feeds[0], stage
         self.names = [feed.name for feed in feeds]
         self.asking = True  # the loop is here for the first loader, and not for another
+        self.ending = False  # the script is exiting
         self.idle = not any(feed.batches for feed in feeds)  # no supply is running, so a rank may wait for the others
         fixed = {knob for loader in self.loaders for knob in getattr(loader.worker_init_fn, "fixed", ())}
         fixed |= {knob for loader in self.loaders for knob in engine_for(loader).fixed}

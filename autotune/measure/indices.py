@@ -37,6 +37,9 @@ class Indices:
             self._rest = _before_last(self._rest, list(self._lent))
         self._lent.clear()
 
+    def add(self, item: Any) -> None:
+        self._rest = _before_last(self._rest, [item])
+
     def set_aside(self, count: int) -> list[Any]:
         """The next items, which are postponed."""
         items = list(itertools.islice(self, count))

@@ -49,6 +49,10 @@ class Timeline:
             self._advance(now)
             self.done.append(self._time)
 
+    def truncate(self, count: int) -> None:
+        """Forget all after this many batches."""
+        del self.got[count:], self.done[count:], self.samples[count:], self.epoch_ends[:]
+
     def lengthen_step(self, seconds: float) -> None:
         """The last step went on for longer, on a device."""
         self._time, self._seen, self.done[-1] = self._time + seconds, self._seen + seconds, self.done[-1] + seconds

@@ -172,7 +172,6 @@ class Timer:
         request.settings.apply_threads()
         cost = yield from self._warm_up(request.settings)
         shortest, period, clock = self._shortest(request), self._period(), self._meter.clock
-        most = min(request.max_batches or _MOST_REPLAYS, _MOST_REPLAYS)
         with self._gpu.watched():
             run, cpu = self._follow(), time.process_time()
             while True:
@@ -180,7 +179,10 @@ class Timer:
                 count = run.catch_up()
                 elapsed = run.line.done[-1] if count else 0.0
                 is_long = elapsed >= shortest and (count >= 4 or elapsed > 1)
-                if count and count % period == 0 and (is_long or (count >= most and not gpu.step_uuid())):
+                if count and count % period == 0 and (is_long or (count >= _MOST_REPLAYS and not gpu.step_uuid())):
+                    break
+                if self._group.ending and count >= period:
+                    count -= count % period
                     break
             began = clock()
             gpu.synchronize()
@@ -210,7 +212,8 @@ class Timer:
         if settings.batch_size not in self._warm:
             yield from self._warm_up(settings)
         request = dataclasses.replace(request, seconds=self._shortest(request))
-        yield from self._leave_short_remainder(settings)
+        if not request.brief:
+            yield from self._leave_short_remainder(settings)
         group.switch(settings)
         # Without a fork, each worker imports the script before it shows any sign of life.
         imports = any(engine_for(each).processes(each).get_start_method() != "fork" for each in group.loaders)
@@ -256,7 +259,9 @@ class Timer:
         while True:
             yield
             count = run.catch_up()
-            if line.broken:
+            if line.broken or (group.ending and not line.epoch_ends):
+                if window.salvage():
+                    break
                 return None
             if count and (len(marks) == 1 or window.opens_now()):
                 self._synchronize(line)
@@ -264,7 +269,7 @@ class Timer:
                 marks[count] = usage(group.worker_ids())
                 self._tell("running")
             if count >= due or len(line.epoch_ends) > ends:
-                if not (more := window.remaining(self._slowest_load)):
+                if group.ending or not (more := window.remaining(self._slowest_load)):
                     break
                 due, ends = count + more, len(line.epoch_ends)
         self._synchronize(line)

@@ -82,8 +82,6 @@ class Window:
         """Batches to run before asking again. Zero ends the trial."""
         line, request = self._line, self._request
         count = len(line.done)
-        if request.max_batches and count >= request.max_batches:
-            return 0
         if not count:
             return 1
         now = line.done[-1]
@@ -105,7 +103,20 @@ class Window:
             ahead = -(count - self._first()) % self._period or self._period
         elif ahead >= (to_round := -(count - 1) % self._round or self._round):
             ahead = to_round + ahead // self._round * self._round
-        return min(ahead, request.max_batches - count) if request.max_batches else ahead
+        return ahead
+
+    def salvage(self) -> bool:
+        """The pass has broken off. Go back to the window's last whole round, if that leaves enough for a rate."""
+        line, first = self._line, self._first()
+        if (line.epoch_ends and line.epoch_ends[0][0] < len(line.done)) or len(line.done) < 2:
+            return False
+        ends = (last for last in range(len(line.done), first, -1) if self._is_whole(last - first))
+        last, pace = next(ends, 0), (line.done[-1] - line.done[0]) / (len(line.done) - 1)
+        is_long = last and line.done[last - 1] - line.done[first - 1] >= _EARLIEST * self._request.seconds
+        if not (last and (self._request.brief or (is_long and self.opened and not self._runs_whole(pace)))):
+            return False
+        line.truncate(last)
+        return True
 
     def _hopeless(self, rate: float) -> bool:
         return rate < _HOPELESS * self._request.rival
@@ -113,7 +124,7 @@ class Window:
     def _runs_whole(self, pace: float) -> bool:
         """Short epochs are run to their end: starting and draining are much of their time."""
         line, short = self._line, max(WHOLE_EPOCH, self._request.seconds)
-        if not self._epoch_samples or line.done[-1] - line.done[0] > 2 * short:
+        if self._request.brief or not self._epoch_samples or line.done[-1] - line.done[0] > 2 * short:
             return False
         batches = self._epoch_batches or self._epoch_samples / line.samples[0]
         return batches <= FEW_ROUNDS * self._round or batches * pace <= short

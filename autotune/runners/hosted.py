@@ -3,13 +3,14 @@
 import dataclasses
 import time
 
-from autotune.errors import workload_error
+from autotune.errors import WorkloadError, workload_error
 from autotune.records import Failure, Record, Request, Stage, Workload
 from autotune.runners.hosts import GUARD, Hosts
 from autotune.runners.messages import Focus, Relaunch
 from autotune.settings import Settings
 
 _TRIES = 3
+_FEW_EPOCHS = 4
 GRACE = 120.0  # seconds past the budget, for a search on several nodes
 
 
@@ -17,7 +18,7 @@ class HostRunner:
     def __init__(self, hosts: Hosts, *, script: bool) -> None:
         self.hosts, self._script = hosts, script
         self._baseline_size: int | None = None
-        self._script_batches: int | None = None  # what a script that ends early can take
+        self._brief = False
         self._sample_seconds = 0.0
         self._traced = False
         self._nodes = 1
@@ -33,7 +34,7 @@ class HostRunner:
         self, stage: Stage, settled: dict[str, Settings], spared: tuple[str, ...], until: float
     ) -> Workload | Failure:
         """Turn to another stage of the script."""
-        hosts, focus, self._script_batches = self.hosts, Focus(stage, settled, spared), None
+        hosts, focus = self.hosts, Focus(stage, settled, spared)
         self._limit(until)
         hosts.start = dataclasses.replace(hosts.start, focus=focus)
         if hosts.workload:
@@ -46,13 +47,14 @@ class HostRunner:
     def run(self, request: Request, until: float | None = None) -> Record:
         began = time.monotonic()
         self._limit(until)
-        for _ in range(_TRIES):
-            knew_its_length = self._script_batches is not None
-            record = self._attempt(request)
-            if not (self._script and record.failure and self._is_worth_another(request, record.failure)):
+        for attempt in range(_TRIES):
+            failure = (record := self._attempt(request)).failure
+            if not (self._script and failure and self._is_worth_another(request, failure)):
                 break
-            if knew_its_length and not self.hosts.fed:
-                break
+            if failure.kind == "ended":
+                if attempt == _TRIES - 1:
+                    raise WorkloadError("The script ends too soon to be measured. Give it more epochs or steps.")
+                self._brief |= attempt > 0 or 0 < self.hosts.passes <= _FEW_EPOCHS
         self.recall(record)
         seconds = time.monotonic() - began
         return dataclasses.replace(record, request=request, seconds=seconds, drawn=self.hosts.start.drawn)
@@ -81,7 +83,7 @@ class HostRunner:
 
     def _is_worth_another(self, request: Request, failure: Failure) -> bool:
         if failure.kind == "ended":
-            self.hosts.say("The script ended; starting it again.")
+            self.hosts.say("The script ended; starting it again. More epochs would spare these starts.")
             return True
         is_its_own = self.hosts.batch_size in (None, self._baseline_size)
         if not (failure.kind == "error" and failure.where == "step" and is_its_own):
@@ -115,7 +117,7 @@ class HostRunner:
             hosts.launch().send(Relaunch(hosts.batch_size))
             hosts.receive("relaunch")
             hosts.close()
-        hosts.launch().send(dataclasses.replace(request, max_batches=self._script_batches))
+        hosts.launch().send(dataclasses.replace(request, brief=self._brief))
         topic, content = hosts.receive("record")
         if topic == "record":
             record: Record = content
@@ -125,7 +127,4 @@ class HostRunner:
             return record
         if content.kind == GUARD:
             return self._attempt(request)
-        if content.kind == "ended" and hosts.fed:
-            # Warming up takes some of its batches.
-            self._script_batches = max(2, hosts.fed * 3 // 4 - 8)
         return Record(request, failure=content)

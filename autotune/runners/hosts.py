@@ -31,7 +31,7 @@ class Hosts:
         self._host: HostProcess | None = None
         self.workload: Workload | None = None
         self.sizes_in_job: set[int | None] = set()
-        self.fed = 0
+        self.passes = 0  # that the script made over its stage, once it has ended
         self._candidate: Any = None
 
     @property
@@ -46,7 +46,7 @@ class Hosts:
             self._host = HostProcess(
                 self._config, self._log, self.start, self.patience, self._ranks, self.batch_size, policy
             )
-            self.fed, self._candidate = 0, None
+            self.passes, self._candidate = 0, None
         return self._host
 
     def close(self) -> None:
@@ -62,8 +62,8 @@ class Hosts:
             topic, content = self.launch().receive(self.until)
             if topic == "failure":
                 return topic, self._examine(content)
-            if topic == "fed":
-                self.fed = content
+            if topic == "passes":
+                self.passes = content
             elif topic == "candidate":
                 self._candidate = content
             elif topic == "hello":

@@ -25,7 +25,7 @@ train = {train}
 next(iter(validation))
 os.makedirs("epoch-0", exist_ok=True)
 torch.save(0, "epoch-0/model.pt")
-for epoch in range({epochs}):
+for epoch in range({epochs} if "AUTOTUNE_TRIAL" in os.environ else 1):
     for batch in validation:
         pass
     for batch in train:
@@ -49,7 +49,7 @@ def importable(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
 
 
-def script(project, train=TRAIN, epochs=1):
+def script(project, train=TRAIN, epochs=900):
     project.write("starts", "")
     project.write("train.py", SCRIPT.format(train=train, epochs=epochs))
 
@@ -135,10 +135,10 @@ def test_a_placeholder_lets_the_batch_size_be_searched_and_applied(project):
 
 
 def test_a_script_that_ends_first_is_started_again(project):
-    script(project, f"__import__('itertools').islice({TRAIN}, 40)")
+    script(project, f"__import__('itertools').islice({TRAIN}, 40)", epochs=1)
     project.write("train.py", (project.folder / "train.py").read_text().rpartition('mark("workers"')[0])
     with project.host(command="python train.py", search=FEW) as host:
-        assert all(host.ask("trial", seconds=2, num_workers=4).measurement for _ in range(3))
+        assert all(host.ask("trial", seconds=2, num_workers=4).measurement for _ in range(2))
     assert len(project.marks("starts")) > 1
 
 

@@ -69,7 +69,7 @@ class _Script:
         self._fed_at = 0.0  # when the stage in focus last gave a batch
         self._unfed = _meter.clock(), 0  # the time and the count of backwards, at the last batch of any loader
         self._habits: dict[str, tuple[int, int, int]] = {}
-        self._phase, self._between, self._ending = "running", False, False
+        self._phase, self._between = "running", False
         self._previous_hook, sys.excepthook = sys.excepthook, self._on_exception
         atexit.register(self._on_exit)
 
@@ -192,13 +192,13 @@ class _Script:
         lead = group.lead
         is_complete = not request.shorten or bool(self._may_shorten and self._seen[lead.name][1])
         while (
-            is_complete and not self._ending and not (lead.current and lead.current.count >= _GLIMPSE * request.shorten)
+            is_complete and not group.ending and not (lead.current and lead.current.count >= _GLIMPSE * request.shorten)
         ):
             yield
         if is_complete and request.shorten and lead.current:
             lead.current.limit = lead.current.count
         passes = lead.passes
-        while is_complete and not self._ending and lead.passes == passes:
+        while is_complete and not group.ending and lead.passes == passes:
             yield
         start, before = self._taken
         events = _meter.events[start:]
@@ -254,9 +254,10 @@ class _Script:
         self._link.fail(failure_from(error, "step" if self._serving or _meter.backwards else "setup"))
 
     def _on_exit(self) -> None:
-        self._ending = _thread.inside = True
+        _thread.inside = True
         if self._serving and (group := self._group):
-            self._link.send("fed", group.lead.batches)
+            group.ending = True
+            self._link.send("passes", group.lead.passes)
             if self._serving.lock.acquire(timeout=1):
                 self._serving.turn(leads=False)  # what ran to the script's last batch can still be answered
                 self._serving.line.flush()
