@@ -14,9 +14,12 @@ _MOST_FAILURES = 8
 def announce(runner: HostRunner, outcome: Any) -> None:
     """Hand the result to the other nodes."""
     runner.hosts.until = time.monotonic() + GRACE
-    if not isinstance(runner.hosts.greet(), Failure):
+    for _ in range(2):  # the script may have ended since its last answer
+        if isinstance(runner.hosts.greet(), Failure):
+            return
         runner.hosts.launch().send(Finish(outcome))
-        runner.hosts.receive("finished")
+        if runner.hosts.receive("finished")[0] == "finished":
+            return
 
 
 def follow(runner: HostRunner) -> Any:

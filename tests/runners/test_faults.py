@@ -12,7 +12,7 @@ from tests.test_machine import V2
     [
         ("raise", "error", "ValueError: this sample is cursed"),
         ("segfault", "crash", "DataLoader worker (pid"),
-        ("kill", "host_memory", "Killed"),
+        ("kill", "host_memory", "DataLoader worker (pid"),
         ("exit", "crash", "exited unexpectedly"),
         ("stdin", "error", "EOFError"),
         ("deadlock", "hang", "no progress"),

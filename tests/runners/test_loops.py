@@ -15,12 +15,10 @@ from torch.utils.data import DataLoader
 from tests.workloads import Slow
 
 model = torch.nn.Linear(2, 1)
-optimizer = torch.optim.SGD(model.parameters(), lr=1e-9)
 EPOCHS = int(sys.argv[1])
 
 def step(batch, seconds=0.02):
     model(batch[0]).sum().backward()
-    optimizer.step()
     time.sleep(seconds)
 
 """
@@ -56,10 +54,12 @@ def run(project, *arguments):
 def test_every_epoch_has_its_real_length_and_a_schedule_never_overruns(project, script):
     script("""
         loader = DataLoader(Slow(120, 3), 4, shuffle=True)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-9)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-9, epochs=EPOCHS, steps_per_epoch=len(loader))
         for epoch in range(EPOCHS):
             for number, batch in enumerate(loader):
                 step(batch, 0.01 / (len(loader) - number))
+                optimizer.step()
                 schedule.step()
     """)
     with host(project) as running:
@@ -72,6 +72,7 @@ def test_every_epoch_has_its_real_length_and_a_schedule_never_overruns(project, 
 
 def test_a_loop_that_fetches_a_group_and_then_steps_stays_under_its_ceiling(project, script):
     script("""
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-9)
         batches = iter(DataLoader(Slow(ms=1), 4, shuffle=True))
         while group := list(itertools.islice(batches, 8)):
             for batch in group:
@@ -244,7 +245,7 @@ def test_batches_that_one_rank_dispatches_to_the_others_are_tuned(project, scrip
     script("""
         from accelerate import Accelerator, DataLoaderConfiguration
         accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=True))
-        model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(Slow(ms=8), 4, shuffle=True))
+        model, loader = accelerator.prepare(model, DataLoader(Slow(ms=8), 4, shuffle=True))
         for batch in loader:
             step(batch)
     """)
