@@ -120,5 +120,6 @@ def overhead(seed: int) -> Iterator[str]:
 
 
 TARGETS = {
-    each.__name__: each for each in (false_claims, scale, slow, budget, diagnosis, script, ranks, overhead, guard, trainers)
+    each.__name__: each
+    for each in (false_claims, scale, slow, budget, diagnosis, script, ranks, overhead, guard, trainers)
 }

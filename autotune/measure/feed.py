@@ -54,7 +54,7 @@ class Feed:
         self.supply, self.log = _Supply(), LoadLog(source.workspace)
         self.tap: Callable[[Any, int], None] | None = None  # is shown each loaded batch, with its samples
         self.passes = self.batches = self.drawn = 0
-        self.rebuilt = False
+        self.rebuilt, self.is_built = False, build is not None
         self.recent: collections.deque[Any] = collections.deque(maxlen=_REMEMBERED)
         self.postponed = 0  # samples at the start of the order that the next engine leaves for the end
         # Weak, as the script decides how long its loaders and iterators live.
@@ -234,7 +234,11 @@ class Epoch:
 
     def _replay(self) -> tuple[Any, int]:
         if self.feed.lends:
-            next(self.indices)  # so that the epoch keeps its length
+            item = next(self.indices)  # so that the epoch keeps its length
+            if self._batch_size and not self.feed.is_built and len(item) < self._batch_size:
+                self.indices.recall(postpone=False)
+                self._start_engine()  # a script may count its samples, so a short batch is a real one
+                return self._load()
             self.indices.delivered()
         elif self.length is not None and self.count >= self.length:
             raise StopIteration

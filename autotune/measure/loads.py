@@ -167,6 +167,9 @@ class LoadLog:
         data = self._path.read_bytes()
         return np.frombuffer(data, dtype=_ROW, count=len(data) // _ROW.itemsize)
 
+    def count(self) -> int:
+        return self._path.stat().st_size // _ROW.itemsize
+
     def mean_seconds(self) -> float | None:
         rows = self.rows()
         return float((rows["end"] - rows["start"]).mean()) if len(rows) else None

@@ -91,6 +91,7 @@ class Timer:
         self._warm: set[int | None] = set()
         self._replays: dict[str, list[Replay]] = {}
         self._recorded: tuple[int | None, Measurement] | None = None
+        self._lean: Settings | None = None  # what the replayed batches were loaded with
         self._pace = 0.0  # seconds per batch, when last measured
 
     def _follow(self) -> _Following:
@@ -111,9 +112,12 @@ class Timer:
             sizes.look(name, batch, samples)
             self._replays[name].append(Replay(batch, samples, settings.pin_memory))
 
-        lean = {"num_workers": min(1, settings.num_workers), "prefetch_factor": 1, "persistent_workers": False}
+        workers = min(1, settings.num_workers)
+        self._lean = changed(
+            settings, num_workers=workers, prefetch_factor=1, persistent_workers=False, pin_memory=False
+        )
         for feed in group.feeds:
-            feed.switch(changed(settings, pin_memory=False, **lean))
+            feed.switch(self._lean)
             feed.tap = functools.partial(tap, feed.name)
         gpu.forget_peak()
         busy_before = None if self._warm else gpu.Gpu(gpu.step_uuid()).busy_now()
@@ -134,14 +138,14 @@ class Timer:
             feed.tap, most = None, max((each.samples for each in self._replays[feed.name]), default=0)
             self._replays[feed.name] = [each for each in self._replays[feed.name] if each.samples == most]
         group.stop()
-        fields = self._of_loading(run, lean["num_workers"], 1, min)  # the first few hand-overs pay for imports
+        fields = self._of_loading(run, workers, 1, min)  # the first few hand-overs pay for imports
         cost = Measurement(0.0, 0.0, 0.0, float(max(run.line.samples)), 0.0, **fields | sizes.fields())
         self._recorded = settings.batch_size, cost
         return cost
 
     def _replay(self) -> None:
         for feed in self._group.feeds:
-            feed.switch(feed.supply.settings, self._replays[feed.name])
+            feed.switch(self._lean, self._replays[feed.name])
         self._group.idle = False
 
     def _warm_up(self, settings: Settings) -> Timed:
@@ -190,13 +194,13 @@ class Timer:
         seconds = run.line.stepping(0, count) + closed - began
         groups = [run.line.stepping(at, at + period) for at in range(0, count, period)]
         usual = statistics.median(step for _, step in run.line.rows())
-        rate, cores, self._pace = cost.batch_samples * count / seconds, cpu / (closed - run.began), seconds / count
+        rate, cores, self._pace = sum(run.line.samples[:count]) / seconds, cpu / (closed - run.began), seconds / count
         return dataclasses.replace(
             cost,
             samples_per_sec=rate,
             steady_per_sec=rate,
             error=standard_error(groups),
-            step_seconds=seconds / count,
+            step_seconds=cost.batch_samples / rate,
             seconds=seconds,
             cpu_cores=cores,
             host_cores=cores,
@@ -235,7 +239,8 @@ class Timer:
         is_short = self._own_loop and not lead.lends  # it starts again anyway
         if length is not None:
             left = length - count
-            is_short |= left <= rounds or length * self._pace <= WHOLE_EPOCH or left * self._pace < _LEAST_REMAINDER
+            is_short |= length <= rounds or length * self._pace <= WHOLE_EPOCH
+            is_short |= left <= settings.num_workers + 1 or left * self._pace < _LEAST_REMAINDER
         if is_short:
             if self._may_shorten:
                 lead.current.limit = count
@@ -250,7 +255,7 @@ class Timer:
             yield
         for feed in group.feeds:
             feed.tap = functools.partial(sizes.look, feed.name)
-        marks = {0: usage(group.worker_ids())}
+        marks, rehearsed = {0: usage(group.worker_ids())}, group.lead.log.count()
         run = self._follow()
         group.start()
         line, size = run.line, request.settings.batch_size
@@ -263,7 +268,7 @@ class Timer:
                 if window.salvage():
                     break
                 return None
-            if count and (len(marks) == 1 or window.opens_now()):
+            if count and (len(marks) == 1 or window.opens_now(lambda: group.lead.log.count() - rehearsed)):
                 self._synchronize(line)
                 window.opened = count if len(marks) > 1 else None
                 marks[count] = usage(group.worker_ids())

@@ -65,11 +65,16 @@ class Window:
         self.opened: int | None = None
         self._abandoned = False
 
-    def opens_now(self) -> bool:
-        """Whether the warm-up ends with the batch that the loop has just finished."""
-        done = self._line.done
-        is_warm = len(done) > self._period and done[-1] - done[0] >= _WARM_UP
-        return self.opened is None and is_warm and (len(done) - 1) % self._round == 0
+    def opens_now(self, loaded: Callable[[], int] = int) -> bool:
+        """Whether the warm-up ends with the batch that the loop has just finished. `loaded` counts the workers' batches.
+
+        Workers that fill their queue take the step's cores for batches that come later. Once it is full they no longer
+        do, and there is no need to wait for the round's end.
+        """
+        done, depth = self._line.done, self._request.settings.prefetch_factor or 1
+        if self.opened or len(done) <= self._period or done[-1] - done[0] < _WARM_UP:
+            return False
+        return (len(done) - 1) % self._round == 0 or loaded() >= len(done) + self._round * depth - 1
 
     def _first(self) -> int:
         return self.opened if self.opened and self.opened < len(self._line.done) else 1
@@ -101,7 +106,7 @@ class Window:
         ahead = min(count, max(1, int(_LOOK_EVERY / pace)) if pace else count)
         if self._period > 1:
             ahead = -(count - self._first()) % self._period or self._period
-        elif ahead >= (to_round := -(count - 1) % self._round or self._round):
+        elif ahead >= (to_round := -(count - self._first()) % self._round or self._round):
             ahead = to_round + ahead // self._round * self._round
         return ahead
 
@@ -136,10 +141,11 @@ class Window:
             return False
         if not self._is_whole(batches):
             # Rounds mean nothing while the workers easily outrun a slow step.
-            if seconds < shortest or len(done) < 4 or self._round * seconds / batches < WHOLE_EPOCH:
+            if seconds < shortest or self._round * seconds / batches < WHOLE_EPOCH:
                 return False
             load, found = load_seconds(), self.rates()
-            return load is not None and load / self._round < _OUTRUN * found.step_seconds and found.error < _PRECISE
+            is_known = found.error < _PRECISE or (first > 1 and seconds >= _SLOW_ROUND)
+            return load is not None and load / self._round < _OUTRUN * found.step_seconds and is_known and batches > 2
         if first == 1:
             # In a crowd with quick batches, the first worker gets ahead, and the others' start falls in this round.
             found = self.rates()
@@ -160,7 +166,8 @@ class Window:
             return self._of_epochs()
         done, first, last = line.done, self._first(), len(line.done)
         stepping = line.stepping(first, last) if last > 1 else line.stepping(0, 1)
-        if last == 1 or (last <= self._round and (self._abandoned or stepping < 0.9 * (done[-1] - done[0]))):
+        has_waited = stepping < 0.9 * (done[-1] - done[first - 1])
+        if last == 1 or (last <= self._round and (self._abandoned or has_waited)):
             # Abandoned within the first round: all that is known includes the warm-up.
             samples, stepping = sum(line.samples[:last]), line.stepping(0, last)
             rate, wait = samples / done[-1], 1 - stepping / done[-1]

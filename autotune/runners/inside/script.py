@@ -7,9 +7,11 @@ import dataclasses
 import functools
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import psutil
 import torch
 
 from autotune import loader as training
@@ -34,7 +36,6 @@ from autotune.runners.messages import Focus
 from autotune.threads import WorkerInit, set_process_threads
 
 _GLIMPSE = 3  # batches of a pass that is cut short
-_GLIMPSE_SECONDS = 0.5  # a quicker pass is left whole
 _RESTARTS = 3  # passes of one batch in a row, which show that it is a habit
 _RESTARTING = (
     "the script starts its loader anew for every batch, as next(iter(loader)) does. That starts the workers and "
@@ -68,6 +69,8 @@ class _Script:
         self._taken: tuple[int, dict[str, int]] | None = None  # the log's length then, and each loader's passes
         self._fed_at = 0.0  # when the stage in focus last gave a batch
         self._unfed = _meter.clock(), 0  # the time and the count of backwards, at the last batch of any loader
+        self._last = self._trained_on = ""  # the loader of the last batch, and of the last one before a backward()
+        self._set_up_seconds, self._passing = time.time() - psutil.Process().create_time(), 0.0
         self._habits: dict[str, tuple[int, int, int]] = {}
         self._phase, self._between = "running", False
         self._previous_hook, sys.excepthook = sys.excepthook, self._on_exception
@@ -115,6 +118,7 @@ class _Script:
             try:
                 batch = next(epoch)
             except StopIteration:
+                self._passing += 0.0 if in_focus or not self._taken else _meter.clock() - epoch.began
                 self._pause()
                 raise
             except Exception as raised:
@@ -122,7 +126,7 @@ class _Script:
                     raise
                 error = raised
                 continue
-            self._unfed = _meter.clock(), _meter.backwards
+            self._unfed, self._last = (_meter.clock(), _meter.backwards), feed.name
             if in_focus:
                 self._fed_at = self._unfed[0]
                 if self._between:
@@ -162,7 +166,8 @@ class _Script:
         serving = self._serve()
         self._taken = self._taken or (len(_meter.events), {name: each.passes for name, each in self._feeds.items()})
         self._focus = self._focus or Focus(stage)
-        bench = Bench(group, _meter, self._tell, may_shorten=self._may_shorten and serving.line.world == 1)
+        may_shorten = self._may_shorten and serving.line.world == 1 and (is_first or stage.trains)
+        bench = Bench(group, _meter, self._tell, may_shorten=may_shorten)
         bench.traced = any(self._traces[f.name] != state.trace(f.loader) for f in feeds if f.name in self._traces)
         serving.attach(bench)
         return group
@@ -180,9 +185,13 @@ class _Script:
             return False
         if epoch.feed.name in (*focus.spared, *(each.name for each in focus.stage.loaders)):
             return False
-        # Ranks must all stop at the same batch, so they cannot go by the clock.
-        is_long = world_size() > 1 or _meter.clock() - epoch.began > _GLIMPSE_SECONDS
-        return _GLIMPSE <= epoch.count < epoch.length and is_long and self._fed_at < epoch.began
+        if not (_GLIMPSE <= epoch.count < epoch.length and self._fed_at < epoch.began):
+            return False
+        if world_size() > 1 or self._trained_on == epoch.feed.name:  # ranks must stop together, so not by the clock
+            return True
+        # A script may crash over a short validation. That is risked once such passes cost more than starting again.
+        spent = self._passing + _meter.clock() - epoch.began
+        return spent > 2 * self._set_up_seconds and epoch.count <= epoch.length / 2
 
     def _survey(self, request: Request) -> Answer:
         group = self._group
@@ -209,7 +218,8 @@ class _Script:
         measured = {*group.names, *(each.name for stage in stages for each in stage.loaders)}
         read = collections.Counter(event.loader for event in events if event.samples)
         unmeasured = [name for name in self._feeds if read[name] > _GLIMPSE or WITHOUT_GRADIENTS in name]
-        rest = survey.between_epochs(events, group.names)
+        rest = survey.between_epochs(events, group.names) * is_complete
+        is_complete |= lead.passes > before.get(lead.name, 0) > 0  # a trial has been there
         found = Survey(tuple(stages), rest, tuple(name for name in unmeasured if name not in measured), is_complete)
         return Record(request, survey=found)
 
@@ -222,6 +232,7 @@ class _Script:
             self._link.fail(Failure("error", _RESTARTING, where="setup"))
 
     def on_backward(self) -> None:
+        self._trained_on = self._last
         if self._serving:
             # The thread that reads the loader may not be the one that computes.
             if (threads := self._serving.line.threads) and threads != torch.get_num_threads():
