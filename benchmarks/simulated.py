@@ -234,7 +234,7 @@ _CALIBRATED = ("crowded", "at its best", "few workers", "latency", "stalls")
 
 
 def calibration_run(seed: int) -> tuple[str, bool | None, bool]:
-    """One search on a machine that drifts by up to 8%. Returns its kind, whether its interval held, and a false claim."""
+    """One search on a machine that drifts by up to 8%. Gives its kind, if its interval held, and if it lied."""
     draw, kind = random.Random(seed), _CALIBRATED[seed % len(_CALIBRATED)]
     cores = draw.choice((2, 4, 8))
     costs, workers = {

@@ -55,7 +55,7 @@ def budget(seed: int) -> Iterator[str]:
     for name, seconds in (("latency", 10), ("jpeg", 15), ("object-store", 30)):
         found = tuners.autotune(cases(seed)[name].config(), "--budget", str(seconds))
         cut = ", cut short" * found["measured"]["cut_short"]
-        yield f"{name}, --budget {seconds}: {found['wall']:.1f} s, {found['verdict']}{cut}, {found['speedup'] or 1:.2f}x"
+        yield f"{name}, {seconds} s: {found['wall']:.1f} s, {found['verdict']}{cut}, {found['speedup'] or 1:.2f}x"
 
 
 def diagnosis(seed: int) -> Iterator[str]:

@@ -30,6 +30,24 @@ BIN = Path(sys.executable).parent
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
+QUICK = (
+    *("engines/", "explain/", "test_config", "test_machine", "test_profile", "test_batches", "test_feed", "test_names"),
+    *(
+        "test_timeline",
+        "test_window",
+        "test_simulated",
+        "one_host_serves",
+        "an_unmodified_script",
+        "that_fetches",
+    ),
+)
+
+
+def pytest_itemcollected(item):
+    if any(part in item.nodeid for part in QUICK):
+        item.add_marker("quick")
+
+
 def ref(name, **arguments):
     return {"_target_": f"{WORKLOADS}:{name}", **arguments}
 

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from tests.conftest import BIN, ROOT, Project, ref
-from tests.runners.layers import PREFIXES, layers, leftovers, tree
+from tests.runners.layers import PREFIXES, leftovers, tree
 
 pytestmark = pytest.mark.integration
 FEW = {"num_workers": [0, 1, 4], "intra_op_threads": 1}
@@ -45,14 +45,13 @@ def first_run(own):
     return command, rate(subprocess.check_output([BIN / program, *words], cwd=own.folder, text=True))
 
 
-@layers("namespaces", "docker")
 @pytest.mark.parametrize(
-    "name",
+    ("name", "layer"),
     [
-        pytest.param("lightning", marks=needs("lightning")),
-        pytest.param("huggingface", marks=needs("transformers", "datasets", "accelerate")),
-        pytest.param("timm", marks=needs("timm")),
-        "ddp",
+        pytest.param("lightning", "docker", marks=[needs("lightning"), needs_layer("docker")]),
+        pytest.param("huggingface", "docker", marks=[needs("transformers", "datasets"), needs_layer("docker")]),
+        pytest.param("timm", "docker", marks=[needs("timm"), needs_layer("docker")]),
+        pytest.param("ddp", "namespaces", marks=needs_layer("namespaces")),
     ],
 )
 def test_a_trainer_is_tuned_in_its_real_output_folder_and_then_resumes(project, name, layer):

@@ -66,7 +66,7 @@ class Window:
         self._abandoned = False
 
     def opens_now(self, loaded: Callable[[], int] = int) -> bool:
-        """Whether the warm-up ends with the batch that the loop has just finished. `loaded` counts the workers' batches.
+        """Whether the warm-up ends with the batch that the loop has just finished. `loaded` counts the workers' own.
 
         Workers that fill their queue take the step's cores for batches that come later. Once it is full they no longer
         do, and there is no need to wait for the round's end.

@@ -58,15 +58,20 @@ class Duel:
     def ratio(self) -> float | None:
         return math.exp(statistics.fmean(self._logs())) if self.pairs else None
 
+    def _noise(self, settings: Settings | None, run: Measurement) -> float:
+        assert settings
+        # A run that met no stall looks precise, and is not.
+        return max(self.ranking.evidence.noise(run), self.ranking.model.stall_noise(settings, run.seconds))
+
     @functools.cached_property
     def interval(self) -> tuple[float, float] | None:
         """95% limits of challenger over rival."""
         from scipy.special import stdtrit  # not at the top, where it would delay the host's start
 
-        logs, noise = self._logs(), self.ranking.evidence.noise
+        logs, noise = self._logs(), self._noise
         if len(logs) < (1 if self.is_final else _FEWEST_PAIRS):
             return None
-        expected = statistics.fmean(noise(ours) ** 2 + noise(theirs) ** 2 for ours, theirs in self.pairs)
+        expected = statistics.fmean(noise(self.challenger, a) ** 2 + noise(self.rival, b) ** 2 for a, b in self.pairs)
         middle, freedom = statistics.fmean(logs), _PRIOR_PAIRS + len(logs) - 1
         variance = (_PRIOR_PAIRS * expected + sum((each - middle) ** 2 for each in logs)) / freedom
         half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance / len(logs))

@@ -171,6 +171,17 @@ class Model:
         usual, worst = self.costs(batch_size).usual, self.costs(batch_size).worst
         return worst - usual if worst > _STALL * usual and worst > usual + _SHORTEST_STALL else 0.0
 
+    def stall_noise(self, settings: Settings, seconds: float) -> float:
+        """How far a rate over `seconds` is off by the luck of how many stalls it met."""
+        costs = self.costs(settings.batch_size)
+        if not (stall := self.stall(settings.batch_size)):
+            return 0.0
+        rate = self.predict(settings)
+        lost = 1 - rate / self.bound(settings) if settings.num_workers else stall / (stall + costs.load)
+        share = sum(load > _STALL * costs.usual for load in costs.loads) / len(costs.loads)
+        stalls = share * seconds * rate / costs.samples / self._evidence.workload.world
+        return max(0.0, lost) / math.sqrt(max(1.0, stalls))
+
     def bound(self, settings: Settings, costs: Costs | None = None, cores: float | None = None) -> float:
         """Samples/s that no number of workers can pass, at this batch size and thread count."""
         costs = costs or self.costs(settings.batch_size)

@@ -206,7 +206,8 @@ def test_workers_that_start_slowly_under_spawn_are_no_hang(project, script):
 def test_a_threaded_loader_is_tuned_and_run(project, script, threads):
     script(f"""
         from monai.data import ThreadDataLoader
-        loader = ThreadDataLoader(Slow(4000, 15), batch_size=4, shuffle=True, num_workers=1, use_thread_workers={threads})
+        options = dict(batch_size=4, shuffle=True, num_workers=1, use_thread_workers={threads})
+        loader = ThreadDataLoader(Slow(4000, 15), **options)
         for batch in itertools.islice(loader, 3 if EPOCHS == 1 else None):
             step(batch)
         print(loader.num_workers)
