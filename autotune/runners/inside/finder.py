@@ -1,7 +1,6 @@
 """Tell which of a script's loaders the search is about."""
 
 import dataclasses
-from collections.abc import Mapping
 
 import torch
 
@@ -9,8 +8,9 @@ from autotune.config import Config
 from autotune.errors import ConfigError
 from autotune.measure.feed import Epoch, Feed
 from autotune.measure.meter import Meter
-from autotune.measure.names import Names, shuffles
+from autotune.measure.names import shuffles
 from autotune.records import Stage
+from autotune.runners.inside.loaders import Loaders
 from autotune.threads import WorkerInit
 
 PATIENCE = 5.0  # seconds of training with no loader in sight, or of a shuffled loader with no training
@@ -25,8 +25,7 @@ class Finder:
     """Looks for the `wanted` stage, else the config's choice, else the loaders whose batches backward() follows."""
 
     config: Config
-    names: Names
-    feeds: Mapping[str, Feed]
+    loaders: Loaders
     meter: Meter
     wanted: Stage | None
     may_shorten: bool
@@ -45,14 +44,14 @@ class Finder:
         """Called before each batch. Returns the stage's feeds once they are known, the longest first."""
         feed = epoch.feed
         if self.wanted and self.wanted.skip is not None:
-            feeds = [self.feeds.get(each.name) for each in self.wanted.loaders]
+            feeds = [self.loaders.feeds.get(each.name) for each in self.wanted.loaders]
             ready = [each for each in feeds if each and each.current and self.expects(each, each.passes)]
             return ready if ready == feeds and feed in ready else None
         if feed.name not in self._counts and self._qualifies(epoch):
-            self._counts[feed.name] = {name: each.batches for name, each in self.feeds.items()}
+            self._counts[feed.name] = {name: each.batches for name, each in self.loaders.feeds.items()}
         if (counts := self._counts.get(feed.name)) is None:
             return None
-        others = [each for each in self.feeds.values() if each.current and each is not feed]
+        others = [each for each in self.loaders.feeds.values() if each.current and each is not feed]
         alongside = [each for each in others if each.batches > counts.get(each.name, 0)]
         if alongside != others and feed.batches < counts[feed.name] + _COMPANION_BATCHES:
             return None
@@ -69,7 +68,7 @@ class Finder:
         if self.wanted and name not in (each.name for each in self.wanted.loaders):
             return False
         if self.config.train_loader:
-            return self.names.matches(name, self.config.train_loader)
+            return self.loaders.names.matches(name, self.config.train_loader)
         if self.meter.backwards > self._backwards.get(name, 0):
             return True
         is_overdue = self.meter.clock() - self._began[name] > PATIENCE and torch.is_grad_enabled()
@@ -88,8 +87,13 @@ class Finder:
 
     def require_choice(self, *, ending: bool) -> None:
         choice = self.config.train_loader
-        if choice and self.names.order and not self.wanted and (ending or self.meter.backwards > _STEPS_WITHOUT_CHOICE):
-            listing = "; ".join(f"{number}: {name}" for number, name in enumerate(self.names.order, 1))
+        if (
+            choice
+            and self.loaders.names.order
+            and not self.wanted
+            and (ending or self.meter.backwards > _STEPS_WITHOUT_CHOICE)
+        ):
+            listing = "; ".join(f"{number}: {name}" for number, name in enumerate(self.loaders.names.order, 1))
             raise ConfigError(
                 f"{self.config.shown}: train_loader: the script has no loader '{choice}'. It has {listing}."
             )

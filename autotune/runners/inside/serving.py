@@ -5,13 +5,16 @@ import threading
 from collections.abc import Callable
 
 from autotune.measure.bench import Answer, Bench
+from autotune.measure.group import Group
 from autotune.records import Request
 from autotune.runners.inside.line import Line
 from autotune.runners.messages import Focus
 
 
 class Serving:
-    def __init__(self, line: Line, survey: Callable[[Request], Answer], refocus: Callable[[Focus], None]) -> None:
+    def __init__(
+        self, line: Line, survey: Callable[[Request, Group], Answer], refocus: Callable[[Focus], None]
+    ) -> None:
         self.line, self._survey, self._refocus = line, survey, refocus
         self.bench: Bench | None = None
         self._answer: Answer | None = None
@@ -43,7 +46,7 @@ class Serving:
                     self.bench = None
                     self._refocus(message)
                     return
-                self._answer = self._survey(message) if message.kind == "survey" else bench.answer(message)
+                self._answer = self._survey(message, bench.group) if message.kind == "survey" else bench.answer(message)
                 self._resume(bench, None)
             self.line.turns += leads
 
