@@ -1,6 +1,7 @@
 """Turn an exception, or the end of a process's output, into a failure with a kind."""
 
 import dataclasses
+import os
 import re
 import traceback
 from pathlib import Path
@@ -8,7 +9,9 @@ from pathlib import Path
 from autotune.errors import ConfigError
 from autotune.records import Failure
 
-_PACKAGE = str(Path(__file__).parent.parent)
+_OUR_FRAME = re.compile(
+    rf'^  File "{re.escape(str(Path(__file__).parent.parent) + os.sep)}.*\n(    .*\n)*', re.MULTILINE
+)
 _SIGNS = {
     "host_memory": r"in pin memory thread[\s\S]*out of memory|can't allocate memory|\bMemoryError|"
     r"Cannot allocate memory|killed by signal: Killed|Signal 9 \(SIGKILL\) received",
@@ -32,9 +35,8 @@ def classified(failure: Failure) -> Failure:
 def failure_from(error: BaseException, where: str) -> Failure:
     if isinstance(error, ConfigError):
         return Failure("config", str(error), where=where)
-    report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_PACKAGE)]
-    details = "".join(report.format()).strip()
+    # From the text, since a worker's traceback comes as part of the message.
+    details = _OUR_FRAME.sub("", "".join(traceback.format_exception(error))).strip()
     message = f"{type(error).__name__}: {error}".strip()
     if isinstance(error, SystemExit):
         message = f"the workload called exit({error.code!r})"

@@ -18,7 +18,7 @@ from autotune.engines.internals import index_sampler
 from autotune.engines.kinds import engine_for
 from autotune.engines.stock import Build, Engine
 from autotune.measure.batches import Replay, count_samples, length_of
-from autotune.measure.indices import Indices
+from autotune.measure.indices import Indices, compact
 from autotune.measure.loads import LoadLog
 from autotune.measure.meter import BATCH, END, RESTART, START, Meter
 from autotune.measure.workspace import Workspace
@@ -156,7 +156,8 @@ class Epoch:
         self._draw_from(self.loader, index_sampler(self.loader))
 
     def _draw_from(self, loader: Any, sampler: Any) -> None:
-        self.indices, self._batch_size = Indices(sampler), settings_of(loader).batch_size
+        self.indices = Indices(compact(sampler) if self.feed.source.searching else sampler)
+        self._batch_size = settings_of(loader).batch_size
         self.length = length_of(loader if self.feed.stream else sampler)
 
     def start(self) -> None:

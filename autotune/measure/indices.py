@@ -5,6 +5,11 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
+from torch.utils.data import BatchSampler, RandomSampler
+
+_LONG = 500_000
+
 
 class Indices:
     """An item is what a loader fetches at once. Each is delivered exactly once, whichever engine loads it."""
@@ -54,3 +59,19 @@ def _before_last(items: Iterator[Any], extra: list[Any]) -> Iterator[Any]:
         yield held.pop()
         held.append(item)
     yield from extra + held
+
+
+def compact(sampler: Any) -> Any:
+    """For a search: the same kind of order, but a long shuffle is not turned into a list.
+
+    Training forks its workers before it draws that list. A search forks after, and every trial would pay for it.
+    """
+    inner = sampler.sampler if type(sampler) is BatchSampler else None
+    if type(inner) is not RandomSampler or inner.replacement or not _LONG < len(inner) == len(inner.data_source):
+        return sampler
+    return BatchSampler(_shuffled(len(inner), inner.generator), sampler.batch_size, sampler.drop_last)
+
+
+def _shuffled(count: int, generator: torch.Generator | None) -> Iterator[int]:
+    for part in torch.randperm(count, generator=generator).split(2**14):
+        yield from part.tolist()

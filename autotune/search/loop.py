@@ -58,6 +58,7 @@ def search_stage(
             return decision
         is_late = deadlines.limit - now < _WORTH_STARTING * trial_seconds(evidence, request.settings)
         if is_late and request.kind == "trial" and decision.out_of_time().settings:
+            study.abandon()
             return decision.out_of_time()
         study.begin(request)
         progress.running(request)

@@ -64,6 +64,12 @@ def test_an_epoch_has_the_plain_loaders_batches_whatever_is_switched(
         assert fed == plain
 
 
+def test_a_search_keeps_a_long_shuffle_a_permutation(tmp_path):
+    loader = DataLoader(range(600_001), 100_000, shuffle=True)
+    order = list(itertools.chain(*read(feed_of(loader, tmp_path), {})))
+    assert order != sorted(order) == list(loader.dataset)
+
+
 def test_replayed_batches_take_the_place_of_real_ones(tmp_path):
     loader = DataLoader(torch.arange(20), 2, num_workers=1)
     epoch = (feed := feed_of(loader, tmp_path)).begin()

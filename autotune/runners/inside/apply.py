@@ -111,7 +111,7 @@ class _Applier:
             settings_of(loader), intra_op_threads=torch.get_num_threads(), worker_threads=inherited_worker_threads()
         )
         remark = ""
-        if seen and seen.num_workers and not before.num_workers:
+        if self._config.command and seen and seen.num_workers and not before.num_workers:
             _say(f"changed nothing for {name}: the script now asks for no workers, as for debugging")
             return
         if (bound := engine.bound_workers(loader)) not in (None, knobs.get("num_workers", bound)):

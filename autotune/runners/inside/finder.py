@@ -87,12 +87,8 @@ class Finder:
 
     def require_choice(self, *, ending: bool) -> None:
         choice = self.config.train_loader
-        if (
-            choice
-            and self.loaders.names.order
-            and not self.wanted
-            and (ending or self.meter.backwards > _STEPS_WITHOUT_CHOICE)
-        ):
+        is_overdue = ending or self.meter.backwards > _STEPS_WITHOUT_CHOICE
+        if choice and self.loaders.names.order and not self.wanted and is_overdue:
             listing = "; ".join(f"{number}: {name}" for number, name in enumerate(self.loaders.names.order, 1))
             raise ConfigError(
                 f"{self.config.shown}: train_loader: the script has no loader '{choice}'. It has {listing}."
