@@ -9,9 +9,8 @@ from pathlib import Path
 from autotune.errors import ConfigError
 from autotune.records import Failure
 
-_OUR_FRAME = re.compile(
-    rf'^  File "{re.escape(str(Path(__file__).parent.parent) + os.sep)}.*\n(    .*\n)*', re.MULTILINE
-)
+_PACKAGE = re.escape(f"{Path(__file__).parent.parent}{os.sep}")
+_OUR_FRAME = re.compile(rf'^  File "{_PACKAGE}.*\n(    .*\n)*', re.MULTILINE)
 _SIGNS = {
     "host_memory": r"in pin memory thread[\s\S]*out of memory|can't allocate memory|\bMemoryError|"
     r"Cannot allocate memory|killed by signal: Killed|Signal 9 \(SIGKILL\) received",

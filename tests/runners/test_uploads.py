@@ -9,7 +9,7 @@ pytestmark = pytest.mark.integration
 
 
 def silenced(code):
-    start = "from autotune.script import uploads; uploads.install()\n"
+    start = "from autotune.runners.inside import uploads; uploads.install()\n"
     return subprocess.check_output([sys.executable, "-c", start + code], text=True).splitlines()[-1]
 
 
