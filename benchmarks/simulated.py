@@ -150,6 +150,7 @@ class SimulatedHost:
             cpu_cores=float(cpu / seconds),
             host_cores=simulation.host_cpu / simulation.now,
             timeline=line.rows(),
+            epoch_seconds=world.epoch / found.rate,
             **self._common(simulation),
         )
 

@@ -73,7 +73,8 @@ def _rate(evidence: Evidence, runs: list[Measurement]) -> Rate:
 def conclude(config: Config, decision: Decision, rest: "Rest | None" = None) -> Outcome:
     """`rest` is what was found of a script's other stages."""
     epoch, remarks = whole_epoch(decision, rest) if rest else None, list(rest.notes if rest else ())
-    if rest and epoch and epoch.speedup < _SLOWER and decision.verdict != "repaired" and len(epoch.parts) > 1:
+    has_other_threads = rest is not None and any(other.untuned for other in rest.stages)
+    if has_other_threads and epoch and epoch.speedup < _SLOWER and decision.verdict != "repaired":
         remarks.append("Training alone could be faster, but its thread count would cost the rest of the epoch more.")
         decision, epoch = dataclasses.replace(decision, overruled=True), None
     evidence, settings, fault = decision.evidence, decision.settings, decision.ranking.constraints.baseline_fault

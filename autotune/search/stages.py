@@ -17,7 +17,7 @@ from autotune.settings import Settings, changed
 
 _SHORT_EPOCH = 2.0  # seconds; a survey lets such an epoch run to its end
 _BETWEEN_EPOCHS = 90.0  # seconds that are allowed for getting to a stage, beside the epoch's own
-_WORTH_SEARCHING = 0.04  # of the whole epoch, spent waiting for a stage's batches
+_WORTH_SEARCHING = 0.04  # of the whole epoch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,15 +60,20 @@ class RestSearch:
         try:
             if survey := self._survey():
                 others = [OtherStage(each) for each in survey.stages]
-                others.sort(key=lambda other: -_waited(other.stage))
+                others.sort(key=lambda other: -self._stake(other.stage))
                 whole = (self._epoch or 0) + survey.rest + sum(each.seconds * each.passes for each in survey.stages)
                 for number, other in enumerate(others):
-                    if _waited(other.stage) > _WORTH_SEARCHING * whole:
-                        share = _waited(other.stage) / sum(_waited(each.stage) for each in others[number:])
+                    if self._stake(other.stage) > _WORTH_SEARCHING * whole:
+                        share = self._stake(other.stage) / sum(self._stake(each.stage) for each in others[number:])
                         others[number] = self._search(other.stage, share)
         except WorkloadError as error:
             self.notes.append(f"The rest of the epoch could not be measured. {error}")
         return Rest(survey, tuple(others), tuple(self.notes))
+
+    def _stake(self, stage: Stage) -> float:
+        """Seconds of an epoch that a search of this stage could change. Another thread count changes its steps too."""
+        same_threads = self._tuned.intra_op_threads == self.main.evidence.baseline.intra_op_threads
+        return stage.seconds * stage.passes * (stage.wait if same_threads else 1)
 
     def _until(self) -> float:
         return min(self.deadlines.limit, self.deadlines.clock() + _BETWEEN_EPOCHS + 2 * (self._epoch or 0))
@@ -119,10 +124,6 @@ class RestSearch:
         self.progress.running(request := Request("trial", own, "own threads"))
         self.progress.recorded(record := self.runner.run(request, self._until()))
         return OtherStage(stage, decision, record.measurement)
-
-
-def _waited(stage: Stage) -> float:
-    return stage.seconds * stage.wait * stage.passes
 
 
 def _settled(stage: Stage, decision: Decision) -> dict[str, Settings]:

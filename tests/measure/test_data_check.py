@@ -1,28 +1,22 @@
-import json
-
 import pytest
 import torch
-from autotune.trial import link
-from autotune.trial.source import Source
 
 from autotune.measure.check.checker import Checker
 from autotune.measure.check.digests import digest
 from autotune.settings import Settings
 from tests import workloads
 from tests.conftest import WORKLOADS, ref
+from tests.measure.test_feed import feed_of
 
 
 @pytest.fixture
-def checker_of(project, monkeypatch):
+def checker_of(project):
     """Checks in real workers of this process, which spares each test the start of a host."""
-    monkeypatch.setenv(
-        link.VARIABLE, json.dumps({"config": "", "folder": str(project.folder), "address": "", "key": ""})
-    )
-    link.orders.cache_clear()
 
     def make(dataset, batch_size=4, **arguments):
-        checker = Checker(Source(torch.utils.data.DataLoader(dataset, batch_size, **arguments), None))
-        return lambda workers: checker.check(Settings(workers, batch_size))
+        loader = torch.utils.data.DataLoader(dataset, batch_size, **arguments)
+        checker = Checker(feed_of(loader, project.folder))
+        return lambda workers: checker.check(Settings(workers, loader.batch_size))
 
     return make
 

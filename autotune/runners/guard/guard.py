@@ -1,4 +1,4 @@
-"""The guard of one search, as the supervisor sees it."""
+"""The guard of one search, as the driver sees it."""
 
 from pathlib import Path
 
