@@ -12,7 +12,7 @@ from benchmarks.cases import Case, cases
 from benchmarks.judge import Judge
 
 TUNERS = ("autotune", "earlier", "loadtune", "loadtune --fast", "Optuna TPE", "Lightning's rule", "torch defaults")
-_EARLIER_LIMIT = 60  # seconds; a release that cannot tune a loop may never end
+_EARLIER_LIMIT = 180  # seconds; a release that cannot tune a loop may never end
 
 
 def run_case(case: Case, seed: int, quick: bool, earlier: Path | None) -> dict[str, Any]:

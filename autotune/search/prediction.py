@@ -21,6 +21,7 @@ _FIGHTING = 1.3  # times the usual CPU per sample: thread pools are fighting eac
 THREADED = 1.15  # cores that a step keeps busy if it has threads
 _THREAD_STALL = 1.2  # what such a step loses for each second of loading that the idle cores cannot take
 _CHEAPER_IN_PLACE = 0.55  # the least that loading without workers has cost, of what workers took
+_QUEUED = 0.5  # of the ceiling's step; noise has never made a blocking step this much quicker
 _WAKING = 0.0005  # seconds to reach one persistent worker
 # Fitted to the simulated disks and stalls.
 _QUEUEING = 1.4  # times the wait that fewer workers had: they now queue for storage
@@ -166,6 +167,16 @@ class Model:
             return 0.0, 0.0
         return probe.step_seconds, probe.step_seconds * probe.host_cores
 
+    def _consume(self, settings: Settings, costs: Costs) -> float:
+        """Seconds from one batch to the next, if each is ready. A device works on during the hand-over."""
+        wall = self.step(settings)[0]
+        return max(wall, costs.handover) if self._queues_its_work else wall + costs.handover
+
+    @functools.cached_property
+    def _queues_its_work(self) -> bool:
+        """Whether a step that had to wait for its batch returned sooner than any step can finish."""
+        return any(found.step_seconds < _QUEUED * self.step(each)[0] for each, found in self._evidence.trials)
+
     def stall(self, batch_size: int | None) -> float:
         """How much longer than usual the slowest batches take, or 0 if loading is even."""
         usual, worst = self.costs(batch_size).usual, self.costs(batch_size).worst
@@ -185,9 +196,9 @@ class Model:
     def bound(self, settings: Settings, costs: Costs | None = None, cores: float | None = None) -> float:
         """Samples/s that no number of workers can pass, at this batch size and thread count."""
         costs = costs or self.costs(settings.batch_size)
-        wall, cpu = self.step(settings)
+        _, cpu = self.step(settings)
         period = max(
-            wall + costs.handover,
+            self._consume(settings, costs),
             (cpu + costs.worker_cpu + costs.handover / 2) / (cores or self._evidence.cores),
             costs.samples / self.storage_rate,
             1e-7,
@@ -228,7 +239,7 @@ class Model:
             return world * costs.samples / max(wall + alone, 1e-7)
         if headroom > 1 and self.storage_rate < math.inf:
             headroom *= _DISK_HEADROOM
-        worker_cpu, consume = costs.worker_cpu, wall + costs.handover
+        worker_cpu, consume = costs.worker_cpu, self._consume(settings, costs)
         load = (worker_cpu + costs.blocked) * headroom
         threads = min(settings.intra_op_threads or 1, cores) if cpu > THREADED * wall else 0
         if threads:

@@ -12,6 +12,7 @@ from autotune.records import DataCheck, Failure, Record, Request
 from autotune.search.constraints import Constraints
 from autotune.search.decision import Decision
 from autotune.search.evidence import CONFIRM, Evidence
+from autotune.search.prediction import Model
 from autotune.search.space import build_space
 from autotune.search.study import Study
 from autotune.settings import Settings, changed
@@ -246,6 +247,18 @@ def test_a_failed_trial_is_a_violated_constraint_of_the_study():
     workload = host.workload(BASELINE)
     search(host, workload, study=(study := Study(build_space({}, workload), 0)))
     assert all(trial.constraints["failed"] == (trial.params["num_workers"] > 5) for trial in study.study.trials)
+
+
+def test_a_step_that_queues_its_work_hides_the_hand_over():
+    evidence = run(dataclasses.replace(LATENT, handover=0.005)).evidence
+
+    def queued(record):
+        is_trial = record.request.kind == "trial"
+        found = dataclasses.replace(record.measurement, step_seconds=0.001) if is_trial else record.measurement
+        return dataclasses.replace(record, measurement=found)
+
+    overlapped = dataclasses.replace(evidence, records=tuple(map(queued, evidence.records)))
+    assert [Model(each).bound(BASELINE) for each in (evidence, overlapped)] == pytest.approx([64 / 0.025, 64 / 0.02])
 
 
 def test_a_loop_that_fetches_ahead_gets_a_queue_that_holds_its_group():
