@@ -4,12 +4,12 @@ import types
 import numpy as np
 import pytest
 import torch
-from autotune.trial.sampling import Cursor, Epochs, index_source
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from autotune.measure.batches import count_samples, size_of
+from tests.measure.test_feed import feed_of
 
 
 @dataclasses.dataclass
@@ -45,10 +45,8 @@ def test_only_tensors_travel_through_shared_memory():
 
 
 @given(st.integers(1, 40), st.integers(1, 9), st.booleans(), st.integers(0, 90))
-def test_a_trials_epoch_has_the_real_shape_and_starts_at_unread_samples(length, size, drop_last, read):
-    loader = DataLoader(range(length), size, drop_last=drop_last)
-    real = [len(batch) for batch in loader]
-    Epochs(loader, Cursor(index_source(loader), read))
-    batches = [batch.tolist() for batch in loader]
-    assert list(map(len, batches)) == real
-    assert [index for batch in batches for index in batch] == [(read + n) % length for n in range(sum(real))]
+def test_a_new_hosts_epoch_has_the_real_batches_and_starts_at_unread_ones(tmp_path_factory, length, size, drop, read):
+    loader = DataLoader(range(length), size, drop_last=drop)
+    real, feed = [batch.tolist() for batch in loader], feed_of(loader, tmp_path_factory.mktemp("feed"))
+    feed.postponed, skipped = read, read // size % max(1, len(real))
+    assert [batch.tolist() for batch in feed.begin()] == real[skipped:-1] + real[:skipped] + real[-1:]
