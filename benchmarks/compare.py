@@ -46,7 +46,8 @@ def run_case(case: Case, seed: int, quick: bool, earlier: Path | None) -> dict[s
         "picks": picks,
         "share": {name: rate / top for name, rate in zip(picks, rates, strict=True)},
         "seconds": seconds,
-        "reported_over_run": (whole or measured["samples_per_sec"]) / found["run"],
+        "reported_over_run": (whole or measured["samples_per_sec"]) / statistics.geometric_mean(found["runs"]),
+        "run_over_run": max(found["runs"]) / min(found["runs"]),
         "bottleneck": measured["bottleneck"],
         "planted": case.bottlenecks,
         "search": found,
@@ -67,10 +68,11 @@ def table(rows: list[dict[str, Any]]) -> str:
         time = f" in {row['seconds'][name]:.0f} s" if name in row["seconds"] else ""
         return f"{row['share'][name]:.2f}{time}" if name in row["share"] else ""
 
-    lines = [["Workload", *names, "Workers (fewest)", "Reported over run"], ["---"] * (len(names) + 3)]
+    lines = [["Workload", *names, "Workers (fewest)", "Reported over run (run over run)"], ["---"] * (len(names) + 3)]
     for row in rows:
         workers = f"{row['picks']['autotune']['num_workers']} ({row['fewest_workers']})"
-        lines.append([row["case"], *(cell(row, name) for name in names), workers, f"{row['reported_over_run']:.2f}"])
+        reported = f"{row['reported_over_run']:.2f} ({row['run_over_run']:.2f})"
+        lines.append([row["case"], *(cell(row, name) for name in names), workers, reported])
     for label, pool in (("Geometric mean", statistics.geometric_mean), ("Median", statistics.median), ("Worst", min)):
         pooled = (pool([row["share"][name] for row in rows if name in row["share"]]) for name in names)
         lines.append([label, *(f"{each:.2f}" for each in pooled), "", ""])

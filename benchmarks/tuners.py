@@ -52,14 +52,14 @@ def timed(command: list[str], folder: str, source: Path = ROOT, limit: float | N
 
 
 def autotune(config: dict[str, Any], *flags: str, then: Sequence[str] = (), **options: Any) -> dict[str, Any]:
-    """The JSON result of a search, with its wall time. `then` is a command whose rate under `autotune run` is added."""
+    """The JSON result of a search, with its wall time. `then` is a command to time twice under `autotune run`."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train_cfg.yaml").write_text(yaml.safe_dump(config))
         output, seconds = timed(["autotune", "search", "--json", *flags], folder, **options)
         found = json.loads(output) | {"wall": seconds}
         if then:
             size = str(found["settings"]["batch_size"])
-            found["run"] = float(timed(["autotune", "run", "--", *then, size], folder)[0])
+            found["runs"] = [float(timed(["autotune", "run", "--", *then, size], folder)[0]) for _ in range(2)]
     return found
 
 

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from autotune.settings import Settings, changed
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+multiprocessing.set_forkserver_preload(["tests.workloads", "autotune.measure.bench"])  # the default from Python 3.14
 
 ROOT = Path(__file__).parent.parent
 WORKLOADS = Path(__file__).with_name("workloads.py")

@@ -239,6 +239,11 @@ class Stream(IterableDataset):
         yield from samples
 
 
+class SizedStream(Stream):
+    def __len__(self):
+        return self.length
+
+
 class Draws(IterableDataset):
     def __iter__(self):
         while True:
@@ -295,6 +300,10 @@ class Listed(Dataset):
 
 def as_mapping(samples):
     return {"x": torch.stack([sample[0] + 1 for sample in samples])}
+
+
+def labels(samples):
+    return torch.tensor([sample[1] for sample in samples])
 
 
 def time_major(samples):

@@ -1,5 +1,6 @@
 """Small things that torch has no public name for."""
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,12 @@ def version(tensor: torch.Tensor) -> int:
 def hide_worker() -> None:
     """Make `get_worker_info()` answer in this worker as it does without workers."""
     worker._worker_info = None
+
+
+def forkserver_id() -> int | None:
+    """The process that is the workers' parent under that start method, once it runs."""
+    server = sys.modules.get("multiprocessing.forkserver")
+    return server._forkserver._forkserver_pid if server else None
 
 
 def job_store() -> Any:

@@ -4,7 +4,7 @@ import dataclasses
 import statistics
 
 from autotune.config import Config
-from autotune.records import Survey
+from autotune.records import Request, Survey
 from autotune.search.decision import Decision
 from autotune.settings import Settings, describe, knob_values
 
@@ -31,7 +31,7 @@ def notes_on(config: Config, decision: Decision, settings: Settings) -> list[str
             "Persistent workers keep their first copy of the dataset. If your code changes the dataset between "
             "epochs, put 'persistent_workers: false' under 'search:'."
         )
-    checks = [r.check for r in evidence.records if r.check and r.settings.num_workers == settings.num_workers]
+    checks = [record.check for record in evidence.answers(Request("check", settings)) if record.check]
     notes += [note for check in checks for note in check.unchecked]
     if settings.num_workers and not checks:
         notes.append("The samples that these workers deliver could not be checked.")

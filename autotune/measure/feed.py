@@ -50,11 +50,11 @@ class Feed:
     """Stands for one loader, and for those that a script builds anew in its place."""
 
     def __init__(self, name: str, source: Source, build: Build | None = None) -> None:
-        self.name, self.source, self.workspace, self._build = name, source, source.workspace, build
+        self.name, self.source, self.workspace, self.build = name, source, source.workspace, build
         self.supply, self.log = _Supply(), LoadLog(source.workspace)
         self.tap: Callable[[Any, int], None] | None = None  # is shown each loaded batch, with its samples
         self.passes = self.batches = self.drawn = 0
-        self.rebuilt, self.is_built = False, build is not None
+        self.rebuilt = False  # the script makes a new loader for each pass
         self.recent: collections.deque[Any] = collections.deque(maxlen=_REMEMBERED)
         self.postponed = 0  # samples at the start of the order that the next engine leaves for the end
         # Weak, as the script decides how long its loaders and iterators live.
@@ -73,7 +73,7 @@ class Feed:
 
     @property
     def current(self) -> "Epoch | None":
-        return next((epoch for epoch in self.epochs[-1:] if not epoch.superseded), None)
+        return next((epoch for epoch in self.epochs[-1:] if not epoch.end_is_logged), None)
 
     def bind(self, loader: Any) -> None:
         """The next pass is over `loader`."""
@@ -112,7 +112,7 @@ class Feed:
     def engine(self, loader: Any) -> Engine:
         """The engine that an earlier pass left running, or a new one."""
         if (engine := self._kept.pop(loader, None)) is None:
-            engine = engine_for(loader)(loader, self.supply.settings, self._build)
+            engine = engine_for(loader)(loader, self.supply.settings, self.build)
             engine.loader.worker_init_fn = self.log.recorder(engine.loader.worker_init_fn)
         return engine
 
@@ -152,7 +152,7 @@ class Epoch:
         self.began = self._meter.clock()
         self._lock = threading.RLock()  # another loader's thread may switch this one
         self._supply: _Supply | None = None
-        self._whole, self._started, self.superseded = True, False, False
+        self._whole, self._started, self.end_is_logged = True, False, False
         self._draw_from(self.loader, index_sampler(self.loader))
 
     def _draw_from(self, loader: Any, sampler: Any) -> None:
@@ -236,7 +236,7 @@ class Epoch:
     def _replay(self) -> tuple[Any, int]:
         if self.feed.lends:
             item = next(self.indices)  # so that the epoch keeps its length
-            if self._batch_size and not self.feed.is_built and len(item) < self._batch_size:
+            if self._batch_size and not self.feed.build and len(item) < self._batch_size:
                 self.indices.recall(postpone=False)
                 self._start_engine()  # a script may count its samples, so a short batch is a real one
                 return self._load()
@@ -272,10 +272,10 @@ class Epoch:
         self._log_end(self._meter.clock(), exhausted=False)
 
     def _log_end(self, asked: float, exhausted: bool) -> None:
-        if self._started and not self.superseded:
+        if self._started and not self.end_is_logged:
             # A loop that breaks off has its own idea of an epoch. A look at one batch is none.
             self._meter.note(END, self.feed.name, asked, whole=self._whole and (exhausted or self.count > 1))
-        self.superseded = True
+        self.end_is_logged = True
 
     def __del__(self) -> None:
         if not self.ended and self._pid == os.getpid():

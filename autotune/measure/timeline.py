@@ -73,9 +73,11 @@ class Timeline:
             self.asks_again(event.asked)
         self._advance(event.asked)
         self._seen = event.came
-        if event.kind != BATCH and len(self.epoch_ends) <= (event.kind == END and not self._open):
+        ends_late = event.kind == END and not self._open  # a loader that is read with the first one ends after it
+        passes_before = len(self.epoch_ends) - ends_late
+        if event.kind != BATCH and passes_before <= 0:
             self.spawning += seconds
-        if event.kind == END and not self._open:
+        if ends_late:
             if self.epoch_ends:
                 self._extend_pass(seconds)
             return

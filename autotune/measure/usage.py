@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import psutil
 
 from autotune import limits, machine
+from autotune.engines.internals import forkserver_id
 from autotune.records import Resources
 
 
@@ -39,10 +40,10 @@ def usage(workers: Iterable[int]) -> Usage:
 
         ended = resource.getrusage(resource.RUSAGE_CHILDREN)
         switches += ended.ru_nvcsw + ended.ru_nivcsw
-    for pid in workers:
+    for pid in filter(None, (*workers, forkserver_id())):
         with contextlib.suppress(psutil.Error), (worker := psutil.Process(pid)).oneshot():
             times = worker.cpu_times()
-            tree, kernel = tree + times.user + times.system, kernel + times.system
+            tree, kernel = tree + sum(times[:4]), kernel + times.system + times.children_system
             switches += sum(worker.num_ctx_switches())
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
     busy = sum(

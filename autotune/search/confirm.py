@@ -5,18 +5,20 @@ import functools
 import math
 import statistics
 
+from autotune.knobs import THREAD_KNOBS
 from autotune.records import Measurement, Request
+from autotune.search.evidence import Evidence
 from autotune.search.plan import trial_request
 from autotune.search.ranking import Ranking
 from autotune.settings import Settings
 
-_FEWEST_PAIRS = 2
+FEWEST_PAIRS = 2  # unless the gain is plain
 _USUAL_PAIRS = 3
 _MOST_PAIRS = 6  # twice as many for a large gain
 _SECONDS = 0.6
 # These three were set with `python -m benchmarks calibration`.
 _CLEAR_GAIN = 1.015  # the interval must lie above this
-_PLAIN_GAIN = 1.2  # or above this, if the budget left fewer pairs than the fewest
+_PLAIN_GAIN = 1.2  # or above this, if it rests on one pair
 _PRIOR_PAIRS = 4  # the weight of the runs' own noise figures, against the spread of the pairs
 # What is worth the user's while, as ratios of rates.
 _LARGE_GAIN = 1.1
@@ -24,6 +26,15 @@ _SMALL_GAIN = 1.04
 _AS_FAST = 0.97
 _AS_FAST_AS_A_CROWD = 0.95
 _AT_WORST = 0.85
+_CROWD = 2  # workers for each core
+
+
+def is_plain(evidence: Evidence, ours: Settings | None, theirs: Settings | None) -> bool:
+    """Whether the search's own trials already put `ours` far ahead."""
+    found = [candidate for settings in (ours, theirs) if settings and (candidate := evidence.candidates.get(settings))]
+    if len(found) < 2:
+        return False
+    return found[0].score > found[1].score * _PLAIN_GAIN * (1 + 2 * math.hypot(found[0].error, found[1].error))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,19 +55,25 @@ class Duel:
         return [record.measurement for record in records if record.measurement and record.settings == settings]
 
     @functools.cached_property
-    def pairs(self) -> list[tuple[Measurement, Measurement]]:
-        pairs = list(zip(self.runs(self.challenger), self.runs(self.rival), strict=False))
-        if len(pairs) >= _FEWEST_PAIRS or not self.is_final:
-            return pairs
-        last = dict(self.ranking.evidence.trials)
-        return [(last[self.challenger], last[self.rival])] if self.rival in last and self.challenger in last else []
+    def _sides(self) -> tuple[list[Measurement], list[Measurement]]:
+        """The runs that count. Where the budget left a side none, the search's last trial stands in."""
+        trials = self.ranking.evidence.trials if self.is_final else []
+        ours, theirs = (
+            self.runs(side) or [found for each, found in trials if each == side][-1:]
+            for side in (self.challenger, self.rival)
+        )
+        return ours, theirs
 
-    def _logs(self) -> list[float]:
-        return [math.log(ours.samples_per_sec / theirs.samples_per_sec) for ours, theirs in self.pairs]
+    @property
+    def pairs(self) -> list[tuple[Measurement, Measurement]]:
+        return list(zip(*self._sides, strict=False))
 
     @property
     def ratio(self) -> float | None:
-        return math.exp(statistics.fmean(self._logs())) if self.pairs else None
+        if not self.pairs:
+            return None
+        ours, theirs = (statistics.geometric_mean([run.samples_per_sec for run in side]) for side in self._sides)
+        return ours / theirs
 
     def _noise(self, settings: Settings | None, run: Measurement) -> float:
         assert settings
@@ -68,30 +85,50 @@ class Duel:
         """95% limits of challenger over rival."""
         from scipy.special import stdtrit  # not at the top, where it would delay the host's start
 
-        logs, noise = self._logs(), self._noise
-        if len(logs) < (1 if self.is_final else _FEWEST_PAIRS):
+        if not self.ratio:
             return None
+        logs, noise = [math.log(a.samples_per_sec / b.samples_per_sec) for a, b in self.pairs], self._noise
         expected = statistics.fmean(noise(self.challenger, a) ** 2 + noise(self.rival, b) ** 2 for a, b in self.pairs)
-        middle, freedom = statistics.fmean(logs), _PRIOR_PAIRS + len(logs) - 1
+        middle, freedom = math.log(self.ratio), _PRIOR_PAIRS + len(logs) - 1
         variance = (_PRIOR_PAIRS * expected + sum((each - middle) ** 2 for each in logs)) / freedom
         half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance / len(logs))
         return math.exp(middle - half), math.exp(middle + half)
 
     @property
     def faster(self) -> bool:
-        needed = _CLEAR_GAIN if len(self.pairs) >= _FEWEST_PAIRS else _PLAIN_GAIN
-        return self.interval is not None and self.interval[0] > needed
+        if not self.interval:
+            return False
+        if len(self.pairs) >= FEWEST_PAIRS:
+            return self.interval[0] > _CLEAR_GAIN
+        is_backed = self.is_final or is_plain(self.ranking.evidence, self.challenger, self.rival)
+        return is_backed and self.interval[0] > _PLAIN_GAIN
+
+    @property
+    def _is_against_a_crowd(self) -> bool:
+        """More workers than full cores only add noise, which must not be what keeps them."""
+        evidence = self.ranking.evidence
+        is_many = self.rival is not None and self.rival.num_workers > _CROWD * evidence.cores
+        return is_many and any(evidence.cores_full(run) for _, run in self.pairs)
+
+    @property
+    def _matches_the_crowd(self) -> bool:
+        """The same work on cores that are as busy is as fast. Unlike a rate, that does not drift with the machine."""
+        if not (self.rival and self._is_against_a_crowd):
+            return False
+        same_work = self.challenger.batch_size == self.rival.batch_size and all(
+            (getattr(self.challenger, knob) or math.inf) <= (getattr(self.rival, knob) or math.inf)
+            for knob in THREAD_KNOBS  # more threads could be busy with spinning
+        )
+        return same_work and statistics.median(a.cpu_cores / b.cpu_cores for a, b in self.pairs) > _AS_FAST
 
     @property
     def as_fast(self) -> bool:
         """Equal within the noise, and at worst a little slower."""
-        if not self.interval or not self.ratio or not self.rival or len(self.pairs) < _FEWEST_PAIRS:
+        if not self.interval or not self.ratio or len(self.pairs) < FEWEST_PAIRS:
             return False
         low, high = self.interval
-        evidence = self.ranking.evidence
-        # More workers than full cores only add noise, which must not be what keeps them.
-        if self.rival.num_workers > 2 * evidence.cores and any(evidence.cores_full(run) for _, run in self.pairs):
-            return high > 1 and self.ratio > _AS_FAST_AS_A_CROWD
+        if self._is_against_a_crowd:
+            return high > 1 and self.ratio > (_AT_WORST if self._matches_the_crowd else _AS_FAST_AS_A_CROWD)
         return low > _AS_FAST or (low > _AT_WORST and high > 1 and self.ratio > _AS_FAST)
 
     @property
@@ -99,13 +136,14 @@ class Duel:
         return self.rival is not None and self.ranking.leaner(self.challenger, self.rival)
 
     def _decided(self) -> bool:
-        if not self.interval or not self.ratio:
-            return False
+        if not self.interval or not self.ratio or len(self.pairs) < FEWEST_PAIRS:
+            return self.faster
         count, high = len(self.pairs), self.interval[1]
         if self.faster or count >= _MOST_PAIRS * (2 if self.ratio > _LARGE_GAIN else 1):
             return True
         if self.leaner:
-            return (self.as_fast and (high < _SMALL_GAIN or count >= _USUAL_PAIRS)) or high < 1 / _CLEAR_GAIN
+            is_sure = high < _SMALL_GAIN or count >= _USUAL_PAIRS or self._matches_the_crowd
+            return (self.as_fast and is_sure) or high < 1 / _CLEAR_GAIN
         return high < _SMALL_GAIN or (count >= _USUAL_PAIRS and self.ratio < _CLEAR_GAIN)
 
     def _switching_restarts(self, rival: Settings) -> bool:
@@ -118,11 +156,13 @@ class Duel:
     def next(self) -> Request | None:
         ours, theirs = len(self.runs(self.challenger)), len(self.runs(self.rival))
         if self.rival is None:
-            turn = self.challenger if ours < _FEWEST_PAIRS else None
+            turn = self.challenger if ours < FEWEST_PAIRS else None
         elif self._switching_restarts(self.rival):
             # One side in the middle and the other around it: steady drift still cancels.
             outer, inner = sorted((self.challenger, self.rival), key=lambda settings: settings.num_workers > 0)
             turn = [*[outer] * 2, *[inner] * 4, *[outer] * 2, None][min(8, ours + theirs)]
+        elif theirs == 1 and self._decided():
+            turn = self.challenger if ours < FEWEST_PAIRS else None  # once more, for the rate that is reported
         elif ours == theirs and self._decided():
             turn = None
         else:

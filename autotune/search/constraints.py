@@ -130,7 +130,9 @@ class Constraints:
             cause = "memory" if failure.kind in EXHAUSTED else "failure"
             if record.request.kind == "check":
                 # Unchecked settings may not win.
-                floor = {"num_workers": settings.num_workers}
+                floor = {
+                    "num_workers": settings.num_workers if evidence.workload.stream else min(2, settings.num_workers)
+                }
             else:
                 again = [r.failure for r in evidence.records if r.request.kind == "trial" and r.settings == settings]
                 # One bad sample can fail any trial, so the baseline gets a second one.

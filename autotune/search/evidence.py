@@ -124,16 +124,21 @@ class Evidence:
         computing = min(1.0, max(found.host_cores * (not found.on_gpu), found.cpu_cores / self.cores))
         return math.hypot(found.error, _TIMER_NOISE, _CPU_DRIFT * computing**2)
 
+    def _key(self, request: Request) -> object:
+        """Requests with the same key have the same answer."""
+        settings = request.settings
+        if request.kind != "check":
+            return (request.kind, settings) if request.kind in ("probe", "trial") else request.kind
+        if self.workload.stream:
+            return request.kind, settings.num_workers, settings.batch_size
+        return request.kind, min(2, settings.num_workers)  # a map dataset is read alone, or side by side
+
+    def answers(self, request: Request) -> list[Record]:
+        """The records of the same thing."""
+        return [record for record in self.records if self._key(record.request) == self._key(request)]
+
     def asked(self, request: Request) -> int:
-        """How often the same thing has been run."""
-
-        def key(each: Request) -> object:
-            if each.kind == "check":
-                batched = each.settings.batch_size if self.workload.stream else None
-                return each.kind, each.settings.num_workers, batched
-            return (each.kind, each.settings) if each.kind in ("probe", "trial") else each.kind
-
-        return sum(key(record.request) == key(request) for record in self.records)
+        return len(self.answers(request))
 
     def probe(self, batch_size: int | None, threads: int | None = None) -> Measurement | None:
         """The ceiling at a batch size: with the nearest thread count, or else the best."""

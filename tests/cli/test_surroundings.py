@@ -48,9 +48,8 @@ def test_a_name_that_the_locale_cannot_encode_gives_the_same_folder(project):
 
 def test_a_temporary_folder_too_long_for_sockets_is_passed_over(project):
     (temporary := project.folder / ("long" * 40)).mkdir()
-    project.write(
-        "train.py", "import torch\nprint(len(list(torch.utils.data.DataLoader(torch.ones(9), num_workers=1))))\n1 / 0"
-    )
+    loader = "torch.utils.data.DataLoader(torch.ones(9), num_workers=1, multiprocessing_context='fork')"
+    project.write("train.py", f"import torch\nprint(len(list({loader})))\n1 / 0")
     project.configure(command="python train.py")
     project.run("search", "--allow-writes", env={"TMPDIR": str(temporary)}, status=1)
     assert project.log().startswith("9\n") and not list(temporary.glob("autotune*"))

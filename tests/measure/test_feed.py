@@ -16,7 +16,7 @@ from autotune.measure.workspace import Workspace
 from autotune.records import Request
 from autotune.runners.local import LocalRunner
 from autotune.settings import Settings, changed
-from tests.workloads import Slow, Stream
+from tests.workloads import SizedStream, Slow, labels
 
 SETTINGS = st.builds(
     lambda workers, depth, kept: changed(
@@ -78,8 +78,7 @@ def test_replayed_batches_take_the_place_of_real_ones(tmp_path):
 
 
 def test_a_stream_that_starts_again_does_not_outrun_its_length(tmp_path):
-    sized = type("Sized", (Stream,), {"__len__": lambda self: 40})
-    loader = DataLoader(sized("good", length=40), 4, collate_fn=lambda rows: torch.tensor([row[1] for row in rows]))
+    loader = DataLoader(SizedStream("good", length=40), 4, collate_fn=labels)
     feed = feed_of(loader, tmp_path)
     assert len(read(feed, {6: Settings(2)})) == len(loader)
     assert sorted(itertools.chain(*read(feed, {}))) == list(range(40))

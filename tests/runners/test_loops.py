@@ -14,6 +14,7 @@ import itertools, sys, time, torch
 from torch.utils.data import DataLoader
 from tests.workloads import Slow
 
+torch.multiprocessing.set_start_method("fork", force=True)  # as the script has no __main__ guard
 model = torch.nn.Linear(2, 1)
 EPOCHS = int(sys.argv[1])
 
@@ -189,7 +190,7 @@ def test_workers_that_start_slowly_under_spawn_are_no_hang(project, script):
     script("""
         if __name__ == "__main__":
             loader = DataLoader(Slow(ms=1), 4, shuffle=True)
-            torch.multiprocessing.set_start_method("spawn")
+            torch.multiprocessing.set_start_method("spawn", force=True)
             for batch in loader:
                 step(batch)
         else:
@@ -198,6 +199,28 @@ def test_workers_that_start_slowly_under_spawn_are_no_hang(project, script):
     with host(project) as running:
         running.measure(num_workers=0)
         assert running.measure(num_workers=1).epoch_start > 7
+
+
+def test_workers_of_a_forkserver_are_checked_and_their_cpu_time_counts(project, script):
+    script("""
+        class Computing(Slow):
+            def __getitem__(self, index):
+                began = time.process_time()
+                while time.process_time() < began + 0.01:
+                    pass
+                return super().__getitem__(index)
+
+        if __name__ == "__main__":
+            torch.multiprocessing.set_start_method("forkserver", force=True)
+            loader = DataLoader(Computing(24, 0), 4, shuffle=True)
+            for epoch in range(EPOCHS):
+                for batch in loader:
+                    step(batch)
+    """)
+    with host(project) as running:
+        assert running.check(2).problem is None
+        found = running.measure(num_workers=2)
+    assert (found.cpu_cores - found.host_cores) / found.samples_per_sec > 0.009  # the workers have ended by then
 
 
 @pytest.mark.integration

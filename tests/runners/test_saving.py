@@ -18,6 +18,7 @@ SCRIPT = """
 import os, sys, time, torch
 from tests.runners.saving import *
 from tests.workloads import Slow
+torch.multiprocessing.set_start_method("fork", force=True)  # as the script has no __main__ guard
 {before}
 weight = torch.ones(1, requires_grad=True)
 for epoch in range(999):

@@ -15,6 +15,7 @@ import os, sys, time, torch
 from torch.utils.data import DataLoader
 from tests.workloads import OwnLoader, Slow, as_mapping, mark
 
+torch.multiprocessing.set_start_method("fork", force=True)  # as the script has no __main__ guard
 mark("starts", os.environ.get("AUTOTUNE_TRIAL"), os.environ.get("WANDB_MODE"), *sys.argv[1:])
 model = torch.nn.Linear(2, 1)
 if "RANK" in os.environ:

@@ -21,6 +21,7 @@ from benchmarks.simulator import World, true_rate
 
 BASELINE = Settings(2, 64, 2, False, False, 1, 1)
 LATENT = World(cpu=0.0002, latency=0.004, jitter=0.03)
+SLIGHT = World(cpu=0.0002, latency=0.0005)
 FED = World(cpu=0.0001)
 MB = 2**20
 
@@ -81,18 +82,33 @@ def test_a_baseline_at_the_ceiling_is_only_made_leaner():
     assert (decision.verdict, decision.settings.num_workers) == ("leaner", 1)
 
 
-def test_confirmation_alternates_and_only_its_runs_give_the_ratio():
-    decision = run(LATENT)
-    order = [record.settings == BASELINE for record in decision.evidence.records if record.request.purpose == CONFIRM]
-    assert order == [False, True, True, False]
-    truth = true_rate(LATENT, decision.settings) / true_rate(LATENT, BASELINE)
-    assert len(decision.duel.pairs) == 2 and decision.duel.ratio == pytest.approx(truth, rel=0.1)
+@pytest.mark.parametrize(("world", "order"), [(SLIGHT, "ABBA"), (LATENT, "ABA")])
+def test_confirmation_alternates_and_a_plain_gain_needs_one_run_of_the_baseline(world, order):
+    decision = run(world)
+    confirming = [record for record in decision.evidence.records if record.request.purpose == CONFIRM]
+    assert "".join("AB"[record.settings == BASELINE] for record in confirming) == order
+    truth = true_rate(world, decision.settings) / true_rate(world, BASELINE)
+    assert decision.duel.ratio == pytest.approx(truth, rel=0.1)
 
 
 def test_no_gain_is_called_faster_before_it_is_confirmed():
     evidence = run(LATENT).evidence
-    for count in range(len(evidence.records)):
+    for count in range(len(evidence.records) - 1):
         assert Decision(dataclasses.replace(evidence, records=evidence.records[:count])).verdict == "unchanged"
+
+
+def test_one_slow_run_of_the_baseline_is_no_plain_gain():
+    class Unlucky(SimulatedHost):
+        slowed = False
+
+        def _trial(self, request):
+            found = super()._trial(request)
+            if request.purpose != CONFIRM or request.settings.num_workers < 16 or self.slowed:
+                return found
+            self.slowed = True
+            return dataclasses.replace(found, samples_per_sec=found.samples_per_sec / 2)
+
+    assert run(FED, changed(BASELINE, num_workers=16), host=Unlucky(FED)).verdict != "faster"
 
 
 def test_auto_takes_the_smallest_batch_that_is_about_as_fast():
@@ -280,10 +296,9 @@ def test_the_budget_is_kept_and_a_plain_gain_survives_it(budget, latency):
 
 
 def test_a_small_gain_is_not_taken_without_its_pairs():
-    world = World(cpu=0.0002, latency=0.0005)
-    evidence = run(world).evidence
+    evidence = run(SLIGHT).evidence
     unconfirmed = tuple(record for record in evidence.records if record.request.purpose != CONFIRM)
-    assert run(world).verdict == "faster"
+    assert run(SLIGHT).verdict == "faster"
     assert Decision(dataclasses.replace(evidence, records=unconfirmed), is_final=True).verdict == "unchanged"
 
 

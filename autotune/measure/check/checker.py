@@ -18,6 +18,7 @@ from autotune.settings import Settings
 from autotune.threads import own_init
 
 _KEYS = 128
+_SIDE_BY_SIDE = 3  # workers over a map dataset; more would show nothing new
 _MAP_SECONDS = 0.2
 _STREAM_SECONDS = 2.5
 _LONGEST_STREAM = 8.0
@@ -80,7 +81,7 @@ class Checker:
 
     def check(self, settings: Settings) -> DataCheck:
         keys, _, _ = self._reference
-        workers = settings.num_workers
+        workers = settings.num_workers if keys is None else min(settings.num_workers, _SIDE_BY_SIDE)
         try:
             return self._check_stream(settings) if keys is None else self._check_map(keys, workers)
         except JobFailed as error:
@@ -88,7 +89,7 @@ class Checker:
             return DataCheck(
                 f"With {workers} workers the dataset raises {str(error).splitlines()[-1][:200]}; with one it "
                 "does not. Open files and connections in each worker, and let a worker go without a shard.",
-                None if keys is None else workers,
+                None if keys is None else 2,
             )
 
     def _check_map(self, keys: list[Any], workers: int) -> DataCheck:

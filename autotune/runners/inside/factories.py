@@ -1,6 +1,7 @@
 """The host of a config with `dataset` and `step`: builds them, and runs the built-in loop for the driver."""
 
 import inspect
+import multiprocessing
 import os
 import time
 from collections.abc import Callable
@@ -29,6 +30,8 @@ _EMPTY = "dataset: is empty. Check the path or the filter that it uses."
 
 
 def main(*, distributed: bool) -> None:
+    # A training script imports torch at its top, so its forkserver has it, and its workers need not import it.
+    multiprocessing.set_forkserver_preload(["__main__", __name__])
     link, meter, where = Link(), Meter(), "setup"
     try:
         config = load_config(link.orders.config)
