@@ -18,7 +18,7 @@ from autotune.settings import Settings
 from autotune.threads import own_init
 
 _KEYS = 128
-_SIDE_BY_SIDE = 3  # workers over a map dataset; more would show nothing new
+_SIDE_BY_SIDE = 2  # workers over a map dataset; more would show nothing new
 _MAP_SECONDS = 0.2
 _STREAM_SECONDS = 2.5
 _LONGEST_STREAM = 8.0
@@ -89,7 +89,7 @@ class Checker:
             return DataCheck(
                 f"With {workers} workers the dataset raises {str(error).splitlines()[-1][:200]}; with one it "
                 "does not. Open files and connections in each worker, and let a worker go without a shard.",
-                None if keys is None else 2,
+                None if keys is None else workers,
             )
 
     def _check_map(self, keys: list[Any], workers: int) -> DataCheck:
