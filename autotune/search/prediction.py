@@ -240,7 +240,8 @@ class Model:
         if headroom > 1 and self.storage_rate < math.inf:
             headroom *= _DISK_HEADROOM
         worker_cpu, consume = costs.worker_cpu, self._consume(settings, costs)
-        load = (worker_cpu + costs.blocked) * headroom
+        # Headroom includes the hand-over, which a worker that is still loading answers late.
+        load = (worker_cpu + costs.blocked) * headroom + costs.handover * (headroom > 1)
         threads = min(settings.intra_op_threads or 1, cores) if cpu > THREADED * wall else 0
         if threads:
             # A threaded step waits for its slowest thread, so loading that the idle cores cannot take stalls it.

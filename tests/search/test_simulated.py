@@ -71,6 +71,11 @@ def test_a_probe_that_waited_unusually_little_is_no_sign_of_a_full_disk(stalls):
     assert true_rate(world, run(world, host=Lucky(world)).settings) > 0.9 * best_rate(world, False)
 
 
+def test_a_worker_is_left_time_to_hand_its_batch_over():
+    world = World(cpu=0.00028, jitter=0.01, handover=0.004)  # 18 ms to load, and 24 ms to take it and step
+    assert run(world, changed(BASELINE, num_workers=0)).settings.num_workers == 2
+
+
 def test_a_baseline_at_the_best_is_not_called_slower():
     world = World(cores=8, cpu=0.004, drift=0.08, epoch=10**7)
     verdicts = [run(world, changed(BASELINE, num_workers=10), seed=seed).verdict for seed in range(40)]
