@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from autotune.explain.doubts import doubts, fewer_cpus
 from autotune.explain.finding import Finding, milliseconds, size, workers
 from autotune.records import Measurement
+from autotune.search.prediction import FIGHTING, STALL, THREADED
 from autotune.search.ranking import Ranking
 from autotune.settings import Settings, changed
 
@@ -17,6 +18,20 @@ __all__ = ["Finding", "diagnose"]
 _DECODERS = re.compile(r"decode|imread|jpeg|png|resize|Imaging|PIL", re.IGNORECASE)
 _LARGE_BATCH = 4 * 2**20
 _NOTABLE = 1.05
+# Set so that the benchmark's planted causes are named, and its healthy run gets no advice. Most are shares of the time.
+_NOTICEABLE = 0.05
+_WAITING = 0.1
+_HANDING_OVER = 0.35  # the most that a fed loop waits
+_AT_CEILING = 0.9
+_BUSY = 0.8  # of the cores
+_CROWDED = 0.7  # of the cores
+_COMPUTE_BOUND = 0.3  # of a load, spent waiting: at most this
+_STORAGE_BOUND = 0.4  # and at least this
+_COMPETING = 0.12  # loading's CPU time over the step's
+_SLOWED_STEP = 1.15
+_UNEVEN = 1.5  # the mean load over the usual one
+_DECODING = 0.25  # of a load, from which a faster decoder is advised
+_ALREADY_NARROW = 0.6  # a batch as bytes, over its size
 
 
 def diagnose(
@@ -62,10 +77,10 @@ class _Run:
         starved = self._evidence.starved(found)
         # Taking a batch from a worker always costs a little, so a fed step still waits.
         full = self._evidence.cores_full(dataclasses.replace(found, cpu_cores=found.cpu_cores + self.taken))
-        sharing = full or self._model.step(settings)[0] > 1.15 * self.step_wall
+        sharing = full or self._model.step(settings)[0] > _SLOWED_STEP * self.step_wall
         contended = slowed_step * sharing
-        fed = max(starved + contended, found.start_share) < 0.1 and found.data_wait < 0.35
-        if self.rate >= 0.9 * self.ceiling or (fed and not (self.moving and found.data_wait > 0.1)):
+        fed = max(starved + contended, found.start_share) < _WAITING and found.data_wait < _HANDING_OVER
+        if self.rate >= _AT_CEILING * self.ceiling or (fed and not (self.moving and found.data_wait > _WAITING)):
             return "step"
         if found.start_share > waiting + slowed_step:
             return "startup"
@@ -75,11 +90,13 @@ class _Run:
             return "memory" if refusal.cause == "memory" else "serial"
         if self.moving and self.moving + costs.handover > 0.5 * (costs.load + costs.handover):
             return "transfer"
-        if sharing or (found.cpu_cores > 0.8 * self._evidence.cores and costs.blocked < 0.3 * costs.load):
-            return "cpu" if costs.worker_cpu > 0.12 * self.step_cpu else "step"
-        if found.data_wait < 0.1:
+        if sharing or (found.cpu_cores > _BUSY * self._evidence.cores and costs.blocked < _COMPUTE_BOUND * costs.load):
+            return "cpu" if costs.worker_cpu > _COMPETING * self.step_cpu else "step"
+        if found.data_wait < _WAITING:
             return "step"
-        if starved > waiting / 2 and (costs.blocked > 0.4 * costs.load or self._model.storage_rate < math.inf):
+        if starved > waiting / 2 and (
+            costs.blocked > _STORAGE_BOUND * costs.load or self._model.storage_rate < math.inf
+        ):
             return "storage"
         if starved <= waiting / 2:
             return "transfer" if self.moving else "serial"
@@ -100,20 +117,25 @@ class _Run:
             count += 1
             return Finding(kind, "baseline", title, evidence, gain, "The tuned settings mend this.")
 
-        fought = found.loads and statistics.fmean(found.loads.cpu) > 1.3 * self.costs.worker_cpu
+        fought = found.loads and statistics.fmean(found.loads.cpu) > FIGHTING * self.costs.worker_cpu
         pools = (mine.worker_threads or round(cores)) if fought else 1
         handing = not better.num_workers and self.costs.handover + self.moving > self.costs.load / 2
-        step_threads = (mine.intra_op_threads or 1) if self.step_cpu > 1.15 * self.step_wall else 1
+        step_threads = (mine.intra_op_threads or 1) if self.step_cpu > THREADED * self.step_wall else 1
         fewer = better.num_workers < mine.num_workers or (pools > 1 and (better.worker_threads or 1) < pools)
         fewer |= step_threads > (better.intra_op_threads or 1)
-        if fewer and not handing and mine.num_workers * pools + step_threads > cores and found.cpu_cores > 0.7 * cores:
+        if (
+            fewer
+            and not handing
+            and mine.num_workers * pools + step_threads > cores
+            and found.cpu_cores > _CROWDED * cores
+        ):
             yield finding(
                 "oversubscribed",
                 "Too many workers or threads",
                 f"{mine.num_workers * pools + step_threads} threads, of {workers(mine)} and the step, shared "
                 f"{cores:g} usable cores. A batch cost {self._upkeep()} (tuned: {tuned._upkeep()}).",
             )
-        if found.start_share - tuned.found.start_share > 0.05:
+        if found.start_share - tuned.found.start_share > _NOTICEABLE:
             cause = "starting its workers again" if mine.num_workers else "its first batch"
             yield finding(
                 "startup",
@@ -122,9 +144,9 @@ class _Run:
                 "epoch.",
             )
         waiting = self._evidence.starved(found)
-        if (stall := self._stall_evidence()) and waiting > 0.05:
+        if (stall := self._stall_evidence()) and waiting > _NOTICEABLE:
             yield finding("stalls", "Stalls every few batches", stall)
-        elif better.num_workers > mine.num_workers and waiting > 0.05:
+        elif better.num_workers > mine.num_workers and waiting > _NOTICEABLE:
             doing = "waiting for storage" if self.costs.blocked > self.costs.load / 2 else "computing"
             yield finding(
                 "starved",
@@ -163,10 +185,10 @@ class _Run:
         )
 
     def _stall_evidence(self) -> str | None:
-        if not (stall := self._model.stall(self.settings.batch_size)) or stall < 3 * self.step_wall:
+        if not (stall := self._model.stall(self.settings.batch_size)) or stall < STALL * self.step_wall:
             return None
         usual = self.costs.usual
-        share = sum(load > 3 * usual for load in self.costs.loads) / len(self.costs.loads)
+        share = sum(load > STALL * usual for load in self.costs.loads) / len(self.costs.loads)
         lost = self._evidence.starved(self.found)
         epoch = (self._evidence.epoch_samples or 0) * self._evidence.workload.world / self.rate
         cost = f"{lost:.0%} of the time" + (f", {lost * epoch:,.1f} s an epoch" if epoch else "")
@@ -180,7 +202,7 @@ class _Run:
         found = self.found
         stall = self._stall_evidence() if self.bottleneck in ("storage", "serial") else None
         usual = self.costs.usual
-        if stall and self.costs.load > 1.5 * usual:
+        if stall and self.costs.load > _UNEVEN * usual:
             even = dataclasses.replace(self.costs, worker_cpu=min(usual, self.costs.worker_cpu))
             gain = self._gain(self._model.bound(self.settings, even))
             yield Finding(
@@ -234,11 +256,11 @@ class _Run:
         advice = "Use more cores, or do this work once, ahead of training."
         if self.taken:
             advice = "Free those cores first."
-        elif needed < 0.8 * cores:
+        elif needed < _BUSY * cores:
             advice = "There are cores enough: let the search choose the workers and threads that share them."
         cheaper = dataclasses.replace(costs, worker_cpu=costs.worker_cpu * (1 - decoding))
         most = self._gain(self.rate * self._model.bound(self.settings, cheaper) / self._model.bound(self.settings))
-        if decoding > 0.25 and most >= _NOTABLE:
+        if decoding > _DECODING and most >= _NOTABLE:
             advice += f" A faster decoder (Pillow-SIMD, FFCV, DALI) could give up to {most:.1f}x."
         elif functions:
             advice += " A faster image decoder would not help."
@@ -316,7 +338,7 @@ class _Run:
             f"{milliseconds(costs.load - costs.collate)}."
         )
         shrink = found.narrow_bytes / found.batch_bytes
-        if shrink > 0.6:
+        if shrink > _ALREADY_NARROW:
             advice = "Crop or shrink the samples before they are collated."
             return Finding(
                 "transfer", "tuned", "Large batches are slow to hand over", text, self._gain(math.inf), advice

@@ -17,16 +17,22 @@ EQUAL = 0.02  # rates this close are the same rate
 _HEADROOM = 1.15  # workers that only just keep up fall behind at every hiccup
 _CROWDING = 0.01  # lost for each runnable worker per core beyond the first
 _MOST_CROWDING = 10
-_FIGHTING = 1.3  # times the usual CPU per sample: thread pools are fighting each other
+FIGHTING = 1.3  # times the usual CPU per sample: thread pools are fighting each other
 THREADED = 1.15  # cores that a step keeps busy if it has threads
 _THREAD_STALL = 1.2  # what such a step loses for each second of loading that the idle cores cannot take
 _CHEAPER_IN_PLACE = 0.55  # the least that loading without workers has cost, of what workers took
+_CROWD = 3  # workers for each full core, beyond which their load times are no guide
+_SAME_SIZE = 0.3  # batch sizes whose logarithms are this close share their costs
 _QUEUED = 0.5  # of the ceiling's step; noise has never made a blocking step this much quicker
 _WAKING = 0.0005  # seconds to reach one persistent worker
 # Fitted to the simulated disks and stalls.
 _QUEUEING = 1.4  # times the wait that fewer workers had: they now queue for storage
+_SAME_WAIT = 1.25  # the most that a wait grows by noise
+_SAME_WAIT_POWER = 0.3  # nor does it grow by more than this power of the workers' ratio
+_MISREAD_WAIT = 0.3  # of a load's CPU time, which can show up as waiting
+_WAITING = 0.1  # of the time; below it, storage is not what limits the loop
 _DISK_HEADROOM = 1.35  # a disk nears its limit slowly, as reads come to queue
-_STALL = 3  # times the usual load
+STALL = 3  # times the usual load
 _SHORTEST_STALL = 0.03  # seconds
 _STALL_WEIGHT = 6  # rare stalls are undercounted in a few seconds, so headroom weighs them more
 _SEQUENCE = 507  # load times that stand for all; few worker counts divide it
@@ -87,13 +93,13 @@ class Model:
             statistics.fmean(each.cpu) / m.batch_samples for s, m, each in runs if (s.worker_threads or 2**10) == fewest
         ]
         # Thread pools that fight each other say nothing of what a batch costs.
-        runs = [run for run in runs if statistics.fmean(run[2].cpu) / run[1].batch_samples <= _FIGHTING * max(calm)]
+        runs = [run for run in runs if statistics.fmean(run[2].cpu) / run[1].batch_samples <= FIGHTING * max(calm)]
         self._runs = [run for run in runs if not self._slowed_by_others(*run, runs)]
         # The most that storage gave, if more workers only made each of them wait longer.
         largest = max(runs, key=lambda run: run[0].num_workers, default=None)
         self.storage_rate = math.inf
         self.storage_slowdown = 1.0
-        if largest and largest not in self._runs and largest[1].data_wait > 0.1:
+        if largest and largest not in self._runs and largest[1].data_wait > _WAITING:
             self.storage_rate = max(m.steady_per_sec for _, m in evidence.trials) / evidence.workload.world
             least = min(_middle_blocked(m, each) for _, m, each in runs)
             # Workers that queue for one disk cannot slow each other by more than their number.
@@ -107,12 +113,16 @@ class Model:
         for other, trial, each in runs:
             # Waits that stayed the same from one trial to a larger one outweigh a probe's few batches.
             crowd = settings.num_workers / max(1, other.num_workers)
-            if trial.timeline and crowd >= _QUEUEING and blocked < min(1.25, crowd**0.3) * _middle_blocked(trial, each):
+            if (
+                trial.timeline
+                and crowd >= _QUEUEING
+                and blocked < min(_SAME_WAIT, crowd**_SAME_WAIT_POWER) * _middle_blocked(trial, each)
+            ):
                 return False
         fewer = [_middle_blocked(m, each) for s, m, each in runs if s.num_workers < settings.num_workers]
         # Where stalls are most of the wait, a change in the usual one explains little.
         stalls = max(0.0, statistics.fmean(loads.blocked) / found.batch_samples - blocked)
-        return bool(fewer) and blocked > _QUEUEING * min(fewer) + 0.3 * cpu + stalls
+        return bool(fewer) and blocked > _QUEUEING * min(fewer) + _MISREAD_WAIT * cpu + stalls
 
     def _costs(self, batch_size: int | None) -> Costs:
         evidence = self._evidence
@@ -126,10 +136,10 @@ class Model:
             return Costs(samples, (load,), load, samples * blocked, samples * cpu, 0.0, 0.0)
         # In a crowd, a worker's own threads keep each other waiting, which looks like a stall.
         runs = [
-            run for run in runs if run[0].num_workers <= 3 * evidence.cores or not evidence.cores_full(run[1])
+            run for run in runs if run[0].num_workers <= _CROWD * evidence.cores or not evidence.cores_full(run[1])
         ] or runs
         nearest = min((m.batch_samples for _, m, _ in runs), key=lambda size: abs(math.log(size / samples)))
-        runs = [run for run in runs if abs(math.log(run[1].batch_samples / nearest)) < 0.3]
+        runs = [run for run in runs if abs(math.log(run[1].batch_samples / nearest)) < _SAME_SIZE]
         weights = [max(1, each.count) for _, _, each in runs]
 
         def pooled(value: Callable[[Measurement, Loads], float]) -> float:
@@ -180,7 +190,7 @@ class Model:
     def stall(self, batch_size: int | None) -> float:
         """How much longer than usual the slowest batches take, or 0 if loading is even."""
         usual, worst = self.costs(batch_size).usual, self.costs(batch_size).worst
-        return worst - usual if worst > _STALL * usual and worst > usual + _SHORTEST_STALL else 0.0
+        return worst - usual if worst > STALL * usual and worst > usual + _SHORTEST_STALL else 0.0
 
     def stall_noise(self, settings: Settings, seconds: float) -> float:
         """How far a rate over `seconds` is off by the luck of how many stalls it met."""
@@ -189,7 +199,7 @@ class Model:
             return 0.0
         rate = self.predict(settings)
         lost = 1 - rate / self.bound(settings) if settings.num_workers else stall / (stall + costs.load)
-        share = sum(load > _STALL * costs.usual for load in costs.loads) / len(costs.loads)
+        share = sum(load > STALL * costs.usual for load in costs.loads) / len(costs.loads)
         stalls = share * seconds * rate / costs.samples / self._evidence.workload.world
         return max(0.0, lost) / math.sqrt(max(1.0, stalls))
 
@@ -224,7 +234,7 @@ class Model:
         """Load times with headroom, and the longest of them."""
         costs = self.costs(batch_size)
         stalls = 1 + _STALL_WEIGHT * (headroom - 1) if self.stall(batch_size) else 1
-        loads = tuple(each * headroom * (stalls if each > _STALL * costs.usual else 1) for each in costs.loads)
+        loads = tuple(each * headroom * (stalls if each > STALL * costs.usual else 1) for each in costs.loads)
         return loads, max(loads)
 
     def _predict(self, settings: Settings, headroom: float = 1.0, even: bool = False) -> float:
@@ -275,7 +285,7 @@ class Model:
         """The first of `candidates`, which come leanest first, that is about as fast as any."""
         rated, top = [], 0.0
         for settings in candidates:
-            if self.predict(settings, _HEADROOM, True) > top * 1.002 and allows(settings):
+            if self.predict(settings, _HEADROOM, True) > top * (1 + EQUAL / 10) and allows(settings):
                 rated.append((self.predict(settings, _HEADROOM), settings))
                 top = max(top, rated[-1][0])
         return next((settings for rate, settings in rated if rate >= top * (1 - EQUAL / 2)), None)
