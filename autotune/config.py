@@ -39,6 +39,7 @@ _OPTIONS: dict[str, Callable[[Any], Any]] = {
     "gpu_busy_weight": values.number,
     "allow_writes": values.flag,
     "writable": values.texts,
+    "trust_stream": values.flag,
 }
 
 
@@ -63,6 +64,7 @@ class Config:
     gpu_busy_weight: float = 0.1
     allow_writes: bool = False
     writable: tuple[str, ...] = ()  # absolute paths
+    trust_stream: bool = False
 
     @property
     def folder(self) -> Path:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import sys
 from pathlib import Path
 
 ROOT = Path("/")
@@ -56,6 +57,15 @@ def cpu_quota() -> float | None:
         if len(fields) == 2 and fields[0].isdigit():
             quotas.append(int(fields[0]) / int(fields[1]))
     return min(quotas, default=None)
+
+
+def open_files() -> int | None:
+    """The most file descriptors that this process may have."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return max(0, resource.getrlimit(resource.RLIMIT_NOFILE)[0]) or None
 
 
 def shared_memory_free() -> int | None:

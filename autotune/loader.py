@@ -8,13 +8,15 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from autotune.building import build_loader
+from autotune.building import build_loader, inner_loader
 from autotune.config import Config, load_config
 from autotune.errors import ConfigError
 from autotune.knobs import KNOBS
-from autotune.lookup import look_up
+from autotune.lookup import Lookup, look_up
+from autotune.orders import TRIAL
 from autotune.profile import Profile, seen_loaders
 from autotune.settings import Settings, changed, describe, displaced, knob_values, loader_arguments
+from autotune.threads import WorkerInit
 
 _log = logging.getLogger("autotune")
 
@@ -38,7 +40,8 @@ def load_tuned_loader(
     A missing or stale profile warns, or raises ProfileError with `strict=True`.
     """
     parsed = load_config(config)
-    knobs, source = _knobs(parsed, strict, kwargs, train)
+    found = _look_up(parsed, strict, kwargs, train)
+    knobs = parsed.baseline | found.tuned
     if not train:
         knobs["persistent_workers"] = False
     passed = {knob: kwargs[knob] for knob in KNOBS if knob in kwargs}
@@ -46,18 +49,21 @@ def load_tuned_loader(
     if dataset is None:
         dataset = build_dataset(parsed)
     loader = configured_loader(parsed, dataset, settings, kwargs, train=train, loader_cls=loader_cls)
+    if (inner := inner_loader(loader)) is not None:
+        inner.worker_init_fn = _safeguarded(inner.worker_init_fn, parsed, found, settings, passed)
     if train:
         settings.apply_threads()
     own = f"; {', '.join(passed)} from the call" if passed else ""
-    _log.info("%s (from %s%s)", describe(knob_values(settings)), source, own)
+    _log.info("%s (from %s%s)", describe(knob_values(settings)), found.source, own)
     return loader
 
 
 def tuned_settings(config: str | os.PathLike[str] | None = None, *, strict: bool = False) -> Settings:
     """This machine's tuned settings, for code that builds its own loader."""
     parsed = load_config(config)
-    settings = changed(Settings(), **_knobs(parsed, strict, {})[0])
-    return _Configured(**knob_values(settings), _config=parsed)
+    found = _look_up(parsed, strict, {})
+    settings = changed(Settings(), **parsed.baseline | found.tuned)
+    return _Configured(**knob_values(settings), _config=parsed, _found=found)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -65,9 +71,10 @@ class _Configured(Settings):
     """Settings whose `loader_kwargs` include the config's other loader arguments."""
 
     _config: dataclasses.InitVar[Config | None] = None
+    _found: dataclasses.InitVar[Lookup | None] = None
 
-    def __post_init__(self, _config: Config | None) -> None:
-        vars(self)["_config"] = _config
+    def __post_init__(self, _config: Config | None, _found: Lookup | None) -> None:
+        vars(self).update(_config=_config, _found=_found)
 
     def loader_kwargs(self, **overrides: Any) -> dict[str, Any]:
         config = vars(self)["_config"]
@@ -76,7 +83,12 @@ class _Configured(Settings):
         except ConfigError as error:
             hint = " For a sampler that needs the dataset: DataLoader(**settings.loader_kwargs(dataset=dataset))"
             raise ConfigError(f"{error}{hint * ('dataset' not in overrides and 'sampler' in str(error))}") from None
-        return loader_arguments(self, inherited, overrides)
+        arguments = loader_arguments(self, inherited, overrides)
+        if config:
+            passed = {knob: overrides[knob] for knob in KNOBS if knob in overrides}
+            init, found = arguments["worker_init_fn"], vars(self)["_found"]
+            arguments["worker_init_fn"] = _safeguarded(init, config, found, changed(self, **passed), passed)
+        return arguments
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Settings) and knob_values(self) == knob_values(other)
@@ -87,7 +99,25 @@ class _Configured(Settings):
         return f"Settings({describe(knob_values(self))})"
 
 
-def _knobs(config: Config, strict: bool, passed: Mapping[str, Any], train: bool = True) -> tuple[dict[str, Any], str]:
+def _safeguarded(
+    init: WorkerInit, config: Config, found: Lookup, tuned: Settings, passed: dict[str, Any]
+) -> WorkerInit:
+    """`init` with the loader's origin, if tuning has changed its workers."""
+    untuned = changed(Settings(), **config.baseline | passed)
+    untuned = untuned if init.train or "persistent_workers" in passed else changed(untuned, persistent_workers=False)
+    if os.environ.get(TRIAL) or (untuned.num_workers, untuned.persistent_workers) == (
+        tuned.num_workers,
+        tuned.persistent_workers,
+    ):
+        return init
+    from autotune import safeguards
+
+    safeguards.install()
+    seen = next(iter(seen_loaders(found.profile)), None) if found.profile and init.train else None
+    return dataclasses.replace(init, origin=found.origin(config, untuned, seen, is_searched=init.train))
+
+
+def _look_up(config: Config, strict: bool, passed: Mapping[str, Any], train: bool = True) -> Lookup:
     global consulted
     consulted |= train
     given = [name for name in passed if passed[name] is not None]
@@ -96,8 +126,7 @@ def _knobs(config: Config, strict: bool, passed: Mapping[str, Any], train: bool 
         first = seen_loaders(profile)[:1] if train else ()
         return [change for seen in first for change in seen.changes(batch_size=passed.get("batch_size"))]
 
-    found = look_up(config, strict=strict, passed=given, changes=changes)
-    return config.baseline | found.tuned, found.source
+    return look_up(config, strict=strict, passed=given, changes=changes)
 
 
 def build_dataset(config: Config) -> Any:

@@ -11,6 +11,9 @@ from autotune.config import Config, shown
 from autotune.errors import ProfileError, warn_once
 from autotune.orders import TRIAL, own_orders
 from autotune.profile import Profile, all_profiles, chosen_profile, stale_keys
+from autotune.seen import SeenLoader
+from autotune.settings import Settings
+from autotune.threads import Origin
 
 MB = 2**20
 
@@ -23,6 +26,18 @@ class Lookup:
     profile: Profile | None
     source: str
     is_stale: bool = False
+
+    def origin(self, config: Config, untuned: Settings, seen: SeenLoader | None, *, is_searched: bool = True) -> Origin:
+        """What the safeguards must know of a loader that had `untuned`, and that the search saw as `seen`."""
+        origin = Origin(untuned.num_workers, untuned.persistent_workers, trusts_stream=config.trust_stream)
+        if "num_workers" in config.fixed:  # the user's own choice
+            return dataclasses.replace(origin, searched="", checked=True, reseed=bool(seen and seen.reseed))
+        if not is_searched or self.is_stale or (seen and seen.checked and seen.num_workers != untuned.num_workers):
+            return origin
+        searched = seen.name.partition(",")[0] if seen else ""
+        return dataclasses.replace(
+            origin, searched=searched, checked=bool(seen and seen.checked), reseed=bool(seen and seen.reseed)
+        )
 
 
 def look_up(
@@ -43,10 +58,10 @@ def look_up(
             raise ProfileError(f"{problem} {remedy}")
         warn_once(f"{problem} {consequence} {remedy}")
 
-    here = machine.detect(ranks)
+    here = (names := machine.known_as(ranks))[0]
     rank_flag = f" --ranks {here.ranks_per_node}" if here.ranks_per_node > 1 and not config.command else ""
     remedy = f"Run: autotune search {shlex.quote(config.shown)}{rank_flag}"
-    profile = chosen_profile(config, here)
+    profile = chosen_profile(config, names)
     tuned: dict[str, Any] = {}
     is_stale = False
     if profile is None:
@@ -102,7 +117,7 @@ def _require_one_batch_size(config: Config, here: machine.Machine, tuned: dict[s
 
 def is_for_here(profile: Profile) -> bool:
     """Whether it fits this machine, with the profile's own number of ranks."""
-    return profile.machine == machine.detect(profile.machine.ranks_per_node)
+    return profile.machine in machine.known_as(profile.machine.ranks_per_node)
 
 
 def own_ranks(config: Config) -> int | None:

@@ -10,9 +10,13 @@ import sys
 from pathlib import Path
 
 from autotune import limits, values
+from autotune.devices import gpu_names
 from autotune.errors import ConfigError, warn_once
 
 _SEEN_ALONE = "_AUTOTUNE_SEEN_ALONE"
+# The ranks on this node, by the user, torchrun, DeepSpeed, Open MPI, and MPICH or Intel MPI.
+_RANK_COUNTS = ("AUTOTUNE_RANKS", "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+_RANK_NUMBERS = {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,29 +43,54 @@ class Machine:
 def detect(ranks: int | None = None) -> Machine:
     """This machine, without initialising CUDA."""
     ranks = ranks or ranks_per_node()
-    return Machine(_cpu_model(), round(cpus_per_rank(ranks), 2), _gpu_model(), ranks)
+    return Machine(_cpu_model(), round(cpus_per_rank(ranks), 2), gpu_names()[0], ranks)
+
+
+def known_as(ranks: int | None = None) -> list[Machine]:
+    """This machine, and then as earlier profiles have it: with a bound rank's CPUs divided again, or no GPU's name."""
+    here = detect(ranks)
+    divided = min(here.cpus_per_rank, round(limits.allowed_cpus() / here.ranks_per_node, 2))
+    cpus = here.cpus_per_rank if _is_bound_by_slurm(here.ranks_per_node) else divided
+    return [here, dataclasses.replace(here, cpus_per_rank=cpus, gpu=gpu_names()[1])]
 
 
 def cpus_per_rank(ranks: int) -> float:
     allowed = limits.allowed_cpus()
-    # srun binds each task to its own CPUs. Under other launchers the ranks share one mask.
-    bound = _slurm_tasks() == ranks and allowed * ranks <= (_count("SLURM_CPUS_ON_NODE") or 0)
-    share = allowed if bound else allowed / ranks
+    share = allowed if ranks == 1 or _is_bound_by_slurm(ranks) else min(allowed, _launchers_cpus() / ranks)
     quota = limits.cpu_quota()
-    return min(share, quota / ranks) if quota else share
+    return float(min(share, quota / ranks) if quota else share)
+
+
+def _is_bound_by_slurm(ranks: int) -> bool:
+    return slurm_tasks() == ranks and limits.allowed_cpus() * ranks <= (_count("SLURM_CPUS_ON_NODE") or 0)
+
+
+def _launchers_cpus() -> int:
+    """The CPUs that the node's ranks share. A rank that is bound to some of them has fewer than what started it."""
+    import multiprocessing
+
+    import psutil
+
+    own, me = limits.allowed_cpus(), psutil.Process()
+    with contextlib.suppress(psutil.Error, AttributeError):  # macOS has no affinity
+        # A rank that its script spawned gets its variables too late for them to show here.
+        for process in [me] * (multiprocessing.parent_process() is None) + me.parents():
+            if _RANK_NUMBERS.isdisjoint(process.environ()):
+                return max(own, len(process.cpu_affinity()))
+    return own
 
 
 def world_size() -> int:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return int(distributed.get_world_size())
-    return _count("WORLD_SIZE") or (_slurm_tasks() and _count("SLURM_NTASKS")) or 1
+    return _count("WORLD_SIZE") or (slurm_tasks() and _count("SLURM_NTASKS")) or 1
 
 
 def ranks_per_node() -> int:
-    if said := _count("AUTOTUNE_RANKS") or _count("LOCAL_WORLD_SIZE"):
+    if said := next(filter(None, map(_count, _RANK_COUNTS)), None):
         return said
-    world, tasks = world_size(), _slurm_tasks()
+    world, tasks = world_size(), slurm_tasks()
     if tasks and world <= (_count("SLURM_NTASKS") or world):
         return tasks
     if world == 1:
@@ -78,7 +107,7 @@ def ranks_per_node() -> int:
     return 1
 
 
-def _slurm_tasks() -> int | None:
+def slurm_tasks() -> int | None:
     """Tasks per node of a job step. A batch script is one process, whatever it reserved."""
     if "SLURM_PROCID" not in os.environ or (
         "SLURM_STEP_ID" not in os.environ and os.environ.get("ENVIRONMENT") == "BATCH"
@@ -104,27 +133,3 @@ def _cpu_model() -> str:
             if line.startswith("model name"):
                 return " ".join(line.partition(":")[2].split())
     return platform.processor() or platform.machine()
-
-
-@functools.cache
-def _gpu_model() -> str | None:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
-    if not visible or visible.startswith("-"):
-        return None
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        try:
-            count = pynvml.nvmlDeviceGetCount()
-            handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(count)]
-            named = [
-                handle
-                for index, handle in enumerate(handles)
-                if visible == str(index) or pynvml.nvmlDeviceGetUUID(handle).startswith(visible)
-            ]
-            return str(pynvml.nvmlDeviceGetName((named or handles)[0])) if handles else None
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return None

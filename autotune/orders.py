@@ -5,6 +5,8 @@ import json
 import os
 
 TRIAL = "AUTOTUNE_TRIAL"  # for the user's code to see that it runs in a search
+# Ends an entry of a search's PYTHONPATH, which launchers carry to other nodes even where they drop the orders.
+SEARCH_MARK = "autotune-search"
 _VARIABLE = "_AUTOTUNE_ORDERS"
 
 

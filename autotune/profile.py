@@ -214,8 +214,8 @@ def find_profile(config: Config, machine: Machine) -> Profile | None:
     return found
 
 
-def chosen_profile(config: Config, machine: Machine) -> Profile | None:
-    """The profile that training uses: `$AUTOTUNE_PROFILE`, else the machine's."""
+def chosen_profile(config: Config, names: list[Machine]) -> Profile | None:
+    """The profile that training uses: `$AUTOTUNE_PROFILE`, else that of the first of the machine's `names`."""
     if named := os.environ.get("AUTOTUNE_PROFILE"):
         return read_profile(Path(named).expanduser().absolute())
-    return find_profile(config, machine)
+    return next(filter(None, (find_profile(config, machine) for machine in dict.fromkeys(names))), None)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from autotune.holds import Hold
 from autotune.machine import Machine
 from autotune.settings import Settings
 
@@ -10,7 +11,7 @@ from autotune.settings import Settings
 class Request:
     # inspect: read samples without workers. check: compare the workers' data with that.
     # epochs: see whether set_epoch reaches persistent workers. probe: time the ceiling. trial: time a loader.
-    # survey: go on to the next epoch, and see what else the script reads.
+    # sizes: see whether batches vary in size. survey: go on to the next epoch, and see what else the script reads.
     kind: str
     settings: Settings
     purpose: str = ""
@@ -158,6 +159,7 @@ class Reading:
     sample_bytes: float
     functions: tuple[tuple[str, float], ...] = ()  # the dearest, with their share of the time
     epoch_samples: int | None = None  # of a stream that was read to its end
+    kept: float | None = None  # what a sample takes the second time, if the dataset keeps what it has read
 
 
 @dataclass(frozen=True)
@@ -166,15 +168,19 @@ class DataCheck:
     fails_from: int | None = None  # every worker count from this one up has the problem
     shards: int | None = None  # workers beyond this many get nothing
     unchecked: tuple[str, ...] = ()
+    checked: tuple[str, ...] = ()
+    holds: tuple[Hold, ...] = ()
+    reseed: bool = False  # workers repeat random numbers, and do not once they are reseeded
 
 
 @dataclass(frozen=True)
 class Failure:
-    # error | crash | hang | ended | config | budget | gpu_memory | host_memory | shared_memory | open_files
+    # error | data | crash | hang | ended | config | budget | gpu_memory | host_memory | shared_memory | open_files
     kind: str
     message: str
     details: str = ""  # the user's traceback, or the end of their output
     where: str = "load"  # setup | load | step
+    midway: bool = False  # loading had been going well, so the settings are unlikely to be the cause
 
 
 @dataclass(frozen=True)
@@ -190,6 +196,7 @@ class Record:
     seconds: float = 0.0
     drawn: int = 0  # samples that trials have used so far
     traced: bool = False  # the host now holds something that workers would inherit
+    holds: tuple[Hold, ...] = ()  # from what the script has done to its dataset so far
 
     @property
     def settings(self) -> Settings:

@@ -23,6 +23,8 @@ class SeenLoader:
     samples_per_sec: float | None = None
     tuned: bool = False  # it gets the profile's settings
     settings: dict[str, Any] | None = None  # or these
+    checked: bool | None = None  # its data was checked under those settings
+    reseed: bool | None = None  # its workers would repeat random numbers, and are reseeded
 
     def changes(self, **now: Any) -> list[str]:
         """How a loader with these signs differs from this one, in words."""

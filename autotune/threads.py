@@ -64,16 +64,30 @@ def inherited_worker_threads() -> int | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class WorkerInit:
-    """A picklable `worker_init_fn`: the worker's threads, then the user's own function.
+class Origin:
+    """What a loader had before it was tuned, and what the search knows of it."""
 
-    Frameworks that rebuild a loader keep this object, so it also carries what a search must know.
+    workers: int
+    persistent: bool
+    searched: str | None = None  # the class of the dataset that the search had. Empty if the profile does not say
+    checked: bool = False
+    reseed: bool = False
+    trusts_stream: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkerInit:
+    """A picklable `worker_init_fn`: the worker's threads, then the user's own function, then any repair.
+
+    Frameworks that rebuild a loader keep this object, so it also carries what a search and the safeguards must know.
     """
 
     threads: int | None
     then: Callable[[int], None] | None = None
     fixed: frozenset[str] = frozenset()
     train: bool = True
+    origin: Origin | None = None
+    after: Callable[[], None] | None = None
 
     def __call__(self, worker_id: int) -> None:
         if self.threads:
@@ -86,6 +100,8 @@ class WorkerInit:
                 if seeding := sys.modules.get(f"{package}.utilities.seed"):
                     seeding.pl_worker_init_function(worker_id)
                     break
+        if self.after:
+            self.after()
 
 
 def own_init(worker_init_fn: Any) -> Any:

@@ -72,7 +72,7 @@ class SimulatedHost:
         if request.kind == "inspect":
             blocked = world.latency + world.ranks / world.disk_rate
             return Record(request, reading=Reading(world.cpu, blocked, world.cpu, blocked, 0, world.sample_bytes))
-        if request.kind in ("check", "epochs"):
+        if request.kind in ("check", "epochs", "sizes"):
             return Record(request, check=DataCheck())
         if request.settings.batch_size > world.gpu_samples:
             return Record(request, failure=Failure("gpu_memory", "CUDA out of memory", where="step"))

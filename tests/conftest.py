@@ -13,7 +13,7 @@ import pytest
 import yaml
 from hypothesis import settings
 
-from autotune import errors
+from autotune import errors, vetting
 from autotune.config import HASH_VERSION, load_config
 from autotune.machine import detect
 from autotune.profile import Measured, Profile, profile_folder, write_profile
@@ -35,6 +35,9 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 QUICK = (
     *("engines/", "explain/", "test_config", "test_machine", "test_profile", "test_batches", "test_feed", "test_names"),
     *(
+        "test_accelerator",
+        "reseeded",
+        "by_any_route",
         "test_timeline",
         "test_window",
         "test_simulated",
@@ -61,6 +64,7 @@ def clean_environment(monkeypatch):
         if name.startswith(("AUTOTUNE", "_AUTOTUNE", "SLURM")) or "WORLD_SIZE" in name:
             del os.environ[name]
     errors.warn_once.cache_clear()
+    vetting._known.clear()
     yield
     monkeypatch.undo()
     os.environ.clear()

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SUCCESS = 0, NOT_SUPPORTED = 3, NO_DRIVER = 9 };
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NO_DRIVER = 9 };
 
 static int mode(const char *name) { return getenv("NVML_MODE") && !strcmp(getenv("NVML_MODE"), name); }
 
@@ -13,8 +13,10 @@ int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return SUCCESS; }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, size_t *handle) {
     *handle = 1 + (mode("reordered") ? 1 - index : index);
-    return SUCCESS;
+    return mode("forbidden") && index == 0 ? NO_PERMISSION : SUCCESS;
 }
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, size_t *handle) { *handle = 3; return SUCCESS; }
 
 int nvmlDeviceGetUUID(size_t handle, char *text, unsigned size) {
     strncpy(text, handle == 1 ? "GPU-aaaa-1111" : "GPU-bbbb-2222", size);
@@ -22,7 +24,7 @@ int nvmlDeviceGetUUID(size_t handle, char *text, unsigned size) {
 }
 
 int nvmlDeviceGetName(size_t handle, char *text, unsigned size) {
-    strncpy(text, handle == 1 ? "NVIDIA Small" : "NVIDIA Large", size);
+    strncpy(text, handle == 1 ? "NVIDIA Small" : handle == 2 ? "NVIDIA Large" : "NVIDIA Large MIG 1g", size);
     return SUCCESS;
 }
 

@@ -56,6 +56,8 @@ def test_affinity_limits_the_usable_cpus():
         ({}, 1),
         ({"AUTOTUNE_RANKS": "4", "LOCAL_WORLD_SIZE": "2"}, 4),
         ({"LOCAL_WORLD_SIZE": "2", "WORLD_SIZE": "8"}, 2),
+        ({"LOCAL_SIZE": "4", "WORLD_SIZE": "8"}, 4),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "3"}, 3),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_TASKS_PER_NODE": "4(x2)"}, 4),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS_PER_NODE": "4", "ENVIRONMENT": "BATCH"}, 1),
         ({"WORLD_SIZE": "2", "NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1"}, 2),

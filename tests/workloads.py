@@ -128,9 +128,9 @@ def bounded_step(most):
 
 
 def gpu_step():
-    from autotune.measure import gpu
+    from autotune.measure import accelerator
 
-    gpu.step_uuid = lambda: "bbbb-2222"
+    accelerator.step_uuid = lambda: "bbbb-2222"
     return lambda batch: time.sleep(0.01)
 
 

@@ -20,7 +20,7 @@ def pinned(batch: Any) -> Any:
 
 def version(tensor: torch.Tensor) -> int:
     """A number that grows when the tensor is changed in place."""
-    return tensor._version
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def hide_worker() -> None:
@@ -39,14 +39,18 @@ def job_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-def on_first_batch(iterator: Any, look: Callable[[Any], None]) -> None:
-    """Show `look` the first batch of one of torch's iterators. Later batches cost nothing more."""
-    reference = weakref.ref(iterator)  # a cycle would keep an abandoned iterator's workers alive
+def empty_pinned_cache() -> None:
+    if empty := getattr(torch.accelerator, "empty_host_cache", None) or getattr(torch._C, "_host_emptyCache", None):
+        empty()
 
-    def once() -> Any:
-        alive: Any = reference()
-        del alive._next_data
-        look(batch := alive._next_data())
+
+def on_batches(iterator: Any, look: Callable[[Any], None]) -> None:
+    """Show `look` each batch of one of torch's iterators, before the loop has it."""
+    reference = weakref.ref(iterator)  # a cycle would keep an abandoned iterator's workers alive
+    earlier, own = vars(iterator).get("_next_data"), type(iterator)._next_data
+
+    def next_data() -> Any:
+        look(batch := earlier() if earlier else own(reference()))
         return batch
 
-    iterator._next_data = once
+    iterator._next_data = next_data

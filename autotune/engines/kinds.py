@@ -17,6 +17,10 @@ from autotune.engines.threaded import ThreadedEngine, has_thread_workers
 Hook = Callable[[Any, Callable[[], Any]], Any]
 
 
+class OwnLoader(DataLoader[Any]):
+    """A loader of autotune's, which no hook sees."""
+
+
 def engine_for(loader: Any) -> type[Engine]:
     if isinstance(loader, stateful.stateful_class() or ()):
         return stateful.StatefulEngine
@@ -33,7 +37,8 @@ def _patch(cls: Any, name: str, hook: Hook) -> None:
 
     @functools.wraps(real)
     def method(loader: Any) -> Any:
-        return hook(loader, lambda: real(loader)) if in_training_process() else real(loader)
+        is_users = in_training_process() and not isinstance(loader, OwnLoader)
+        return hook(loader, lambda: real(loader)) if is_users else real(loader)
 
     setattr(cls, name, method)
 
@@ -46,7 +51,7 @@ def replace_iterators(hook: Hook) -> None:
 
 def before_workers_start(hook: Hook) -> None:
     """Call `hook` while a loader's settings can still change. A stateful loader also starts in `state_dict()`."""
-    _patch(DataLoader, "__iter__", hook)
+    replace_iterators(hook)
     wrapt.register_post_import_hook(
         lambda module: _patch(module.StatefulDataLoader, "_get_iterator", hook), stateful.MODULE
     )

@@ -29,6 +29,15 @@ class StatefulEngine(Engine):
             return None
         return len(state.get("_snapshot", {}).get("_worker_snapshots", ()))
 
+    @staticmethod
+    def end_workers(loader: Any) -> None:
+        loader._initial_iter_for_state_dict = False
+        Engine.end_workers(loader)
+
+    @staticmethod
+    def draw_as_if_restarted(loader: Any) -> None:
+        """Its sampler has a generator of its own."""
+
     def _copy(self, loader: Any, settings: Settings | None) -> Any:
         twin, self._original = copy.copy(loader), weakref.ref(loader)
         # A loaded checkpoint, and the iterator that `state_dict()` made, serve one pass with its own workers.

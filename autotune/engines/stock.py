@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -48,6 +49,7 @@ class Engine:
     """
 
     fixed: tuple[str, ...] = ()  # the knobs that this kind cannot change
+    has_processes = True  # each worker has its own copy of the dataset
 
     def __init__(self, loader: Any, settings: Settings | None = None, build: Build | None = None) -> None:
         self._pools: list[weakref.ref[Any]] = []
@@ -87,6 +89,24 @@ class Engine:
     def bound_workers(loader: Any) -> int | None:
         """The worker count that the loader must keep for now, if there is one."""
         return None
+
+    @staticmethod
+    def end_workers(loader: Any) -> None:
+        """Make a persistent loader start new workers for its next pass."""
+        if loader._iterator is not None:
+            loader._iterator._shutdown_workers()
+        loader._iterator = None
+
+    @staticmethod
+    def draw_as_if_restarted(loader: Any) -> None:
+        """New workers draw their seed before the sampler draws its order. So must a pass on persistent ones."""
+        if loader._iterator is not None:
+            torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+
+    @staticmethod
+    def start_workers_by(loader: Any, method: str) -> None:
+        """Give a loader its start method, which torch refuses to one that has no workers yet."""
+        loader._DataLoader__multiprocessing_context = multiprocessing.get_context(method)
 
     @staticmethod
     def processes(loader: Any) -> Any:

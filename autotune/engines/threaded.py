@@ -16,6 +16,7 @@ def has_thread_workers(loader: Any) -> bool:
 
 class ThreadedEngine(Engine):
     fixed = ("persistent_workers", "worker_threads")
+    has_processes = False
 
     @staticmethod
     def retune(loader: Any, settings: Settings) -> None:

@@ -38,6 +38,7 @@ class Part:
     samples_per_sec: float | None = None
     ceiling: float | None = None
     interval: tuple[float, float] | None = None  # of its gain
+    reseed: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,4 +105,5 @@ def _searched(stage: Stage, decision: Decision, untuned: Measurement | None) -> 
         statistics.geometric_mean([run.samples_per_sec for run in runs]),
         probe.samples_per_sec if probe else None,
         decision.duel.interval if decision.duel and decision.verdict in ("faster", "leaner") else None,
+        bool(decision.check and decision.check.reseed),
     )

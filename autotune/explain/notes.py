@@ -1,9 +1,11 @@
 """What a result must own up to."""
 
 import dataclasses
+import itertools
 import statistics
 
 from autotune.config import Config
+from autotune.holds import OTHER_COUNTS, UNPROVEN_COUNTS, restarts
 from autotune.records import Request, Survey
 from autotune.search.decision import Decision
 from autotune.settings import Settings, describe, knob_values
@@ -26,18 +28,7 @@ def notes_on(config: Config, decision: Decision, settings: Settings) -> list[str
             f"The batch size changed from {baseline.batch_size} to {settings.batch_size}: "
             "the learning rate may need to change with it."
         )
-    if settings.persistent_workers > baseline.persistent_workers:
-        notes.append(
-            "Persistent workers keep their first copy of the dataset. If your code changes the dataset between "
-            "epochs, put 'persistent_workers: false' under 'search:'."
-        )
-    checks = [record.check for record in evidence.answers(Request("check", settings)) if record.check]
-    notes += [note for check in checks for note in check.unchecked]
-    if settings.num_workers and not checks:
-        notes.append("The samples that these workers deliver could not be checked.")
-    failures = [r.failure for r in evidence.records if r.failure and r.settings in (baseline, settings)]
-    if failures and not decision.ranking.constraints.baseline_fault:
-        notes.append(f"One run failed and a later one did not, so a sample may be bad: {failures[0].message}")
+    notes += _on_the_data(config, decision, settings)
     if workload.has_worker_init and baseline.num_workers and "num_workers" in evidence.space.searched:
         notes.append("No trial ran without workers, where torch would skip the worker_init_fn.")
     if "batch_size" not in workload.tunable and config.command:
@@ -49,6 +40,54 @@ def notes_on(config: Config, decision: Decision, settings: Settings) -> list[str
         notes.append("Batch size was not searched. To turn that on, put 'batch_size: auto' under 'search:'.")
     if not workload.can_pin:
         notes.append("pin_memory was not measured: this machine has no accelerator that can pin.")
+    return notes
+
+
+def _on_the_data(config: Config, decision: Decision, settings: Settings) -> list[str]:
+    evidence, check, notes = decision.evidence, decision.check, []
+    baseline = evidence.baseline
+    has_other_workers = (settings.num_workers, restarts(settings)) != (baseline.num_workers, restarts(baseline))
+    if check:
+        checked = [*check.checked, "caches", *["batch sizes"] * evidence.asked(Request("sizes", baseline))]
+        watched = " In training, a change to the dataset restarts the persistent workers."
+        unchecked = [*["the other samples"] * (not evidence.workload.stream), *check.unchecked]
+        notes.append(
+            f"Checked: {', '.join(checked)}. Not checked: {'; '.join(unchecked) or 'later epochs'}."
+            + watched * (settings.persistent_workers > baseline.persistent_workers)
+        )
+    elif settings.num_workers:
+        notes.append("The samples that these workers deliver could not be checked.")
+    if check and check.reseed:
+        notes.append(
+            "Workers would repeat random numbers, from copies of a generator or from equal seeds. "
+            + ("autotune reseeds them in training; `export` cannot." if has_other_workers else "They do so today.")
+        )
+    if has_other_workers:
+        same = (
+            "" if baseline.num_workers and settings.num_workers else ", and perhaps another order from its second epoch"
+        )
+        notes.append(f"A seeded run gets other random augmentations with these workers{same}.")
+    if evidence.keeps_cache(baseline):
+        notes.append(
+            "The dataset keeps what it has read, which other workers would lose. So the baseline's rate is that of "
+            "later epochs, projected as if all samples stay cached."
+        )
+    scopes = {constraint.scope for constraint in decision.ranking.constraints.learnt}
+    if scopes & {OTHER_COUNTS, UNPROVEN_COUNTS}:
+        words = [part for word in config.command or () for part in word.split("=")]
+        flags = [flag for flag, value in itertools.pairwise(words) if value == str(baseline.num_workers)]
+        place = next((f"{flag} in the command" for flag in flags if "work" in flag.lower() or flag == "-j"), None)
+        notes.append(f"For another worker count, change {place or 'it where the loader is built'}, and search again.")
+    failures = [
+        r.failure
+        for r in evidence.records
+        if r.failure and (r.settings in (baseline, settings) or (r.failure.kind == "error" and r.failure.midway))
+    ]
+    if failures and not decision.ranking.constraints.baseline_fault:
+        first = failures[0]
+        notes.append(
+            f"One run failed and a later one did not, so a sample may be bad: {first.message}\n{first.details}"
+        )
     return notes
 
 

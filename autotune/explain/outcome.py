@@ -1,6 +1,7 @@
 """A finished search: the profile to write, and all that is said about it."""
 
 import dataclasses
+import itertools
 import math
 import statistics
 from typing import TYPE_CHECKING, Any
@@ -11,12 +12,13 @@ from autotune.explain.epoch import Part, WholeEpoch, whole_epoch
 from autotune.explain.notes import left_out, notes_on
 from autotune.profile import Measured, Profile, profile_folder
 from autotune.records import Measurement, Signs
+from autotune.search.constraints import Constraint
 from autotune.search.decision import Decision
 from autotune.search.evidence import Evidence
 from autotune.search.memory import MB
 from autotune.search.plan import Plan
 from autotune.seen import SeenLoader, command_terms, without_blanks
-from autotune.settings import Settings
+from autotune.settings import Settings, changed
 
 if TYPE_CHECKING:  # it brings Optuna with it
     from autotune.search.stages import Rest
@@ -169,8 +171,8 @@ def _seen(config: Config, decision: Decision, settings: Settings, others: tuple[
     if not (stage := decision.evidence.workload.stage):
         return {}
 
-    def entry(signs: Signs, **more: Any) -> SeenLoader:
-        return SeenLoader(**vars(signs) | more)
+    def entry(signs: Signs, reseed: bool = bool(decision.check and decision.check.reseed), **more: Any) -> SeenLoader:
+        return SeenLoader(**vars(signs) | more, checked=True, reseed=reseed or None)
 
     shapes = {run.shape for each, run in decision.evidence.trials if each.batch_size == settings.batch_size}
     first = entry(
@@ -185,7 +187,7 @@ def _seen(config: Config, decision: Decision, settings: Settings, others: tuple[
         knobs = (
             {knob: getattr(part.settings, knob) for knob in part.searched} if part.settings != part.baseline else None
         )
-        loaders += [entry(each, settings=knobs) for each in part.loaders]
+        loaders += [entry(each, part.reseed, settings=knobs) for each in part.loaders]
     seen: dict[str, Any] = {"loader": first.name} | ({"loader_items": first.items} if first.items else {})
     if config.command:
         sizes = {*(first.shape or ()), *filter(None, (each.batch_size for each in loaders))}
@@ -193,9 +195,20 @@ def _seen(config: Config, decision: Decision, settings: Settings, others: tuple[
     return seen | {"loaders": [without_blanks(each) for each in loaders]}
 
 
+def _matters(constraint: Constraint, decision: Decision) -> bool:
+    """A hold may be against what the baseline has already, or what the search would not have tried."""
+    options, baseline = decision.evidence.space.options, decision.evidence.baseline
+    knobs = ("num_workers", "persistent_workers", "batch_size")
+    nearby = (
+        changed(baseline, **dict(zip(knobs, values, strict=True)))
+        for values in itertools.product(*(options[knob] for knob in knobs))
+    )
+    return constraint.cause != "hold" or any(map(constraint.covers, nearby))
+
+
 def _exclusions(decision: Decision, settings: Settings) -> list[Exclusion]:
     ranking = decision.ranking
-    constraints = [constraint for constraint in ranking.constraints.learnt if constraint.scope]
+    constraints = [each for each in ranking.constraints.learnt if each.scope and _matters(each, decision)]
     if decision.evidence.probe(settings.batch_size):
         # Of the many settings that do not fit, name the one that would have been tried.
         def only_too_large(each: Settings) -> bool:

@@ -49,6 +49,8 @@ def _activity(request: Request) -> str:
         return "looking at the rest of the epoch"
     if request.kind == "epochs":
         return "checking set_epoch"
+    if request.kind == "sizes":
+        return "checking whether batches vary in size"
     if request.kind == "check":
         return f"checking the data with {workers(settings)}"
     if request.kind == "probe":
@@ -81,8 +83,9 @@ class TerminalProgress(Progress):
             self._best = 0.0
             self.say(f"Next loader: {names}.")
             return
-        self._is_ready, nodes = True, f", on each of {workload.nodes} nodes" if workload.nodes > 1 else ""
-        self.say(f"Machine: {workload.machine}{nodes}")
+        # `workload.nodes` counts searches, and srun may start one for each GPU.
+        self._is_ready, nodes = True, min(workload.nodes, workload.world // workload.machine.ranks_per_node)
+        self.say(f"Machine: {workload.machine}" + f", on each of {nodes} nodes" * (nodes > 1))
         if self._is_script:
             self.say(f"Training loader: {names}. To take another, set train_loader.")
 

@@ -4,12 +4,16 @@ import dataclasses
 from collections.abc import Callable, Generator
 
 from autotune.measure import state
+from autotune.measure.changes import Changes
 from autotune.measure.check.checker import Checker
+from autotune.measure.check.sandbox import JobFailed
 from autotune.measure.failures import failure_from
+from autotune.measure.feed import Feed
 from autotune.measure.group import Group
 from autotune.measure.meter import Meter
 from autotune.measure.timing import Timer
-from autotune.records import DataCheck, Reading, Record, Request
+from autotune.records import DataCheck, Failure, Reading, Record, Request
+from autotune.settings import Settings
 
 Answer = Generator[None, None, Record]
 
@@ -23,47 +27,84 @@ class Bench:
         self.group, self._tell = group, tell
         self.traced = False  # loading in this process has left something that workers would inherit
         self._timer = Timer(group, meter, tell, may_shorten, own_loop)
-        self._checkers = [Checker(feed) for feed in group.feeds]
+        self._checkers = {feed: _checker(feed, group.baseline) for feed in group.feeds}
+        self._changes = Changes(group)
+        self._loads_here = True  # since the last request began, loading itself may have changed the datasets
 
     def answer(self, request: Request) -> Answer:
         group = self.group
         group.stop()
-        is_timed = request.kind in ("probe", "trial")
-        watches = is_timed and not request.settings.num_workers and not self.traced
-        before = state.trace(*group.loaders) if watches else None
+        self._changes.forget() if self._loads_here else self._changes.look()
+        is_timed, batches = request.kind in ("probe", "trial"), group.lead.batches
+        is_alone = is_timed and not request.settings.num_workers
+        self._loads_here = is_alone or (self._loads_here and not is_timed)
+        before = state.trace(*group.loaders) if is_alone and not self.traced else None
         try:
             if is_timed:
                 timed = self._timer.probe if request.kind == "probe" else self._timer.trial
                 record = Record(request, measurement=(yield from timed(request)))
             else:
                 record = self._read(request)
+            if request.kind == "probe" and not group.ending:
+                self._changes.forget() if is_alone else self._changes.look()
+                yield  # one step on its own, as a longer stretch may hold the end of an epoch
+                self._changes.look()
         except Exception as error:
-            record = Record(request, failure=failure_from(error, "load"))
+            is_midway = request.kind == "trial" and group.lead.batches - batches > 2 * request.settings.num_workers + 2
+            record = Record(request, failure=self._examined(error, is_midway))
         for feed in group.feeds:
-            feed.tap = None
-        if watches and len(group.loaders) == len(group.feeds):
+            feed.tap, feed.failed = None, []
+        if before is not None and len(group.loaders) == len(group.feeds):
             self.traced = state.trace(*group.loaders) != before
-        return dataclasses.replace(record, drawn=group.lead.source.drawn + group.lead.drawn, traced=self.traced)
+        drawn, holds = group.lead.source.drawn + group.lead.drawn, tuple(self._changes.holds.values())
+        return dataclasses.replace(record, drawn=drawn, traced=self.traced, holds=holds)
+
+    def _examined(self, error: Exception, is_midway: bool) -> Failure:
+        """A sample that also fails on its own is a fault of the data, and not of the settings."""
+        failure = dataclasses.replace(failure_from(error, "load"), midway=is_midway)
+        if failure.kind != "error":
+            return failure
+        self.group.stop()
+        self._tell("first sample")
+        for feed, checker in self._checkers.items():
+            if not (keys := feed.failed or (isinstance(error, JobFailed) and not feed.stream and error.keys)):
+                continue
+            if (alone := checker.failing_sample(keys)) and alone.keys:
+                message = f"sample {alone.keys[0]!r} of {type(feed.loader.dataset).__name__} raises"
+                details = failure_from(alone, "load").details.partition(": ")[2]
+                return Failure("data", f"{message} {details.splitlines()[-1][:300]}", details)
+            if feed.failed:
+                failure = dataclasses.replace(failure, details=f"{failure.details}\n\nThe batch's samples: {keys}")
+        return failure
 
     def _read(self, request: Request) -> Record:
         self._tell("first sample")
-        checkers = [
-            each for each, feed in zip(self._checkers, self.group.feeds, strict=True) if feed.loader is not None
-        ]
+        checkers = [each for feed, each in self._checkers.items() if feed.loader is not None]
         if request.kind == "inspect":
             reading = _summed([checker.inspect() for checker in checkers])
             self._timer.epoch_samples = reading.epoch_samples or self._timer.epoch_samples
             return Record(request, reading=reading)
-        checks = [each.check(request.settings) if request.kind == "check" else each.check_epochs() for each in checkers]
-        return Record(request, check=worst(checks))
+        if request.kind == "check":
+            return Record(request, check=together([each.check(request.settings) for each in checkers]))
+        check = Checker.check_sizes if request.kind == "sizes" else Checker.check_epochs
+        return Record(request, check=together(list(map(check, checkers))))
 
 
-def worst(checks: list[DataCheck]) -> DataCheck:
-    return min(checks, key=lambda check: (check.problem is None, check.shards or 2**31, not check.unchecked))
+def _checker(feed: Feed, baseline: Settings) -> Checker:
+    return Checker(lambda: feed.loader, feed.workspace, feed.unread_keys, baseline)
+
+
+def together(checks: list[DataCheck]) -> DataCheck:
+    """The worst of several loaders' or ranks' checks, with all that any of them holds back."""
+    worst = min(checks, key=lambda check: (check.problem is None, check.shards or 2**31, not check.unchecked))
+    holds = tuple(dict.fromkeys(hold for check in checks for hold in check.holds))
+    return dataclasses.replace(worst, holds=holds, reseed=any(check.reseed for check in checks))
 
 
 def _summed(readings: list[Reading]) -> Reading:
     costs = ("cpu", "blocked", "cached_cpu", "cached_blocked", "read_bytes", "sample_bytes")
     sums = {name: sum(getattr(reading, name) for reading in readings) for name in costs}
     dearest = max(readings, key=lambda reading: reading.cpu)
-    return dataclasses.replace(readings[0], functions=dearest.functions, **sums)
+    again = sum(each.cpu + each.blocked if each.kept is None else each.kept for each in readings)
+    kept = again if any(each.kept is not None for each in readings) else None
+    return dataclasses.replace(readings[0], functions=dearest.functions, kept=kept, **sums)

@@ -21,6 +21,7 @@ from autotune.measure.batches import Replay, count_samples, length_of
 from autotune.measure.indices import Indices, compact
 from autotune.measure.loads import LoadLog
 from autotune.measure.meter import BATCH, END, RESTART, START, Meter
+from autotune.measure.repairs.keeping import Keeping
 from autotune.measure.workspace import Workspace
 from autotune.settings import Settings
 
@@ -56,6 +57,8 @@ class Feed:
         self.passes = self.batches = self.drawn = 0
         self.rebuilt = False  # the script makes a new loader for each pass
         self.recent: collections.deque[Any] = collections.deque(maxlen=_REMEMBERED)
+        self.failed: list[Any] = []  # the keys of the last batch that raised
+        self.keeping = Keeping()
         self.postponed = 0  # samples at the start of the order that the next engine leaves for the end
         # Weak, as the script decides how long its loaders and iterators live.
         self._loader: Callable[[], Any] = lambda: None
@@ -221,9 +224,12 @@ class Epoch:
         except Exception as error:
             item = self.indices.delivered()
             if item is not None and feed.source.searching and not isinstance(error, StopIteration):
+                feed.failed = [item] if self.loader.batch_sampler is None else list(item)
                 # The loop never sees this error, and is owed a batch for it.
                 self.indices.add(feed.recent[-1] if feed.recent else item)
             raise
+        if self.engine.loader.num_workers and not self.loader.num_workers:
+            feed.keeping(batch)  # as in training
         item, size = self.indices.delivered(), None
         if item is not None:
             feed.recent.append(item)

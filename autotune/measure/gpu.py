@@ -9,49 +9,11 @@ from typing import Any
 
 import pynvml
 
+from autotune.measure.accelerator import peak_share
+
 # A reading describes the last sampling period, which is between 1/6 and 1 second by product.
 SAMPLING_PERIOD = 1.0
 SHORTEST_WINDOW = 2.2
-
-
-def step_uuid() -> str | None:
-    """The UUID of the CUDA device that this process computes on, if there is one."""
-    import torch
-
-    if not torch.cuda.is_initialized():
-        return None
-    device = max(range(torch.cuda.device_count()), key=torch.cuda.max_memory_allocated)
-    if not torch.cuda.max_memory_allocated(device):
-        return None
-    return str(getattr(torch.cuda.get_device_properties(device), "uuid", ""))
-
-
-def synchronize() -> None:
-    import torch
-
-    if torch.cuda.is_initialized():
-        if torch.cuda.max_memory_allocated():  # else this would create a context on an unused device
-            torch.cuda.synchronize()
-    elif torch.backends.mps.is_available():
-        torch.mps.synchronize()
-
-
-def forget_peak() -> None:
-    import torch
-
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-
-
-def peak_share() -> float | None:
-    """The step's peak memory over all that it could have on its device."""
-    import torch
-
-    if not (torch.cuda.is_initialized() and torch.cuda.max_memory_allocated()):
-        return None
-    free, _ = torch.cuda.mem_get_info()
-    return float(torch.cuda.max_memory_allocated() / (free + torch.cuda.memory_reserved()))
 
 
 class Gpu:

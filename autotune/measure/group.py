@@ -10,7 +10,7 @@ from autotune.building import settings_of
 from autotune.engines.internals import index_sampler
 from autotune.engines.kinds import engine_for
 from autotune.knobs import KNOBS
-from autotune.measure import state
+from autotune.measure import accelerator, state
 from autotune.measure.batches import length_of
 from autotune.measure.feed import Feed
 from autotune.measure.usage import resources
@@ -35,7 +35,7 @@ class Group:
         if any(feed.rebuilt for feed in feeds):
             fixed.add("persistent_workers")  # they would go with each epoch's loader
         self._tunable = set(tunable) - fixed
-        self._can_pin = torch.cuda.is_available() or torch.xpu.is_available()
+        self._can_pin = accelerator.can_pin()
         self.baseline = self._baseline(given or {})
 
     @property

@@ -1,71 +1,29 @@
-"""See whether a dataset's state changed: after `set_epoch`, or after it was read in this process."""
+"""See whether a dataset's state changed: by the script's hand, or after it was read in this process."""
 
 import collections
 import contextlib
 import functools
 import itertools
-import multiprocessing.sharedctypes
+import os
 import sys
-import sysconfig
 import types
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import psutil
 import torch
 
-_MOST_OBJECTS = 20_000
-_MOST_ITEMS = 48
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_SCALARS = (int, float, str, bytes, type(None), np.generic)
-_SHARED_VALUES = (multiprocessing.sharedctypes.SynchronizedBase,)
+from autotune.engines.internals import version
+from autotune.measure.objects import SCALARS, SHARED_VALUES, is_users, names_in, walk
+from autotune.threads import own_init
 
-
-def _is_users(value: Any) -> bool:
-    file = getattr(sys.modules.get(getattr(value, "__module__", "")), "__file__", None)
-    return bool(file) and not str(file).startswith(_LIBRARIES)
-
-
-def _parts(value: Any, code: bool) -> list[tuple[Any, Any]]:
-    if isinstance(value, (*_SCALARS, np.ndarray, torch.Tensor, types.ModuleType, *_SHARED_VALUES)):
-        return []
-    if isinstance(value, dict):
-        return list(enumerate(itertools.islice(value.values(), _MOST_ITEMS)))
-    if isinstance(value, list | tuple):
-        return list(enumerate(value[:: max(1, len(value) // _MOST_ITEMS)]))
-    if isinstance(value, types.FunctionType):
-        if not (code and _is_users(value)):
-            return []
-        # Only the globals that it names: a script's module also holds the model and its counters.
-        parts = [(name, value.__globals__[name]) for name in value.__code__.co_names if name in value.__globals__]
-        for number, cell in enumerate(value.__closure__ or ()):
-            with contextlib.suppress(ValueError):  # an empty cell
-                parts.append((f"cell{number}", cell.cell_contents))
-        return parts
-    if isinstance(value, type):
-        members = [*vars(value).items(), ("bases", value.__bases__)] if code and _is_users(value) else []
-        return [(name, part) for name, part in members if name != "__slotnames__"]  # copying adds it
-    own = getattr(value, "__dict__", {}) if type(value).__dictoffset__ else {}
-    return [*own.items(), ("class", type(value))]
-
-
-def walk(root: Any, *, code: bool) -> Iterator[tuple[str, Any]]:
-    """Objects that `root` holds, nearest first. With `code`, also its classes and the globals they use."""
-    pending, seen = collections.deque([("", root, 0)]), set()
-    for _ in range(_MOST_OBJECTS):
-        if not pending:
-            return
-        path, value, depth = pending.popleft()
-        yield path, value
-        if id(value) not in seen and depth < 8:
-            seen.add(id(value))
-            pending.extend((f"{path}.{name}", part, depth + 1) for name, part in _parts(value, code))
+_WHOLE_ARRAY = 2**24  # bytes; of a larger one some elements stand for all
+_WHOLE_LIST = 2 * 10**6
 
 
 def _token(value: Any) -> object:
-    if isinstance(value, _SCALARS):
+    if isinstance(value, SCALARS):
         return len(value) if isinstance(value, str | bytes) and len(value) > 200 else repr(value)
     if isinstance(value, torch.Tensor):
         with contextlib.suppress(TypeError, RuntimeError):  # not on the CPU, or no such type in NumPy
@@ -78,13 +36,62 @@ def _token(value: Any) -> object:
         return len(value)
     if isinstance(value, functools._lru_cache_wrapper):
         return value.cache_info().currsize
-    if isinstance(value, _SHARED_VALUES):
+    if isinstance(value, SHARED_VALUES):
         return bytes(value.get_obj())
     return value.__code__.co_firstlineno if isinstance(value, types.FunctionType) else type(value).__name__
 
 
 def snapshot(root: Any, *, code: bool = False) -> dict[str, object]:
     return {path: _token(value) for path, value in walk(root, code=code)}
+
+
+def _exact_token(value: Any) -> object:
+    """Like `_token`, but it also changes with any one element. It holds for this process only."""
+    if isinstance(value, SHARED_VALUES) or (isinstance(value, torch.Tensor) and value.is_cpu and value.is_shared()):
+        return id(value)  # workers see what is written there
+    if isinstance(value, torch.Tensor):
+        return id(value), version(value), _token(value)
+    if type(value) is np.ndarray and value.nbytes <= _WHOLE_ARRAY:
+        return value.shape, zlib.crc32(value.tobytes())
+    if isinstance(value, list | dict | set | collections.deque) and len(value) <= _WHOLE_LIST:
+        items = itertools.chain(value, value.values()) if isinstance(value, dict) else value
+        return hash(tuple(map(id, items)))
+    return hash(value) if isinstance(value, str | bytes) else _token(value)
+
+
+def _loading_parts(loader: Any) -> dict[str, Any]:
+    return {
+        "dataset": loader.dataset,
+        "collate_fn": loader.collate_fn,
+        "worker_init_fn": own_init(loader.worker_init_fn),
+    }
+
+
+def fingerprint(loader: Any) -> dict[str, object]:
+    """All that a worker copies as it starts, by path. Of the environment, only the variables that its code names."""
+    found: dict[str, object] = {}
+    for path, value in itertools.islice(walk(_loading_parts(loader), code=True), 1, None):
+        found[path[1:]] = _exact_token(value)
+        if isinstance(value, types.FunctionType) and is_users(value):
+            named = (word for word in value.__code__.co_consts if isinstance(word, str) and word.isidentifier())
+            found |= {f"${word}": os.environ.get(word) for word in named}
+    return found
+
+
+def differences(before: dict[str, object], after: dict[str, object]) -> list[str]:
+    """The paths that changed, nearest first."""
+    return [path for path in after | before if before.get(path) != after.get(path)]
+
+
+def read_by(loader: Any, paths: list[str]) -> list[str]:
+    """Those that are the dataset's own attributes, or that its code names. It may hold much that it never reads."""
+    if not paths:
+        return []
+    parts = (value for _, value in walk(_loading_parts(loader), code=True))
+    functions = (each for each in parts if isinstance(each, types.FunctionType) and is_users(each))
+    names = {name for each in functions for name in (*names_in(each.__code__), *each.__code__.co_freevars)}
+    words = {path: [word for word in path.split(".") if not word.isdigit()] for path in paths}
+    return [path for path in paths if len(words[path]) <= 2 or words[path][-1] in names]
 
 
 def files_being_read() -> list[Any]:

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from autotune.engines.kinds import engine_for
-from autotune.measure import gpu, loads
+from autotune.measure import accelerator, gpu, loads
 from autotune.measure.batches import Replay, Size, sample_shape, size_of
 from autotune.measure.group import Group
 from autotune.measure.meter import BACKWARD, BATCH, Meter
@@ -119,8 +119,7 @@ class Timer:
         for feed in group.feeds:
             feed.switch(self._lean)
             feed.tap = functools.partial(tap, feed.name)
-        gpu.forget_peak()
-        busy_before = None if self._warm else gpu.Gpu(gpu.step_uuid()).busy_now()
+        busy_before = None if self._warm else gpu.Gpu(accelerator.step_uuid()).busy_now()
         self._tell("first step")
         group.idle, run = False, self._follow()
         group.start()
@@ -159,10 +158,10 @@ class Timer:
             while loop_period(meter.events, self._group.lead.name) is None and run.line.done[-1] < _PERIOD_SECONDS:
                 yield
                 run.catch_up()
-        gpu.synchronize()
+        accelerator.synchronize()
         self._tell("running")
         if not self._warm:
-            self._gpu = gpu.Gpu(gpu.step_uuid())
+            self._gpu = gpu.Gpu(accelerator.step_uuid())
         self._warm.add(settings.batch_size)
         self._pace = self._pace or run.line.done[-1] / len(run.line.done)
         return cost
@@ -174,6 +173,7 @@ class Timer:
     def probe(self, request: Request) -> Timed:
         """The ceiling: cached batches replayed through the step."""
         request.settings.apply_threads()
+        accelerator.forget_earlier_runs()
         cost = yield from self._warm_up(request.settings)
         shortest, period, clock = self._shortest(request), self._period(), self._meter.clock
         with self._gpu.watched():
@@ -183,13 +183,17 @@ class Timer:
                 count = run.catch_up()
                 elapsed = run.line.done[-1] if count else 0.0
                 is_long = elapsed >= shortest and (count >= 4 or elapsed > 1)
-                if count and count % period == 0 and (is_long or (count >= _MOST_REPLAYS and not gpu.step_uuid())):
+                if (
+                    count
+                    and count % period == 0
+                    and (is_long or (count >= _MOST_REPLAYS and accelerator.step_uuid() is None))
+                ):
                     break
                 if self._group.ending and count >= period:
                     count -= count % period
                     break
             began = clock()
-            gpu.synchronize()
+            accelerator.synchronize()
             closed, cpu = clock(), time.process_time() - cpu
         seconds = run.line.stepping(0, count) + closed - began
         groups = [run.line.stepping(at, at + period) for at in range(0, count, period)]
@@ -213,6 +217,7 @@ class Timer:
     def trial(self, request: Request) -> Timed:
         settings, group = request.settings, self._group
         settings.apply_threads()
+        accelerator.forget_earlier_runs()
         if settings.batch_size not in self._warm:
             yield from self._warm_up(settings)
         request = dataclasses.replace(request, seconds=self._shortest(request))
@@ -302,7 +307,7 @@ class Timer:
     def _synchronize(self, line: Timeline) -> None:
         """Wait for the work that the last steps have queued on a device, and count it among them."""
         began = self._meter.clock()
-        gpu.synchronize()
+        accelerator.synchronize()
         line.lengthen_step(self._meter.clock() - began)
 
     def _slowest_load(self) -> float | None:

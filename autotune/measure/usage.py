@@ -55,19 +55,14 @@ def usage(workers: Iterable[int]) -> Usage:
 
 
 def resources(ranks: int) -> Resources:
-    open_files = None
-    if sys.platform != "win32":
-        import resource
-
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        open_files = limit - psutil.Process().num_fds() if limit > 0 else None
+    limit = limits.open_files()
     slurm = os.environ.get("SLURM_CPUS_PER_TASK", "")
     return Resources(
         cpus_per_rank=machine.cpus_per_rank(ranks),
         ranks=ranks,
         memory_free=limits.Memory().free(),
         shared_memory_free=limits.shared_memory_free(),
-        open_files=open_files,
+        open_files=limit and limit - psutil.Process().num_fds(),
         installed_cpus=os.cpu_count() or 1,
         allowed_cpus=limits.allowed_cpus(),
         cpu_quota=limits.cpu_quota(),

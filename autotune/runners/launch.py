@@ -10,7 +10,7 @@ from pathlib import Path
 from autotune import references, values
 from autotune.config import Config
 from autotune.errors import ConfigError
-from autotune.orders import Orders
+from autotune.orders import SEARCH_MARK, Orders
 
 _BOOT = Path(__file__).with_name("boot") / "site"
 _HOST_MAIN = Path(__file__).with_name("boot") / "host_main.py"
@@ -49,6 +49,7 @@ def host_command(config: Config, orders: Orders, ranks: int, scratch: Path) -> t
             command, environment = script_command(expanded_command(config), filled, config.folder)
         except ConfigError as error:
             raise ConfigError(f"{config.shown}: {str(error).removeprefix(config.shown + ': ')}") from None
+        environment["PYTHONPATH"] += os.pathsep + os.path.join(orders.folder, SEARCH_MARK)
     else:
         # By path, so that a user's `queue.py` beside the config cannot shadow what the host imports.
         command, environment = [sys.executable, str(_HOST_MAIN)], dict(os.environ)

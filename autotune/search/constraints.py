@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
+from autotune.holds import LARGER_BATCHES, UNPROVEN_COUNTS, Hold
 from autotune.knobs import KNOBS
 from autotune.records import EXHAUSTED, Failure, Record
 from autotune.search.evidence import Evidence
@@ -15,7 +16,7 @@ _GPU_MEMORY_SPARE = 0.9
 
 @dataclasses.dataclass(frozen=True)
 class Constraint:
-    cause: str  # data | shards | memory | failure
+    cause: str  # data | hold | shards | memory | failure
     scope: str  # the settings that it covers, in words
     reason: str
     covers: Callable[[Settings], bool] = dataclasses.field(compare=False, repr=False)
@@ -36,6 +37,7 @@ class Constraints:
         self.memory = Memory(evidence)
         self.learnt = [
             *self._of_checks(),
+            *self._of_holds(),
             *self._of_no_checks(),
             *self._of_failures(),
             *self._of_gpu_memory(),
@@ -95,6 +97,29 @@ class Constraints:
             constraints.append(Constraint("data", "other worker counts", "Too many counts changed the epoch.", covers))
         return constraints
 
+    def _of_holds(self) -> list[Constraint]:
+        evidence = self._evidence
+        holds = {
+            hold.against: hold for r in evidence.records for hold in (*r.holds, *(r.check.holds if r.check else ()))
+        }
+        if any(r.request.kind == "sizes" and r.failure for r in evidence.records):
+            holds[LARGER_BATCHES] = Hold(LARGER_BATCHES, "It could not be checked whether batches vary in size.")
+        if evidence.trusts_stream:
+            holds.pop(UNPROVEN_COUNTS, None)
+        return [
+            Constraint("hold", hold.against, hold.reason, functools.partial(hold.covers, evidence.baseline))
+            for hold in holds.values()
+        ]
+
+    @property
+    def data_fault(self) -> Failure | None:
+        """A failure that no setting causes, so that the untuned run would meet it too."""
+        evidence = self._evidence
+        failed = [(record, record.failure) for record in evidence.records if record.failure]
+        own = [f for r, f in failed if r.request.kind == "trial" and r.settings == evidence.baseline and f.midway]
+        errors = [failure for failure in own if failure.kind == "error" and failure.where == "load"]
+        return next(iter([failure for _, failure in failed if failure.kind == "data"] + errors[1:]), None)
+
     def _of_no_checks(self) -> list[Constraint]:
         """Where the samples could not be read for comparison, nothing riskier than the baseline may run."""
         evidence, today = self._evidence, self._evidence.baseline
@@ -103,6 +128,7 @@ class Constraints:
             return []
         reason = f"The samples could not be read for checking: {failures[-1].message.rstrip('.')}."
         floors: list[dict[str, int]] = [{"num_workers": max(1, today.num_workers) + 1}]
+        floors += [{"batch_size": (today.batch_size or 0) + 1}] * ("batch_size" in evidence.space.open_ended)
         floors += [{"persistent_workers": True}] * (evidence.workload.has_set_epoch and not today.persistent_workers)
         constraints = [Constraint("data", _words(floor), reason, _at_least(floor)) for floor in floors]
         if evidence.workload.stream and today.num_workers > 2:
@@ -136,7 +162,8 @@ class Constraints:
             else:
                 again = [r.failure for r in evidence.records if r.request.kind == "trial" and r.settings == settings]
                 # One bad sample can fail any trial, so the baseline gets a second one.
-                seen = (sum(map(bool, again)) > 1 or failure.kind in EXHAUSTED) and failure.kind != "ended"
+                at_once = sum(bool(each and not (each.midway and each.kind == "error")) for each in again)
+                seen = (at_once > 1 or failure.kind in EXHAUSTED) and failure.kind != "ended"
                 constraints.append(Constraint(cause, "", reason, settings.__eq__, certain=seen and bool(again)))
                 floor = self._blamed(record, failure)
             if number >= 2 and floor.get("num_workers", 0) > 2:
@@ -148,7 +175,7 @@ class Constraints:
     def _blamed(self, record: Record, failure: Failure) -> dict[str, int]:
         """The values that a failure rules out, with all above them."""
         failing, evidence = record.settings, self._evidence
-        if failure.kind == "ended":
+        if failure.kind == "ended" or (failure.kind == "error" and failure.midway):
             return {}
         if failure.kind == "gpu_memory" or (failure.where == "step" and record.request.kind == "probe"):
             smaller = any((s.batch_size or 0) < (failing.batch_size or 0) for s, _ in evidence.probes)

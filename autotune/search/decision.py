@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from autotune.records import Measurement, Request
+from autotune.records import DataCheck, Measurement, Request
 from autotune.search.confirm import Duel
 from autotune.search.evidence import CONFIRM, REMATCH, Evidence
 from autotune.search.plan import Propose, propose, trial_request
@@ -72,6 +72,12 @@ class Decision:
         """Confirmation's runs. Those that chose the settings only if the budget left no others."""
         confirmed = self.duel.runs(settings) if self.duel else []
         return confirmed or [found for each, found in self.evidence.trials if each == settings]
+
+    @property
+    def check(self) -> DataCheck | None:
+        """What the check of the recommended settings found."""
+        answers = self.evidence.answers(Request("check", self.settings)) if self.settings else []
+        return next((record.check for record in answers if record.check), None)
 
     def _has_run(self, settings: Settings) -> bool:
         return any(each == settings for each, _ in self.evidence.trials)

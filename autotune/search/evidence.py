@@ -7,6 +7,7 @@ import functools
 import math
 import statistics
 
+from autotune.holds import restarts
 from autotune.records import Measurement, Reading, Record, Request, Workload
 from autotune.search.space import Space
 from autotune.settings import Settings
@@ -37,6 +38,7 @@ class Evidence:
     records: tuple[Record, ...] = ()
     gpu_busy_weight: float = 0.1
     script: bool = False
+    trusts_stream: bool = False
 
     def plus(self, record: Record) -> Evidence:
         found = record.measurement
@@ -44,7 +46,37 @@ class Evidence:
         if found and found.gpu_busy is not None and not any(ceiling.gpu_busy for ceiling in ceilings):
             # A GPU that reads idle even at the ceiling is not the step's, or its driver cannot tell.
             record = dataclasses.replace(record, measurement=dataclasses.replace(found, gpu_busy=None))
+        if record.measurement and record.request.kind == "trial" and self.keeps_cache(record.settings):
+            record = dataclasses.replace(record, measurement=self._once_cached(record.settings, record.measurement))
         return dataclasses.replace(self, records=(*self.records, record))
+
+    def keeps_cache(self, settings: Settings) -> bool:
+        """Whether later epochs come from the dataset's own cache. Only the baseline's workers are trusted with that."""
+        reading, today = self.reading, self.baseline
+        if not reading or reading.kept is None or restarts(today):
+            return False
+        fits = reading.sample_bytes * (self.epoch_samples or 0) < self.workload.resources.memory_free
+        return fits and settings.num_workers == today.num_workers and not restarts(settings)
+
+    def _once_cached(self, settings: Settings, found: Measurement) -> Measurement:
+        """The run as it will be in later epochs, which are most of training."""
+        assert self.reading and self.reading.kept is not None
+        world, share = self.workload.world, found.batch_samples / max(1, settings.num_workers)
+        period = world * found.batch_samples / found.samples_per_sec
+        cold, warm = share * (self.reading.cpu + self.reading.blocked), share * self.reading.kept
+        wait = found.data_wait * period
+        left = min(wait, max(wait - (cold - warm), warm, found.handover or 0))
+        probe = self.probe(settings.batch_size)
+        later = min(period, max(period - wait + left, probe.step_seconds if probe else 0))
+        rate = found.samples_per_sec * period / later
+        return dataclasses.replace(
+            found,
+            samples_per_sec=rate,
+            steady_per_sec=max(rate, found.steady_per_sec),
+            data_wait=left / later,
+            start_share=min(found.start_share, left / later),
+            epoch_seconds=found.epoch_seconds and found.epoch_seconds * later / period,
+        )
 
     @property
     def baseline(self) -> Settings:
@@ -99,13 +131,19 @@ class Evidence:
         # NVML reads whole percents, and zero would erase the rate.
         return float(found.samples_per_sec * max(0.01, found.gpu_busy) ** self.gpu_busy_weight)
 
+    def _neighbours(self, found: Measurement) -> float:
+        """The cores that other programs took from this rank. Under a quota, they first use the CPUs beyond it."""
+        has = self.workload.resources
+        spare = max(0.0, has.allowed_cpus - has.cpu_quota) / has.ranks if has.cpu_quota else 0.0
+        return max(0.0, found.other_cores - spare)
+
     def cores_full(self, found: Measurement) -> bool:
-        return found.cpu_cores + min(found.other_cores, self.cores / 2) >= _FULL * self.cores
+        return found.cpu_cores + min(self._neighbours(found), self.cores / 2) >= _FULL * self.cores
 
     def taken(self, found: Measurement) -> float:
-        """The cores that other programs took, if enough to matter. Under a quota they may never have been ours."""
-        is_busy = found.other_cores > max(_BUSY_CORES, _BUSY * self.cores) and not self.workload.resources.cpu_quota
-        return found.other_cores * is_busy
+        """The cores that other programs took, if enough to matter."""
+        others = self._neighbours(found)
+        return others * (others > max(_BUSY_CORES, _BUSY * self.cores))
 
     def lost(self, found: Measurement, batch_size: int | None) -> float:
         """The share of the time that waiting for batches cost. A device works on while the loop waits."""

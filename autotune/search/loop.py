@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from autotune.errors import workload_error
 from autotune.records import Record
 from autotune.search.budget import confirmation_seconds, trial_seconds
+from autotune.search.constraints import Constraints
 from autotune.search.decision import Decision
 from autotune.search.evidence import Evidence
 from autotune.search.runner import Progress, Runner
@@ -68,5 +69,9 @@ def search_stage(
             return decision.out_of_time()
         evidence = learn(record)
         progress.recorded(evidence.records[-1])
+        if record.failure and (fault := Constraints(evidence).data_fault):
+            raise workload_error(
+                "The data is at fault, whatever the settings, and training would stop there too", fault
+            )
         if record.failure and record.failure.where == "setup":
             raise workload_error("The workload could not be set up again", record.failure)

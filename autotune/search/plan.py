@@ -35,6 +35,13 @@ _STARVED = 0.1  # of the time
 _EXPLAINED = 0.88  # of the predicted rate
 _COMPUTING = 0.4  # cores
 _QUICK_STEP = 5e-4  # seconds; threads make no difference to less
+_STALL_STEPS = 10  # a stall of more steps than this could make a good trial look hopeless
+_SHORT_STEP = 0.001  # seconds; any hiccup is many such steps
+_LEAST_PATIENCE = 2.0  # seconds before a trial that is still starting is given up
+_PATIENCE_STARTS = 4  # or this many times the best settings' start
+_SLOW_START = 0.09  # of an epoch: persistence is tried whatever the model says
+_DEEPER = 4  # times the queue
+_GPU_THREADS = 4  # a step that launches kernels gains nothing from more
 _NOISE_SPANS = {"repeat": 3.5, "tie-break": 2}  # standard errors within which the two best run again
 
 Wishes = Iterator[Request]
@@ -61,9 +68,10 @@ def trial_request(ranking: Ranking, settings: Settings, purpose: str, seconds: f
     # Uneven loading needs a window that holds several stalls, and one stall must not end it.
     stall = ranking.model.stall(settings.batch_size)
     seconds = max(seconds, min(_LONGEST_WINDOW, _STALLS_IN_WINDOW * stall))
-    if best is None or best.settings == settings or stall > 10 * best.last.step_seconds > 0.01:
+    if best is None or best.settings == settings or stall / _STALL_STEPS > best.last.step_seconds > _SHORT_STEP:
         return Request("trial", settings, purpose, seconds)
-    return Request("trial", settings, purpose, seconds, best.last.samples_per_sec, max(2.0, 4 * best.last.epoch_start))
+    patience = max(_LEAST_PATIENCE, _PATIENCE_STARTS * best.last.epoch_start)
+    return Request("trial", settings, purpose, seconds, best.last.samples_per_sec, patience)
 
 
 @functools.lru_cache(maxsize=64)
@@ -113,13 +121,16 @@ class Plan:
             self._evidence.workload,
             max(*self._options["num_workers"], self._baseline.num_workers),
         )
-        if not most:
+        grows = "batch_size" in self._space.open_ended
+        if not (most or grows):
             return
         yield (first := Request("inspect", self._baseline))
         if not self._evidence.reading:
             if any(r.failure and r.failure.kind == "error" for r in self._evidence.records if r.request == first):
                 yield Request("inspect", self._baseline, "other samples")  # one of them may have been bad
             return
+        if grows:
+            yield Request("sizes", self._baseline)
         if workload.has_set_epoch and (
             True in self._options["persistent_workers"] or self._baseline.persistent_workers
         ):
@@ -155,7 +166,9 @@ class Plan:
                 for r in done
             ):
                 return
-            ruled_out = any(constraint.covers(probe) for constraint in self._constraints.learnt)
+            # A probe trains on nothing, so of the holds only those on its batch size apply.
+            sized = changed(self._baseline, batch_size=size)
+            ruled_out = any(each.covers(sized if each.cause == "hold" else probe) for each in self._constraints.learnt)
             if not ruled_out and not self._constraints.memory.shortage(probe, spare=False):
                 yield Request("probe", probe, seconds=_PROBE_SECONDS)
 
@@ -176,7 +189,7 @@ class Plan:
         if not probe or not computes:
             return
         loading = math.ceil(self._model.costs(size).worker_cpu / probe.step_seconds)
-        counts = [1, min(4, cores)] if probe.on_gpu else [1, cores, cores // 2, cores // 4, cores - loading]
+        counts = [1, min(_GPU_THREADS, cores)] if probe.on_gpu else [1, cores, cores // 2, cores // 4, cores - loading]
         for count in counts:
             yield from self._probe(size, self._space.nearest("intra_op_threads", max(1, count)))
 
@@ -266,7 +279,7 @@ class Plan:
         )
         if True in self._options["persistent_workers"]:
             fresh = self._attainable(changed(kept, persistent_workers=False))
-            if self._attainable(kept) > fresh * (1 + WORTHWHILE) or best.last.start_share > 3 * WORTHWHILE:
+            if self._attainable(kept) > fresh * (1 + WORTHWHILE) or best.last.start_share > _SLOW_START:
                 yield from self._family(kept, "persistent")
         if (best := leader()) and best.last.on_gpu and not self._tried(size, pin_memory=not best.settings.pin_memory):
             other = self._space.nearest("pin_memory", not best.settings.pin_memory)
@@ -300,7 +313,7 @@ class Plan:
         more = self._space.nearest("num_workers", max(settings.num_workers + 1, _MORE_WORKERS * settings.num_workers))
         if self._model.storage_slowdown < _SATURATED and not any(s.num_workers >= more for s in tried):
             yield self._trial(changed(self._space.snap(settings), num_workers=more), "more workers")
-        deeper = self._space.nearest("prefetch_factor", 4 * (settings.prefetch_factor or 2))
+        deeper = self._space.nearest("prefetch_factor", _DEEPER * (settings.prefetch_factor or 2))
         if self._model.stall(settings.batch_size) and not any((s.prefetch_factor or 0) >= deeper for s in tried):
             yield self._trial(changed(self._space.snap(settings), prefetch_factor=deeper), "deeper queue")
 

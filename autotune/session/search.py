@@ -82,7 +82,8 @@ def _lead(
         return Study(evidence.space, options.seed, folder.new_study())
 
     (began, limit), ready, is_script = span, time.monotonic(), bool(config.command)
-    evidence = Evidence(workload, build_space(config.candidates, workload), (), config.gpu_busy_weight, is_script)
+    space = build_space(config.candidates, workload)
+    evidence = Evidence(workload, space, (), config.gpu_busy_weight, is_script, config.trust_stream)
     for record in (earlier := folder.begin(workload, resume=options.resume and workload.nodes == 1)):
         runner.recall(record)
     if earlier:

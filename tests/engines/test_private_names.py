@@ -47,8 +47,20 @@ def test_get_default_store_gives_the_jobs_store():
 
 
 def test_next_data_is_what_an_iterator_calls_for_each_batch():
-    internals.on_first_batch(iterator := iter(DataLoader(range(3), None)), (seen := []).append)
-    assert (list(iterator), seen) == ([0, 1, 2], [0])
+    internals.on_batches(iterator := iter(DataLoader(range(2), None)), (seen := []).append)
+    internals.on_batches(iterator, seen.append)
+    assert (list(iterator), seen) == ([0, 1], [0, 0, 1, 1])
+
+
+def test_a_loader_keeps_its_persistent_workers_in_its_iterator():
+    first = iter(loader := DataLoader(range(2), num_workers=1, persistent_workers=True))
+    Engine.end_workers(loader)
+    assert iter(loader) is not first and not any(worker.is_alive() for worker in first._workers)
+
+
+def test_a_loader_without_workers_can_be_given_a_start_method():
+    Engine.start_workers_by(loader := DataLoader([0]), "spawn")
+    assert Engine.processes(loader).get_start_method() == "spawn"
 
 
 class Tagging:

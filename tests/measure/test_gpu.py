@@ -23,6 +23,8 @@ READ = (
         ({}, "0.87 2000 NVIDIA Small None"),
         ({"NVML_MODE": "reordered"}, "0.87 2000 NVIDIA Large None"),
         ({"CUDA_VISIBLE_DEVICES": "GPU-bbbb"}, "0.87 2000 NVIDIA Large None"),
+        ({"NVML_MODE": "forbidden"}, "0.87 2000 NVIDIA Large None"),
+        ({"CUDA_VISIBLE_DEVICES": "MIG-cccc"}, "0.87 2000 NVIDIA Large MIG 1g None"),
         ({"NVML_MODE": "unsupported"}, "None None NVIDIA Small None"),
         ({"NVML_MODE": "no-driver"}, "None None None None"),
     ],

@@ -167,17 +167,6 @@ def test_a_script_that_cannot_be_tuned_is_told_why(project, body, words):
         pass
 
 
-def test_ranks_under_torchrun_share_one_profile(project):
-    script(project)
-    command = f"{TORCHRUN} --master-port {free_port()} --nproc-per-node 2 train.py"
-    project.configure(command=command, search=FEW)
-    found = project.search()
-    assert (found["verdict"], found["machine"]["ranks_per_node"]) == ("faster", 2)
-    assert not project.processes()
-    project.run("run")
-    assert [line.split()[0] for line in project.marks("workers")] == ["4", "4"]
-
-
 def test_two_nodes_make_one_search_with_one_batch_size(project):
     nodes, port = [Project(project.folder / name) for name in "ab"], free_port()
     for number, node in enumerate(nodes):

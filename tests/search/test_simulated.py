@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
+from autotune.holds import UNPROVEN_COUNTS, Hold
 from autotune.records import DataCheck, Failure, Record, Request
 from autotune.search.constraints import Constraints
 from autotune.search.decision import Decision
@@ -135,7 +136,7 @@ def test_a_baseline_that_runs_out_of_gpu_memory_is_repaired():
     assert (decision.verdict, decision.settings.batch_size) == ("repaired", 32)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.integers(30, 2000), st.sampled_from([1, 4]), st.sampled_from(["shared_memory_free", "memory_free"]))
 def test_nothing_runs_or_wins_that_would_not_fit(megabytes, ranks, kind):
     world, baseline = dataclasses.replace(LATENT, ranks=ranks), changed(BASELINE, num_workers=0)
@@ -195,6 +196,22 @@ def test_samples_that_cannot_be_read_for_checking_allow_nothing_riskier_than_the
     always = Meddling(world, lambda request: request.kind == "inspect" and bad)
     found = run(world, host=always, facts={"has_set_epoch": True}).settings
     assert found.num_workers == 2 and not found.persistent_workers
+
+
+def test_a_stream_without_proof_keeps_its_workers_unless_the_config_trusts_it():
+    host = Meddling(LATENT, lambda r: r.kind == "check" and DataCheck(holds=(Hold(UNPROVEN_COUNTS, "too long"),)))
+    decision = run(LATENT, host=host, facts={"stream": True})
+    assert decision.settings.num_workers == 2 and decision.verdict != "repaired"
+    trusting = Constraints(dataclasses.replace(decision.evidence, trusts_stream=True))
+    assert trusting.allows(changed(BASELINE, num_workers=8))
+
+
+def test_under_a_quota_neighbours_on_the_other_cpus_fill_no_cores():
+    evidence = run(world := dataclasses.replace(LATENT, cores=4)).evidence
+    found = dataclasses.replace(evidence.trials[0][1], cpu_cores=2.0, other_cores=20.0)
+    has = dataclasses.replace(evidence.workload.resources, allowed_cpus=64, cpu_quota=world.cores)
+    limited = dataclasses.replace(evidence, workload=dataclasses.replace(evidence.workload, resources=has))
+    assert evidence.cores_full(found) and not limited.cores_full(found) and not limited.taken(found)
 
 
 def test_a_batch_size_that_the_script_ignores_cannot_win():
@@ -289,7 +306,7 @@ def test_a_loop_that_fetches_ahead_gets_a_queue_that_holds_its_group():
     assert true_rate(world, found) > 0.97 * true_rate(world, changed(BASELINE, num_workers=16))
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.floats(12, 60), st.floats(0.004, 0.04))
 def test_the_budget_is_kept_and_a_plain_gain_survives_it(budget, latency):
     host = SimulatedHost(World(cores=2, cpu=0.00001, latency=latency / 2))

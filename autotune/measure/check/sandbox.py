@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from autotune.engines.internals import hide_worker
-from autotune.engines.kinds import engine_for
+from autotune.engines.kinds import OwnLoader, engine_for
 from autotune.engines.stock import Engine
 from autotune.measure.state import files_being_read
 from autotune.measure.workspace import Workspace
@@ -22,7 +22,11 @@ Job = Callable[[Any, Workspace], Any]
 
 
 class JobFailed(Exception):
-    """The dataset raised. The message is its traceback."""
+    """The dataset raised. `keys` are those that it was reading, if they are known."""
+
+    def __init__(self, trace: str, keys: list[Any] | None = None) -> None:
+        super().__init__(trace)
+        self.keys = keys
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +54,8 @@ class _Start:
             if self.hidden:
                 hide_worker()
             result = self.job(info.dataset, self.workspace)
+        except JobFailed as error:
+            result = error
         except BaseException:
             result = JobFailed(traceback.format_exc())
         self.answers.put((worker_id, result))
@@ -68,7 +74,9 @@ def _answers(start: _Start, workers: list[Any]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def started(loader: Any, workspace: Workspace, workers: int, job: Job, seed: int) -> Iterator[Callable[[], list[Any]]]:
+def started(
+    loader: Any, workspace: Workspace, workers: int, job: Job, seed: int, repair: Callable[[], None] | None = None
+) -> Iterator[Callable[[], list[Any]]]:
     """Workers that have their copy of the dataset, and wait. Zero is one process that is not told that it is one.
 
     Gives a function that lets them all go at once, and returns what the job returns in each.
@@ -76,10 +84,10 @@ def started(loader: Any, workspace: Workspace, workers: int, job: Job, seed: int
     offsets = [(file.fd, file.position) for file in files_being_read() if hasattr(file, "position")]
     context, count = engine_for(loader).processes(loader), max(1, workers)
     # One thread everywhere, as sums differ in their last bits between thread counts.
-    init = WorkerInit(1, own_init(loader.worker_init_fn) if workers else None)
+    init = WorkerInit(1, own_init(loader.worker_init_fn) if workers else None, after=repair)
     start = _Start(job, init, workspace, not workers, context.Queue(), context.Semaphore(0))
     engine = Engine(
-        DataLoader(
+        OwnLoader(
             loader.dataset,
             batch_size=None,
             sampler=None if isinstance(loader.dataset, IterableDataset) else [],

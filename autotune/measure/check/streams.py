@@ -3,12 +3,19 @@
 import collections
 from collections.abc import Callable, Iterable
 
+from autotune.holds import OTHER_COUNTS, UNPROVEN_COUNTS, Hold
 from autotune.measure.check.digests import EXACT, Digest, named
+from autotune.measure.check.draws import ACROSS_WORKERS
 from autotune.measure.check.reading import Read
 from autotune.records import DataCheck
 
 _SHARD = "Split the stream between workers with torch.utils.data.get_worker_info()."
 _RACE = "Open files and connections inside __iter__, so that workers share none."
+_TOO_LONG = Hold(
+    UNPROVEN_COUNTS,
+    "The stream is too long to read whole, and its epoch may depend on the worker count, as with WebDataset's "
+    "with_epoch(). If it does not, put 'trust_stream: true' under 'search:'.",
+)
 
 
 def _identities(samples: Iterable[Digest], paths: set[str]) -> list[tuple[bytes | None, ...]]:
@@ -48,26 +55,39 @@ def compare(
     *,
     finite: bool,
     dropped_below: int | None,
+    draw_alike: bool,
     again: Callable[[bool], list[Read]],
 ) -> DataCheck:
-    """`again(same_seed)` reads in the workers once more. `dropped_below` is the batch size under drop_last."""
-    fixed = fixed_parts(first, second)
-    notes = []
+    """`again(same_seed)` reads in the workers once more. `dropped_below` is the batch size under drop_last.
+
+    If the workers `draw_alike`, their iterators have made equal generators. That is harmless for shuffling.
+    """
+    fixed, notes, holds = fixed_parts(first, second), list[str](), list[Hold]()
     if random_parts := _paths(first) - fixed:
-        notes.append(f"Random parts of the stream's samples were not compared: {named(random_parts)}.")
+        notes.append(f"the stream's random parts ({named(random_parts)})")
     delivered = [sample for read in workers for sample in read.samples]
     if first.complete and (all(read.complete for read in workers) or len(delivered) > 1.5 * len(first.samples)):
-        problem, fails_from = _whole(first, second, workers, fixed, notes, again)
-        problem = problem or _dropped(first, workers, dropped_below, notes)
+        problem, fails_from = _whole(first, second, workers, fixed, notes, holds, draw_alike, again)
+        problem = problem or _dropped(first, workers, None if holds else dropped_below, notes)
+        checked = f"all {len(first.samples):,} samples of the stream"
     else:
         problem, fails_from = _partial(first, workers, fixed, finite, again), 2
-        notes.append(
-            f"The stream is too long to read whole: only its first {len(first.samples)} samples were checked, "
-            "for repeats. The epoch's length was not."
-        )
+        checked = f"the stream's first {len(first.samples):,} samples, for repeats"
+        notes.append("the length of an epoch, as the stream is too long to read whole")
+        holds.append(_TOO_LONG)
     idle = sum(read.complete and not read.samples for read in workers)
     shards = max(1, len(workers) - idle) if idle else None
-    return DataCheck(problem, fails_from if problem else None, shards, () if problem else tuple(notes))
+    if problem:
+        return DataCheck(problem, fails_from, shards)
+    return DataCheck(None, None, shards, tuple(notes), (checked,), tuple(holds))
+
+
+def _read_the_same(workers: list[Read], fixed: set[str], again: Callable[[bool], list[Read]]) -> bool:
+    if len(workers) < 2:
+        return False
+    if len(_tally(workers[0].samples, fixed)) <= len(workers[0].samples) / 2:  # nothing identifies a sample
+        workers, fixed = again(True), _paths(workers[0])
+    return _tally(workers[0].samples, fixed) == _tally(workers[1].samples, fixed)
 
 
 def _whole(
@@ -76,18 +96,22 @@ def _whole(
     workers: list[Read],
     fixed: set[str],
     notes: list[str],
+    holds: list[Hold],
+    draw_alike: bool,
     again: Callable[[bool], list[Read]],
 ) -> tuple[str | None, int | None]:
     delivered = [sample for read in workers for sample in read.samples]
     count, wanted, crowd = len(delivered), len(first.samples), len(workers)
     slack = 0.25 * wanted + 3 * abs(wanted - len(second.samples)) if len(second.samples) != wanted else 0
-    if count > max(1.5 * wanted, wanted + slack):
+    if count > wanted + slack:
         at_least = "" if all(read.complete for read in workers) else "at least "
-        return (
-            f"With {crowd} workers an epoch has {at_least}{count} samples, not {wanted}: the stream repeats in "
-            f"every worker. {_SHARD}",
-            min(2, crowd),
+        fact = f"With {crowd} workers an epoch has {at_least}{count} samples, not {wanted}"
+        if _read_the_same(workers, fixed, again):
+            return f"{fact}: the stream repeats in every worker. {_SHARD}", 2
+        holds.append(
+            Hold(OTHER_COUNTS, f"{fact}: each worker counts its own, so the script sets the length with them.")
         )
+        return None, None
     if abs(count - wanted) > slack:
         return (
             f"With {crowd} workers an epoch has {count} samples, not {wanted}: its length depends on the worker "
@@ -106,7 +130,8 @@ def _whole(
     repeat = [sample for read in again(False) for sample in read.samples]
     if _tally(repeat, fixed) != found or any(path.endswith(EXACT) for path in differing):
         return f"With {crowd} workers, {named(differing)} comes out different. {_RACE}", min(2, crowd)
-    notes.append(f"{named(differing)} follows each worker's own random generator, and was not compared.")
+    notes.append(f"{named(differing)}, which follows each worker's own random generator")
+    holds += [ACROSS_WORKERS] * draw_alike
     return None, None
 
 
@@ -116,10 +141,11 @@ def _dropped(first: Read, workers: list[Read], batch_size: int | None, notes: li
     lost = sum(len(read.samples) % batch_size for read in workers) - len(first.samples) % batch_size
     if lost <= 0:
         return None
-    fact = f"With drop_last, each of {len(workers)} workers drops its own last batch: {lost} more samples an epoch"
+    fact = f"each of {len(workers)} workers drops its own last batch: {lost} more samples an epoch"
     if lost > 0.01 * len(first.samples):
-        return f"{fact}, of {len(first.samples)}. Set drop_last to false, or make the shards whole batches."
-    notes.append(f"{fact}.")
+        fix = "Set drop_last to false, or make the shards whole batches."
+        return f"With drop_last, {fact}, of {len(first.samples)}. {fix}"
+    notes.append(f"what drop_last leaves out ({fact})")
     return None
 
 

@@ -1,18 +1,20 @@
 """Under `autotune run`: give the script's loaders the profile's settings, and say what that changed."""
 
 import atexit
+import dataclasses
 import functools
 import itertools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from autotune import safeguards
 from autotune.building import settings_of
 from autotune.config import Config, load_config
-from autotune.engines.internals import on_first_batch
+from autotune.engines.internals import on_batches
 from autotune.engines.kinds import before_workers_start, engine_for
 from autotune.errors import ProfileError, warn_once
 from autotune.knobs import KNOBS, THREAD_KNOBS
@@ -75,7 +77,7 @@ class _Applier:
         self._apply(loader, signs, seen, found)
         iterator = real()
         if seen and seen.shape and not found.is_stale:
-            on_first_batch(iterator, functools.partial(_compare_shape, seen, found.source))
+            on_batches(iterator, functools.partial(_compare_shape, seen, found.source, itertools.count()))
         return iterator
 
     def _look_up(self, signs: Signs) -> Lookup:
@@ -110,14 +112,17 @@ class _Applier:
         before = changed(
             settings_of(loader), intra_op_threads=torch.get_num_threads(), worker_threads=inherited_worker_threads()
         )
-        remark = ""
         if self._config.command and seen and seen.num_workers and not before.num_workers:
             _say(f"changed nothing for {name}: the script now asks for no workers, as for debugging")
             return
-        if (bound := engine.bound_workers(loader)) not in (None, knobs.get("num_workers", bound)):
-            knobs["num_workers"], remark = bound, f"; its checkpoint needs num_workers={bound}"
         settings = changed(settings_of(loader), **knobs)
         engine.retune(loader, settings)
+        if (before.num_workers, before.persistent_workers) != (settings.num_workers, settings.persistent_workers):
+            origin = found.origin(self._config, before, seen)
+            loader.worker_init_fn = dataclasses.replace(loader.worker_init_fn, origin=origin)
+        remark = safeguards.prepare(loader).rstrip(".")
+        remark = f"; {remark}" if remark else "; its workers are reseeded" * bool(loader.worker_init_fn.after)
+        settings = changed(settings, num_workers=loader.num_workers, persistent_workers=loader.persistent_workers)
         if is_first:
             settings.apply_threads()
         _say(f"{_changes(before, settings) or 'changed nothing'} for {name} (from {found.source}{remark})")
@@ -140,8 +145,8 @@ def _changes(before: Settings, after: Settings) -> str:
     return ", ".join(f"{knob}={new} (was {old})" for knob, old, new in pairs if new not in (old, None))
 
 
-def _compare_shape(seen: SeenLoader, source: str, batch: Any) -> None:
-    for change in seen.changes(shape=sample_shape(batch)):
+def _compare_shape(seen: SeenLoader, source: str, numbers: Iterator[int], batch: Any) -> None:
+    for change in () if next(numbers) else seen.changes(shape=sample_shape(batch)):
         warn_once(f"{source} is stale: for the loader, {change}. Search again with this command.")
 
 
@@ -156,6 +161,7 @@ def install(orders: Orders) -> None:
             applier.warn_if_idle(True)
         real_backward(*arguments, **options)
 
+    safeguards.install()  # first, so that they see each loader as it has been tuned
     before_workers_start(applier.start)
     torch.autograd.backward = backward
     atexit.register(lambda: applier.warn_if_idle(next(steps) > 1))

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from autotune.building import accepted_knobs
 from autotune.config import Config, load_config
-from autotune.engines.stock import template_of
+from autotune.engines.stock import Engine, template_of
 from autotune.errors import ConfigError
 from autotune.knobs import THREAD_KNOBS
 from autotune.loader import build_dataset, configured_loader, loader_factory
@@ -78,6 +78,8 @@ def _set_up(config: Config, link: Link, meter: Meter, distributed: bool) -> Loca
     template = template_of(build, changed(Settings(), **config.baseline | config.fixed))
     if template is None:
         raise ConfigError(f"{config.shown}: loader._target_: gives no DataLoader, nor an object that holds one.")
+    if not template.num_workers and (method := passed.get("multiprocessing_context")):
+        Engine.start_workers_by(template, method)  # for the checks and the watchdog
     tunable = accepted_knobs(factory) | set(THREAD_KNOBS)
     if "batch_sampler" in passed or template.batch_sampler is None:
         tunable.discard("batch_size")

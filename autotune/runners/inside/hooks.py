@@ -1,12 +1,13 @@
 """Get into a process of the user's command, without importing any library earlier than it would."""
 
 import os
+import sys
 from collections.abc import Callable
 from types import ModuleType
 
 import wrapt
 
-from autotune.orders import own_orders
+from autotune.orders import SEARCH_MARK, own_orders
 
 SIGN = "autotune-hooks"  # a file that each process with the hooks holds open: a fork keeps it, and an exec does not
 
@@ -27,7 +28,17 @@ def _apply(torch: ModuleType) -> None:
     apply.install(own_orders())
 
 
+def _refuse_other_nodes() -> None:
+    """What a search's command starts on another node is out of the search's reach, and would really train."""
+    for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep):
+        if os.path.basename(entry) == SEARCH_MARK and not os.path.isdir(os.path.dirname(entry)):
+            message = "autotune: the command started a rank on another node. Run the search on every node instead."
+            print(message, file=sys.stderr, flush=True)
+            os._exit(1)
+
+
 def install() -> None:
+    _refuse_other_nodes()
     orders = own_orders()
     if orders.address:
         from autotune.runners.guard import inside, plan

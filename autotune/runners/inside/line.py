@@ -111,7 +111,9 @@ class Line:
         orders = self._link.orders
         nodes, leading, sizes = zip(*self._gather((orders.key, self._link.start.leads, orders.batch_size)), strict=True)
         self._leader = next((rank for rank, leads in enumerate(leading) if leads), 0)
-        self._nodes, self._ranks_here, self._sizes = len(set(nodes)), nodes.count(orders.key), set(sizes)
+        self._nodes, self._sizes = len(set(nodes)), set(sizes)
+        # Where srun starts a search for each GPU, a node has several drivers.
+        self._ranks_here = max(nodes.count(orders.key), machine.slurm_tasks() or 1)
         self._speaks, self._leads = nodes.index(orders.key) == self._rank, nodes[self._leader] == orders.key
 
     def _tell(self, topic: str, content: Any) -> None:

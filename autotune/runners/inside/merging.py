@@ -4,7 +4,7 @@ import dataclasses
 import statistics
 from typing import Any
 
-from autotune.measure.bench import worst
+from autotune.measure.bench import together
 from autotune.records import Record, Resources
 
 _SUMS = ("samples_per_sec", "steady_per_sec")
@@ -26,9 +26,10 @@ def tightest(own: Resources, nodes: list[Resources]) -> Resources:
 
 def merged_record(records: list[Record], ranks_here: int) -> Record:
     """The job's total rate, its mean shares, and any rank's objection to the data."""
-    record = dataclasses.replace(records[0], traced=any(each.traced for each in records))
+    holds = tuple(dict.fromkeys(hold for each in records for hold in each.holds))
+    record = dataclasses.replace(records[0], traced=any(each.traced for each in records), holds=holds)
     if checks := [each.check for each in records if each.check]:
-        return dataclasses.replace(record, check=worst(checks))
+        return dataclasses.replace(record, check=together(checks))
     measurements = [each.measurement for each in records if each.measurement]
     if not record.measurement or len(records) == 1:
         return record

@@ -1,0 +1,86 @@
+"""Walk through the objects that a dataset holds."""
+
+import collections
+import contextlib
+import gc
+import io
+import itertools
+import logging
+import multiprocessing.sharedctypes
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+SCALARS = (int, float, str, bytes, type(None), np.generic)
+SHARED_VALUES = (multiprocessing.sharedctypes.SynchronizedBase,)
+_LEAVES = (*SCALARS, *SHARED_VALUES, np.ndarray, torch.Tensor, types.ModuleType, logging.Logger, io.IOBase)
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_MOST_OBJECTS = 20_000
+_DEEPEST = 10
+
+
+def is_users(value: Any) -> bool:
+    """Whether a module, a class or a function is the user's own, and no library's."""
+    module = value if isinstance(value, types.ModuleType) else sys.modules.get(getattr(value, "__module__", ""))
+    file = getattr(module, "__file__", None)
+    return not str(file).startswith(_LIBRARIES) if file else getattr(module, "__name__", "") == "__main__"
+
+
+def names_in(code: types.CodeType) -> list[str]:
+    """The globals and attributes that it uses, also in its lambdas and comprehensions."""
+    inner = (name for constant in code.co_consts if isinstance(constant, types.CodeType) for name in names_in(constant))
+    return [*code.co_names, *inner]
+
+
+def _used_by(function: types.FunctionType) -> list[tuple[Any, Any]]:
+    # Only what it names: a script's module also holds the model and its counters.
+    names, spaces = names_in(function.__code__), [function.__globals__]
+    modules = (function.__globals__.get(name) for name in names)
+    spaces += [vars(module) for module in modules if isinstance(module, types.ModuleType) and is_users(module)]
+    parts = [(name, space[name]) for space in spaces for name in names if name in space]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # an empty cell
+            parts.append((name, cell.cell_contents))
+    return parts
+
+
+def _parts(value: Any, code: bool, items: int) -> list[tuple[Any, Any]]:
+    if isinstance(value, _LEAVES):
+        return []
+    if isinstance(value, dict):
+        pairs = enumerate(itertools.islice(value.items(), items))
+        return [(key if isinstance(key, str) and key.isidentifier() else at, part) for at, (key, part) in pairs]
+    if isinstance(value, list | tuple):
+        return list(enumerate(value[:: max(1, len(value) // items)]))
+    if isinstance(value, types.FunctionType):
+        return _used_by(value) if code and is_users(value) else []
+    if isinstance(value, type):
+        members = [*vars(value).items(), ("bases", value.__bases__)] if code and is_users(value) else []
+        return [(name, part) for name, part in members if name != "__slotnames__"]  # copying adds it
+    if isinstance(value, types.GeneratorType):
+        return list(value.gi_frame.f_locals.items()) if code and value.gi_frame else []
+    own = getattr(value, "__dict__", {}) if type(value).__dictoffset__ else {}
+    # What has no attributes of its own may still hold things: slots, a partial, a bound method, a C extension's object.
+    hidden = gc.get_referents(value)[:items] if code and not own else ()
+    return [*own.items(), *enumerate(hidden), ("class", type(value))]
+
+
+def walk(root: Any, *, code: bool, items: int = 48) -> Iterator[tuple[str, Any]]:
+    """Objects that `root` holds, nearest first, with their paths. Of a long list it takes about `items`.
+
+    With `code`, also the user's classes and functions among them, and the globals that those use.
+    """
+    pending, seen = collections.deque([("", root, 0)]), {}
+    for _ in range(_MOST_OBJECTS):
+        if not pending:
+            return
+        path, value, depth = pending.popleft()
+        yield path, value
+        if id(value) not in seen and depth < _DEEPEST:
+            seen[id(value)] = value
+            pending.extend((f"{path}.{name}", part, depth + 1) for name, part in _parts(value, code, items))

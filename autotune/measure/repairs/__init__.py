@@ -1,0 +1,1 @@
+"""What is mended in training, so that workers give what the untuned loader gave."""

@@ -1,0 +1,90 @@
+"""In training: see to it that a loader with tuned settings gives what it gave untuned.
+
+It works where a loader starts iterating, as frameworks rebuild loaders and keep only their `worker_init_fn`.
+"""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from autotune.building import settings_of
+from autotune.engines.internals import on_batches
+from autotune.engines.kinds import before_workers_start, engine_for
+from autotune.errors import warn_once
+from autotune.settings import Settings, changed
+from autotune.threads import Origin, WorkerInit
+
+
+class _Safeguard:
+    """Of one loader. The modules that it needs are imported only then, so that building a loader stays quick."""
+
+    def __init__(self, loader: Any, origin: Origin) -> None:
+        from autotune.measure.repairs.keeping import Keeping
+        from autotune.measure.repairs.reseeding import reseeding_for
+        from autotune.vetting import vetted
+
+        engine, init = engine_for(loader), loader.worker_init_fn
+        self._untuned = untuned = changed(
+            settings_of(loader), num_workers=origin.workers, persistent_workers=origin.persistent
+        )
+        settings, repeats, self.remark = vetted(loader, untuned, origin)
+        if (bound := engine.bound_workers(loader)) not in (None, settings.num_workers):
+            settings, self.remark = changed(settings, num_workers=bound), f"its checkpoint needs num_workers={bound}"
+        if settings != settings_of(loader):
+            engine.retune(loader, dataclasses.replace(settings, worker_threads=init.threads))
+        if _workers(settings) != _workers(untuned) and engine.has_processes:
+            after = reseeding_for(loader, untuned, repeats=repeats)
+            loader.worker_init_fn = dataclasses.replace(loader.worker_init_fn, after=after)
+        self._keeping = Keeping() if settings.num_workers and not untuned.num_workers else None
+        self._state: dict[str, object] | None = None
+        self._iterator: Callable[[], Any] = lambda: None
+
+    def start(self, loader: Any, real: Callable[[], Any]) -> Any:
+        if loader.persistent_workers and not self._untuned.persistent_workers:
+            self._keep_current(loader)
+        iterator = real()
+        if self._keeping and iterator is not self._iterator():
+            self._iterator = weakref.ref(iterator)
+            on_batches(iterator, self._keeping)
+        return iterator
+
+    def _keep_current(self, loader: Any) -> None:
+        """Persistent workers have the dataset as it was when they started."""
+        from autotune.measure import state
+
+        before, self._state = self._state, state.fingerprint(loader)
+        if before and (paths := state.differences(before, self._state)):
+            engine_for(loader).end_workers(loader)
+            warn_once(f"{paths[0]} changed between epochs, so the persistent workers are started again to see it.")
+        elif self._untuned.num_workers:
+            engine_for(loader).draw_as_if_restarted(loader)
+
+
+def _workers(settings: Settings) -> tuple[int, bool]:
+    return settings.num_workers, settings.persistent_workers
+
+
+_safeguards: weakref.WeakKeyDictionary[Any, _Safeguard] = weakref.WeakKeyDictionary()
+
+
+def prepare(loader: Any) -> str:
+    """Take back the settings that are not safe for this loader. Returns why, if it did."""
+    init = loader.worker_init_fn
+    if loader in _safeguards or not (isinstance(init, WorkerInit) and init.origin):
+        return ""
+    _safeguards[loader] = _Safeguard(loader, init.origin)
+    return _safeguards[loader].remark
+
+
+def _start(loader: Any, real: Callable[[], Any]) -> Any:
+    if remark := prepare(loader):
+        name = type(loader.dataset).__name__
+        warn_once(f"The loader over {name} runs with num_workers={loader.num_workers}, and not as tuned: {remark}")
+    return _safeguards[loader].start(loader, real) if loader in _safeguards else real()
+
+
+@functools.cache
+def install() -> None:
+    before_workers_start(_start)

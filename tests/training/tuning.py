@@ -1,0 +1,35 @@
+"""A whole search in the test's own process, which spares the start of a host."""
+
+import math
+import time
+
+from torch.utils.data import DataLoader
+
+from autotune.explain.outcome import conclude
+from autotune.measure.feed import Source
+from autotune.measure.meter import Meter
+from autotune.measure.workspace import Workspace
+from autotune.profile import write_profile
+from autotune.runners.local import LocalRunner
+from autotune.search.evidence import Evidence
+from autotune.search.loop import Deadlines, search_stage
+from autotune.search.runner import Progress
+from autotune.search.space import build_space
+from autotune.search.study import Study
+
+
+def search(project, dataset, workers=0, step=lambda batch: time.sleep(0.004), **knobs):
+    """Writes the profile, and returns the outcome. Other knobs than the worker count stay, unless they are given."""
+    loader = DataLoader(dataset, 4, num_workers=workers)
+    (folder := project.folder / "workspace").mkdir(exist_ok=True)
+    runner = LocalRunner(loader, step, Source(Meter(), Workspace(folder)), tunable={"num_workers", *knobs})
+    config = project.configure(
+        loader={"batch_size": 4, "num_workers": workers}, search={"num_workers": sorted({workers, 3})} | knobs
+    )
+    evidence = Evidence(workload := runner.start(), build_space(config.candidates, workload))
+    try:
+        decision = search_stage(runner, evidence, Study(evidence.space, 0), Deadlines(math.inf, math.inf), Progress())
+    finally:
+        runner.close()
+    write_profile((outcome := conclude(config, decision)).profile)
+    return outcome
