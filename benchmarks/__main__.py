@@ -4,14 +4,15 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks import compare, simulated, targets
+from benchmarks import compare, gpu, simulated, targets
 
 PARTS = ("compare", *targets.TARGETS, "simulated", "calibration", "simulator_check")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}; default: all")
+    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}; default: all. Or: gpu")
+    parser.add_argument("--dry-run", action="store_true", help="take the steps of `gpu` on the CPU, with a tiny model")
     parser.add_argument("--quick", action="store_true", help="only autotune against the sweep, with shorter runs")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1], help="rescale the workloads' costs")
     parser.add_argument("--cases", nargs="+", default=[], help="only these workloads")
@@ -19,6 +20,10 @@ def main() -> None:
     parser.add_argument("--earlier", type=Path, help="a folder with another version's package, to run beside this one")
     parser.add_argument("--plot", help="write the comparison's plot here")
     arguments = parser.parse_args()
+    if arguments.parts == ["gpu"]:
+        for line in gpu.gpu(dry=arguments.dry_run):
+            print(line, flush=True)
+        return
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"unknown part: {', '.join(unknown)}")
     for part in arguments.parts or (["compare"] if arguments.quick else PARTS):
