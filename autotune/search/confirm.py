@@ -100,8 +100,11 @@ class Duel:
             return False
         if len(self.pairs) >= FEWEST_PAIRS:
             return self.interval[0] > _CLEAR_GAIN
-        is_backed = self.is_final or is_plain(self.ranking.evidence, self.challenger, self.rival)
-        return is_backed and self.interval[0] > _PLAIN_GAIN
+        return (self.is_final or self._is_plain) and self.interval[0] > _PLAIN_GAIN
+
+    @property
+    def _is_plain(self) -> bool:
+        return is_plain(self.ranking.evidence, self.challenger, self.rival)
 
     @property
     def _is_against_a_crowd(self) -> bool:
@@ -158,6 +161,8 @@ class Duel:
         if self.rival is None:
             turn = self.challenger if ours < FEWEST_PAIRS else None
         elif self._switching_restarts(self.rival):
+            if min(ours, theirs) >= FEWEST_PAIRS and self.faster and self._is_plain:
+                return None  # drift cannot explain it, so the last block is not worth another start
             # One side in the middle and the other around it: steady drift still cancels.
             outer, inner = sorted((self.challenger, self.rival), key=lambda settings: settings.num_workers > 0)
             turn = [*[outer] * 2, *[inner] * 4, *[outer] * 2, None][min(8, ours + theirs)]

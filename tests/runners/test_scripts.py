@@ -167,6 +167,7 @@ def test_a_script_that_cannot_be_tuned_is_told_why(project, body, words):
         pass
 
 
+@pytest.mark.timeout(600)
 def test_two_nodes_make_one_search_with_one_batch_size(project):
     nodes, port = [Project(project.folder / name) for name in "ab"], free_port()
     for number, node in enumerate(nodes):

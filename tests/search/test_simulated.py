@@ -13,7 +13,9 @@ from autotune.records import DataCheck, Failure, Record, Request
 from autotune.search.constraints import Constraints
 from autotune.search.decision import Decision
 from autotune.search.evidence import CONFIRM, Evidence
+from autotune.search.loop import Deadlines, search_stage
 from autotune.search.prediction import Model
+from autotune.search.runner import Progress
 from autotune.search.space import build_space
 from autotune.search.study import Study
 from autotune.settings import Settings, changed
@@ -95,6 +97,15 @@ def test_confirmation_alternates_and_a_plain_gain_needs_one_run_of_the_baseline(
     assert "".join("AB"[record.settings == BASELINE] for record in confirming) == order
     truth = true_rate(world, decision.settings) / true_rate(world, BASELINE)
     assert decision.duel.ratio == pytest.approx(truth, rel=0.1)
+
+
+def test_a_plain_gain_spares_a_script_its_last_start():
+    world, candidates = World(cpu=0.00005), {"batch_size": (64, 256)}
+    workload = (host := SimulatedHost(world)).workload(BASELINE)
+    evidence = Evidence(workload, build_space(candidates, workload), script=True)
+    decision = search_stage(host, evidence, Study(evidence.space, 0), Deadlines(1e9, 1e9, lambda: 0), Progress())
+    sizes = [record.settings.batch_size for record in decision.evidence.records if record.request.purpose == CONFIRM]
+    assert (decision.verdict, sizes) == ("faster", [256, 256, 64, 64])
 
 
 def test_no_gain_is_called_faster_before_it_is_confirmed():
