@@ -77,7 +77,9 @@ def test_workers_that_copy_a_python_list_are_seen_to_grow(project):
     grown = {}
     for array in (False, True):
         with project.host(ref("Listed", array=array), loader={"batch_size": 128, "shuffle": True}) as host:
-            grown[array] = host.measure(num_workers=1, seconds=1).loads.copied, host.workload.object_bytes
+            # On a busy machine a short trial has too few looks at the worker for a slope.
+            slopes = (host.measure(num_workers=1, seconds=seconds).loads.copied for seconds in (1, 4, 16))
+            grown[array] = next(slope for slope in slopes if slope is not None), host.workload.object_bytes
     assert grown[False][0] > 128 * 1000 > grown[True][0]
     assert grown[False][1] > 1.5 * grown[True][1]
 
