@@ -29,6 +29,7 @@ _SETTLING_BATCHES = 32
 _PERIOD_SECONDS = 10.0  # the longest wait for two optimizer steps
 _MOST_REPLAYS = 2000
 _LEAST_REMAINDER = 1.0  # seconds of an epoch in which a trial can finish
+_LEAST_ROUNDS = 2.5  # and rounds of its workers
 _BURST = 0.2  # a loop whose usual step is this much shorter than its mean one fetches ahead
 
 Steps = Generator[None, None, None]
@@ -245,7 +246,8 @@ class Timer:
         if length is not None:
             left = length - count
             is_short |= length <= rounds or length * self._pace <= WHOLE_EPOCH
-            is_short |= left <= settings.num_workers + 1 or left * self._pace < _LEAST_REMAINDER
+            # The last two rounds are loaded ahead, so their steps have the cores to themselves and would flatter.
+            is_short |= left <= _LEAST_ROUNDS * settings.num_workers + 1 or left * self._pace < _LEAST_REMAINDER
         if is_short:
             if self._may_shorten:
                 lead.current.limit = count

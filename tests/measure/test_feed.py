@@ -1,6 +1,7 @@
 """The feed and the in-process runner, on real loaders."""
 
 import itertools
+import time
 
 import psutil
 import pytest
@@ -108,6 +109,21 @@ def test_the_in_process_runner_answers_every_kind_of_request(tmp_path):
     runner.close()
     assert not any(map(psutil.pid_exists, workers))
     assert (loader.num_workers, torch.get_num_threads()) == (0, threads)
+
+
+def test_a_trial_does_not_begin_where_all_that_is_left_would_be_loaded_at_once(tmp_path):
+    seen, loader = [], DataLoader(range(24), 1)
+    runner = LocalRunner(
+        loader, lambda batch: time.sleep(0.15) or seen.append(int(batch)), Source(Meter(), Workspace(tmp_path))
+    )
+    baseline = runner.start().baseline
+    assert runner.run(Request("probe", baseline, seconds=0.01)).measurement
+    while runner.group.lead.current.count < 14:
+        runner.step_once()
+    seen.clear()
+    assert runner.run(Request("trial", changed(baseline, num_workers=4), seconds=0.01)).measurement
+    runner.close()
+    assert seen[:3] == [0, 1, 2]
 
 
 def test_what_the_step_raises_reaches_the_caller_of_the_in_process_runner(tmp_path):
