@@ -29,6 +29,7 @@ multiprocessing.set_forkserver_preload(["tests.workloads", "autotune.measure.ben
 ROOT = Path(__file__).parent.parent
 WORKLOADS = Path(__file__).with_name("workloads.py")
 BIN = Path(sys.executable).parent
+FORK = {"batch_size": 4, "multiprocessing_context": "fork"}  # for a config whose workers must share what the host has
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
@@ -168,6 +169,15 @@ class Host:
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return Project(tmp_path)
+
+
+@pytest.fixture
+def forking():
+    """Workers of this process are forked, and so share its files and pages, also where that is not the default."""
+    before = multiprocessing.get_start_method()
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
 
 
 def wait_until(condition, seconds=60):

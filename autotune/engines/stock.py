@@ -18,6 +18,7 @@ from autotune.settings import Settings
 from autotune.threads import WorkerInit
 
 Build = Callable[[Settings], Any]
+_SIGKILL = 9  # what the kernel sends when memory runs out
 
 
 class _Lent:
@@ -134,6 +135,15 @@ class Engine:
         self._starting = self.built
 
     def __next__(self) -> Any:
+        try:
+            return self._next()
+        except RuntimeError as error:
+            # torch learns the signal only for its own children, and not for a forkserver's.
+            if killed := [worker for worker in self.workers() if worker.exitcode == -_SIGKILL]:
+                raise RuntimeError(f"DataLoader worker (pid {killed[0].pid}) is killed by signal: Killed") from error
+            raise
+
+    def _next(self) -> Any:
         if not self._starting:
             return next(self._iterator)
         self._starting = False

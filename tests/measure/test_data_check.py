@@ -39,7 +39,7 @@ def test_samples_that_differ_in_any_worker_exclude_all_workers(checker_of):
 
 
 @pytest.mark.parametrize(("how", "fails_from"), [("eager", 2), ("lazy", None), ("locked", None)])
-def test_a_file_offset_that_workers_share_is_caught(checker_of, how, fails_from):
+def test_a_file_offset_that_workers_share_is_caught(checker_of, forking, how, fails_from):
     check_with = checker_of(workloads.SharedHandle(how=how), shuffle=True)
     assert check_with(1).problem is None
     assert check_with(2).fails_from == fails_from

@@ -1,7 +1,7 @@
 import pytest
 
 from autotune import ConfigError
-from tests.conftest import WORKLOADS, linux_only, ref
+from tests.conftest import FORK, WORKLOADS, linux_only, ref
 
 
 def test_one_host_serves_many_trials_and_measures_each(project):
@@ -58,7 +58,7 @@ def test_short_and_endless_streams_are_measured(project):
     ("dataset", "starts"), [(ref("SharedHandle", how="lazy"), 2), (ref("GlobalCache"), 2), (ref("Slow"), 1)]
 )
 def test_workers_never_inherit_what_a_trial_without_workers_left(project, dataset, starts):
-    with project.host(dataset) as host:
+    with project.host(dataset, loader=FORK) as host:
         hosts = set()
         for workers in (2, 0, 2):
             host.measure(num_workers=workers)
@@ -68,7 +68,7 @@ def test_workers_never_inherit_what_a_trial_without_workers_left(project, datase
 
 
 def test_a_trial_ends_without_leaving_a_lock_held(project):
-    with project.host(ref("SharedHandle", how="locked")) as host:
+    with project.host(ref("SharedHandle", how="locked"), loader=FORK) as host:
         assert all(host.ask("trial", num_workers=4).measurement for _ in range(3))
 
 
@@ -76,7 +76,7 @@ def test_a_trial_ends_without_leaving_a_lock_held(project):
 def test_workers_that_copy_a_python_list_are_seen_to_grow(project):
     grown = {}
     for array in (False, True):
-        with project.host(ref("Listed", array=array), loader={"batch_size": 128, "shuffle": True}) as host:
+        with project.host(ref("Listed", array=array), loader=FORK | {"batch_size": 128, "shuffle": True}) as host:
             # On a busy machine a short trial has too few looks at the worker for a slope.
             slopes = (host.measure(num_workers=1, seconds=seconds).loads.copied for seconds in (1, 4, 16))
             grown[array] = next(slope for slope in slopes if slope is not None), host.workload.object_bytes

@@ -13,7 +13,7 @@ import pytest
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import autotune
-from tests.conftest import ROOT, linux_only, ref, wait_until
+from tests.conftest import FORK, ROOT, linux_only, ref, wait_until
 
 
 def test_a_search_writes_a_profile_that_training_uses_and_a_second_keeps_it(project):
@@ -52,7 +52,7 @@ def test_a_repeating_stream_is_repaired_and_that_is_said_first(project):
 
 def test_a_lazily_opened_file_costs_one_more_build_at_most(project):
     project.write("lazy.py", "from tests.workloads import *\ndef make(): mark('builds'); return SharedHandle('lazy')")
-    project.configure("lazy.py:make", loader={"batch_size": 8})
+    project.configure("lazy.py:make", loader=FORK | {"batch_size": 8})
     assert project.search()["verdict"] == "faster"
     assert len(project.marks("builds")) == 2 and not project.marks("inherited")
 

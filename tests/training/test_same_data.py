@@ -56,7 +56,7 @@ def tuned(project, workers=0, **knobs):
 @example(Traits("sharded", "python"), 0, True)
 @example(Traits(None, "lazy"), 1, True)
 def test_two_epochs_have_the_baselines_samples_length_and_variety(
-    tmp_path_factory, monkeypatch, traits, workers, searched
+    tmp_path_factory, monkeypatch, forking, traits, workers, searched
 ):
     assume(workers < 2 or not (traits.handle or traits.split == "unsharded"))  # else the baseline itself is wrong
     monkeypatch.chdir((project := Project(tmp_path_factory.mktemp("data"))).folder)
