@@ -68,7 +68,7 @@ def test_two_epochs_have_the_baselines_samples_length_and_variety(
 
 
 @pytest.mark.parametrize("kind", GENERATORS)
-def test_a_generator_that_the_dataset_holds_is_reseeded_and_keeps_its_speed(project, kind):
+def test_a_generator_that_the_dataset_holds_is_reseeded_and_keeps_its_speed(project, forking, kind):
     tuned(project)
     loader = load_tuned_loader(make(Traits(generator=kind, ms=0)))
     assert two_epochs(loader)[1] == 2 * LENGTH and loader.num_workers == 3
