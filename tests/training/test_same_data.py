@@ -55,6 +55,8 @@ def tuned(project, workers=0, **knobs):
 @example(Traits("counted"), 2, True)
 @example(Traits("sharded", "python"), 0, True)
 @example(Traits(None, "lazy"), 1, True)
+@example(Traits(None, "numpy", handle=True), 0, False)
+@example(Traits("sharded", handle=True), 0, False)
 def test_two_epochs_have_the_baselines_samples_length_and_variety(
     tmp_path_factory, monkeypatch, forking, traits, workers, searched
 ):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import io
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from autotune.measure.check.draws import ACROSS_EPOCHS, ACROSS_WORKERS, DrawJob
 from autotune.measure.check.reading import Read, ReadJob
 from autotune.measure.check.sandbox import Job, JobFailed, started
 from autotune.measure.check.sizes import UNEVEN, SizeJob
+from autotune.measure.objects import walk
 from autotune.measure.repairs.reseeding import Reseeding, held_generators, reseeding_for
 from autotune.measure.workspace import Workspace
 from autotune.records import DataCheck, Reading
@@ -31,6 +33,12 @@ _STREAM_SECONDS = 2.5
 _LONGEST_STREAM = 20.0  # seconds for one process
 _MOST_SAMPLES = 200_000
 _IN_A_WORKER = Hold(NO_WORKERS, "Without workers the dataset fails, or torch would skip its worker_init_fn.")
+_FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
+_HIDDEN_RACE = Hold(
+    MORE_WORKERS,
+    "Workers would share a file that the dataset has open, and its random samples cannot be compared. Open it in each "
+    "worker, on first use.",
+)
 _SHARED_SEEDS = Hold(
     MORE_WORKERS, "More workers could get another rank's seeds, and the stream breaks if they are reseeded."
 )
@@ -119,7 +127,18 @@ class Checker:
         if found.problem and self._state != state.fingerprint(self._loader):  # the script has moved on since
             del self._reference
             found = self._check(settings)
-        return dataclasses.replace(found, holds=(*found.holds, *[_IN_A_WORKER] * self._alone))
+        holds = [_IN_A_WORKER] * self._alone + [_HIDDEN_RACE] * self._could_hide_a_race()
+        return dataclasses.replace(found, holds=(*found.holds, *holds))
+
+    def _could_hide_a_race(self) -> bool:
+        """Workers would share an open file's offset, and the samples are too random to show what that does."""
+        keys, first, second = self._reference
+        held = (value for _, value in walk(self._loader.dataset, code=True) if issubclass(type(value), _FILES))
+        if not any(not file.closed and file.readable() and file.seekable() for file in held):
+            return False
+        if keys is None:
+            return any(set(sample) - streams.fixed_parts(first, second) for sample in first.samples[:1])
+        return first.samples != second.samples[::-1]
 
     def _check(self, settings: Settings) -> DataCheck:
         keys, _, _ = self._reference
