@@ -21,6 +21,11 @@ def restarts(settings: Settings) -> bool:
     return bool(settings.num_workers) and not settings.persistent_workers
 
 
+def has_other_workers(old: Settings, new: Settings) -> bool:
+    """Whether other copies of the dataset read it. No other change of settings can alter its samples."""
+    return (old.num_workers, restarts(old)) != (new.num_workers, restarts(new))
+
+
 def _readers(settings: Settings) -> int:
     return max(1, settings.num_workers)
 

@@ -11,6 +11,7 @@ from typing import Any
 from autotune.building import build_loader, inner_loader
 from autotune.config import Config, load_config
 from autotune.errors import ConfigError
+from autotune.holds import has_other_workers
 from autotune.knobs import KNOBS
 from autotune.lookup import Lookup, look_up
 from autotune.orders import TRIAL
@@ -105,10 +106,7 @@ def _safeguarded(
     """`init` with the loader's origin, if tuning has changed its workers."""
     untuned = changed(Settings(), **config.baseline | passed)
     untuned = untuned if init.train or "persistent_workers" in passed else changed(untuned, persistent_workers=False)
-    if os.environ.get(TRIAL) or (untuned.num_workers, untuned.persistent_workers) == (
-        tuned.num_workers,
-        tuned.persistent_workers,
-    ):
+    if os.environ.get(TRIAL) or not has_other_workers(untuned, tuned):
         return init
     from autotune import safeguards
 

@@ -173,6 +173,11 @@ class DataCheck:
     reseed: bool = False  # workers repeat random numbers, and do not once they are reseeded
 
 
+def checked_workers(settings: Settings, stream: bool) -> int:
+    """The workers that a check starts. Over a map dataset, more than two side by side would show nothing new."""
+    return settings.num_workers if stream else min(2, settings.num_workers)
+
+
 @dataclass(frozen=True)
 class Failure:
     # error | data | crash | hang | ended | config | budget | gpu_memory | host_memory | shared_memory | open_files

@@ -13,7 +13,8 @@ from autotune.building import settings_of
 from autotune.engines.internals import on_batches
 from autotune.engines.kinds import before_workers_start, engine_for
 from autotune.errors import warn_once
-from autotune.settings import Settings, changed
+from autotune.holds import has_other_workers
+from autotune.settings import changed
 from autotune.threads import Origin, WorkerInit
 
 
@@ -34,7 +35,7 @@ class _Safeguard:
             settings, self.remark = changed(settings, num_workers=bound), f"its checkpoint needs num_workers={bound}"
         if settings != settings_of(loader):
             engine.retune(loader, dataclasses.replace(settings, worker_threads=init.threads))
-        if _workers(settings) != _workers(untuned) and engine.has_processes:
+        if has_other_workers(untuned, settings) and engine.has_processes:
             after = reseeding_for(loader, untuned, repeats=repeats)
             loader.worker_init_fn = dataclasses.replace(loader.worker_init_fn, after=after)
         self._keeping = Keeping() if settings.num_workers and not untuned.num_workers else None
@@ -60,10 +61,6 @@ class _Safeguard:
             warn_once(f"{paths[0]} changed between epochs, so the persistent workers are started again to see it.")
         elif self._untuned.num_workers:
             engine_for(loader).draw_as_if_restarted(loader)
-
-
-def _workers(settings: Settings) -> tuple[int, bool]:
-    return settings.num_workers, settings.persistent_workers
 
 
 _safeguards: weakref.WeakKeyDictionary[Any, _Safeguard] = weakref.WeakKeyDictionary()

@@ -16,6 +16,7 @@ from autotune.measure.check.checker import Checker
 from autotune.measure.failures import failure_from
 from autotune.measure.objects import walk
 from autotune.measure.repairs.reseeding import held_generators
+from autotune.measure.state import description
 from autotune.measure.workspace import Workspace
 from autotune.settings import Settings, changed
 from autotune.threads import Origin
@@ -44,7 +45,7 @@ def vetted(loader: Any, untuned: Settings, origin: Origin) -> Vetted:
         return Vetted(tuned)
     if is_stream and _is_read_once(dataset):
         return Vetted(untuned, remark="checking its stream would take samples away from training.")
-    key = type(dataset), length_of(dataset), tuned, untuned, origin
+    key = type(dataset), length_of(dataset), description(loader), tuned, untuned, origin
     if key not in _known:
         try:
             with tempfile.TemporaryDirectory() as folder:

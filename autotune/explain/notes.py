@@ -5,7 +5,7 @@ import itertools
 import statistics
 
 from autotune.config import Config
-from autotune.holds import OTHER_COUNTS, UNPROVEN_COUNTS, restarts
+from autotune.holds import OTHER_COUNTS, UNPROVEN_COUNTS, has_other_workers
 from autotune.records import Request, Survey
 from autotune.search.decision import Decision
 from autotune.settings import Settings, describe, knob_values
@@ -46,7 +46,7 @@ def notes_on(config: Config, decision: Decision, settings: Settings) -> list[str
 def _on_the_data(config: Config, decision: Decision, settings: Settings) -> list[str]:
     evidence, check, notes = decision.evidence, decision.check, []
     baseline = evidence.baseline
-    has_other_workers = (settings.num_workers, restarts(settings)) != (baseline.num_workers, restarts(baseline))
+    is_changed = has_other_workers(baseline, settings)
     if check:
         checked = [*check.checked, "caches", *["batch sizes"] * evidence.asked(Request("sizes", baseline))]
         watched = " In training, a change to the dataset restarts the persistent workers."
@@ -60,9 +60,9 @@ def _on_the_data(config: Config, decision: Decision, settings: Settings) -> list
     if check and check.reseed:
         notes.append(
             "Workers would repeat random numbers, from copies of a generator or from equal seeds. "
-            + ("autotune reseeds them in training; `export` cannot." if has_other_workers else "They do so today.")
+            + ("autotune reseeds them in training; `export` cannot." if is_changed else "They do so today.")
         )
-    if has_other_workers:
+    if is_changed:
         same = (
             "" if baseline.num_workers and settings.num_workers else ", and perhaps another order from its second epoch"
         )

@@ -67,6 +67,11 @@ def _loading_parts(loader: Any) -> dict[str, Any]:
     }
 
 
+def description(loader: Any) -> tuple[object, ...]:
+    """Equal for loaders whose datasets and functions were built alike."""
+    return tuple(snapshot(_loading_parts(loader), code=True).items())
+
+
 def fingerprint(loader: Any) -> dict[str, object]:
     """All that a worker copies as it starts, by path. Of the environment, only the variables that its code names."""
     found: dict[str, object] = {}

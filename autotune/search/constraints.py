@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from autotune.holds import LARGER_BATCHES, UNPROVEN_COUNTS, Hold
 from autotune.knobs import KNOBS
-from autotune.records import EXHAUSTED, Failure, Record
+from autotune.records import EXHAUSTED, Failure, Record, checked_workers
 from autotune.search.evidence import Evidence
 from autotune.search.memory import Memory
 from autotune.settings import Settings, describe
@@ -156,9 +156,7 @@ class Constraints:
             cause = "memory" if failure.kind in EXHAUSTED else "failure"
             if record.request.kind == "check":
                 # Unchecked settings may not win.
-                floor = {
-                    "num_workers": settings.num_workers if evidence.workload.stream else min(2, settings.num_workers)
-                }
+                floor = {"num_workers": checked_workers(settings, evidence.workload.stream)}
             else:
                 again = [r.failure for r in evidence.records if r.request.kind == "trial" and r.settings == settings]
                 # One bad sample can fail any trial, so the baseline gets a second one.

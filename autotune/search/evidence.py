@@ -8,7 +8,7 @@ import math
 import statistics
 
 from autotune.holds import restarts
-from autotune.records import Measurement, Reading, Record, Request, Workload
+from autotune.records import Measurement, Reading, Record, Request, Workload, checked_workers
 from autotune.search.space import Space
 from autotune.settings import Settings
 
@@ -167,9 +167,8 @@ class Evidence:
         settings = request.settings
         if request.kind != "check":
             return (request.kind, settings) if request.kind in ("probe", "trial") else request.kind
-        if self.workload.stream:
-            return request.kind, settings.num_workers, settings.batch_size
-        return request.kind, min(2, settings.num_workers)  # a map dataset is read alone, or side by side
+        stream = self.workload.stream
+        return request.kind, checked_workers(settings, stream), stream and settings.batch_size
 
     def answers(self, request: Request) -> list[Record]:
         """The records of the same thing."""

@@ -210,6 +210,14 @@ def test_a_stream_for_validation_is_read_once(project, recwarn, split, workers, 
     assert any("repeats in every worker" in str(each.message) for each in recwarn) == (split == "none")
 
 
+def test_streams_of_one_class_are_each_checked_and_a_rebuilt_one_is_not_again(project, recwarn):
+    tuned(project)
+    vetting._known.clear()
+    loaders = [load_tuned_loader(Stream(split, length=24), train=False) for split in ("good", "none", "good")]
+    assert [sum(len(ids) for _, ids in loader) for loader in loaders] == [24] * 3
+    assert [loader.num_workers for loader in loaders] == [3, 0, 3] and len(vetting._known) == 2
+
+
 def test_a_stream_that_reading_would_use_up_is_not_checked(project):
     tuned(project)
     stream = Stream("none", length=8)

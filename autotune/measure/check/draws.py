@@ -1,16 +1,20 @@
 """See whether workers repeat each other's random numbers, or their own in every epoch."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from autotune.holds import MORE_WORKERS, RESTARTS, Hold
+from autotune.holds import MORE_WORKERS, RESTARTS, Hold, restarts
 from autotune.measure.check.digests import digest
 from autotune.measure.check.reading import fetch_one, seed_alike
-from autotune.measure.repairs.reseeding import global_generators, held_generators, state_of
+from autotune.measure.check.reference import Reference
+from autotune.measure.repairs.reseeding import Reseeding, global_generators, held_generators, reseeding_for, state_of
 from autotune.measure.workspace import Workspace
+from autotune.settings import Settings
 
+_SAMPLES = 10
 _FIX = (
     "Draw from the global generators of torch, NumPy or Python, or seed your own in each worker from "
     "torch.utils.data.get_worker_info().seed."
@@ -68,3 +72,40 @@ class DrawJob:
 def _by_part(samples: list[Any]) -> set[Any]:
     digests = list(map(digest, samples))
     return {(path, *(each.get(path) for each in digests)) for path in set().union(*digests)}
+
+
+class Repeats(NamedTuple):
+    holds: tuple[Hold, ...] = ()  # one for each way in which draws repeat
+    iterators_alike: bool = False  # a stream's iterators make equal generators in every worker
+
+
+class DrawCheck:
+    def __init__(self, reference: Reference, baseline: Settings) -> None:
+        self._reference, self._baseline = reference, baseline
+
+    @functools.cached_property
+    def unrepaired(self) -> Repeats:
+        return self._draw(None)
+
+    @functools.cached_property
+    def is_mended(self) -> bool:
+        """Whether draws repeat, and do not once the workers are reseeded."""
+        if not self.unrepaired.holds:
+            return False
+        left = self._draw(reseeding_for(self._reference.loader, self._baseline, repeats=True)).holds
+        # Where the baseline's workers restart, the repair leaves each epoch as like the last as it was.
+        return not (ACROSS_WORKERS in left or (left and not restarts(self._baseline)))
+
+    def _draw(self, repair: Reseeding | None) -> Repeats:
+        reference, loader = self._reference, self._reference.loader
+        batched = loader.batch_sampler is not None
+        collate = loader.collate_fn if batched and held_generators(loader.collate_fn) else None
+        may_draw = bool(reference.passes.may_be_random or collate or held_generators(loader.dataset))
+        if not (may_draw or reference.has_init):
+            return Repeats()
+        job = DrawJob(reference.passes.keys, _SAMPLES * may_draw, batched, collate)
+        one, other = reference.in_workers(2, job, 6, repair)
+        holds = [ACROSS_WORKERS] * one.repeats(other)
+        if (one.own or reference.has_init) and one.repeats(reference.in_workers(2, job, 7, repair)[0]):
+            holds.append(ACROSS_EPOCHS)
+        return Repeats(tuple(holds), bool(one.local & other.local))

@@ -17,6 +17,7 @@ from autotune.config import Config, load_config
 from autotune.engines.internals import on_batches
 from autotune.engines.kinds import before_workers_start, engine_for
 from autotune.errors import ProfileError, warn_once
+from autotune.holds import has_other_workers
 from autotune.knobs import KNOBS, THREAD_KNOBS
 from autotune.lookup import Lookup, look_up
 from autotune.measure.batches import sample_shape
@@ -117,7 +118,7 @@ class _Applier:
             return
         settings = changed(settings_of(loader), **knobs)
         engine.retune(loader, settings)
-        if (before.num_workers, before.persistent_workers) != (settings.num_workers, settings.persistent_workers):
+        if has_other_workers(before, settings):
             origin = found.origin(self._config, before, seen)
             loader.worker_init_fn = dataclasses.replace(loader.worker_init_fn, origin=origin)
         remark = safeguards.prepare(loader).rstrip(".")

@@ -1,0 +1,169 @@
+"""Compare what workers read from a stream with what one process reads. No loading happens here."""
+
+import collections
+from collections.abc import Callable, Iterable
+
+from autotune.holds import OTHER_COUNTS, UNPROVEN_COUNTS, Hold
+from autotune.measure.check.digests import EXACT, Digest, named
+from autotune.measure.check.draws import ACROSS_WORKERS
+from autotune.measure.check.reading import Read
+from autotune.records import DataCheck
+
+_SHARD = "Split the stream between workers with torch.utils.data.get_worker_info()."
+_RACE = "Open files and connections inside __iter__, so that workers share none."
+_TOO_LONG = Hold(
+    UNPROVEN_COUNTS,
+    "The stream is too long to read whole, and its epoch may depend on the worker count, as with WebDataset's "
+    "with_epoch(). If it does not, put 'trust_stream: true' under 'search:'.",
+)
+
+
+def _identities(samples: Iterable[Digest], paths: set[str]) -> list[tuple[bytes | None, ...]]:
+    order = sorted(paths)
+    return [tuple(sample.get(path) for path in order) for sample in samples]
+
+
+def _tally(samples: Iterable[Digest], paths: set[str]) -> collections.Counter[tuple[bytes | None, ...]]:
+    return collections.Counter(_identities(samples, paths))
+
+
+def _paths(read: Read) -> set[str]:
+    return {path for sample in read.samples for path in sample}
+
+
+def fixed_parts(first: Read, second: Read) -> set[str]:
+    """The parts of a sample that two differently seeded passes agree on."""
+    fixed = set()
+    for path in _paths(first):
+        if first.complete and second.complete and len(first.samples) == len(second.samples):
+            same = _tally(first.samples, {path}) == _tally(second.samples, {path})
+        else:
+            shorter = min(len(first.samples), len(second.samples))
+            one, other = (_identities(read.samples[:shorter], {path}) for read in (first, second))
+            # A shuffle buffer changes the order, but gives many of the same samples, each once.
+            shuffled = shorter >= 30 and len(set(one)) == shorter and len(set(one) & set(other)) > shorter / 4
+            same = one == other or shuffled
+        if same:
+            fixed.add(path)
+    return fixed
+
+
+def compare(
+    first: Read,
+    second: Read,
+    workers: list[Read],
+    *,
+    finite: bool,
+    dropped_below: int | None,
+    draw_alike: bool,
+    again: Callable[[bool], list[Read]],
+) -> DataCheck:
+    """`again(same_seed)` reads in the workers once more. `dropped_below` is the batch size under drop_last.
+
+    If the workers `draw_alike`, their iterators have made equal generators. That is harmless for shuffling.
+    """
+    fixed, notes, holds = fixed_parts(first, second), list[str](), list[Hold]()
+    if random_parts := _paths(first) - fixed:
+        notes.append(f"the stream's random parts ({named(random_parts)})")
+    delivered = [sample for read in workers for sample in read.samples]
+    if first.complete and (all(read.complete for read in workers) or len(delivered) > 1.5 * len(first.samples)):
+        problem, fails_from = _whole(first, second, workers, fixed, notes, holds, draw_alike, again)
+        problem = problem or _dropped(first, workers, None if holds else dropped_below, notes)
+        checked = f"all {len(first.samples):,} samples of the stream"
+    else:
+        problem, fails_from = _partial(first, workers, fixed, finite, again), 2
+        checked = f"the stream's first {len(first.samples):,} samples, for repeats"
+        notes.append("the length of an epoch, as the stream is too long to read whole")
+        holds.append(_TOO_LONG)
+    idle = sum(read.complete and not read.samples for read in workers)
+    shards = max(1, len(workers) - idle) if idle else None
+    if problem:
+        return DataCheck(problem, fails_from, shards)
+    return DataCheck(None, None, shards, tuple(notes), (checked,), tuple(holds))
+
+
+def _read_the_same(workers: list[Read], fixed: set[str], again: Callable[[bool], list[Read]]) -> bool:
+    if len(workers) < 2:
+        return False
+    if len(_tally(workers[0].samples, fixed)) <= len(workers[0].samples) / 2:  # nothing identifies a sample
+        workers, fixed = again(True), _paths(workers[0])
+    return _tally(workers[0].samples, fixed) == _tally(workers[1].samples, fixed)
+
+
+def _whole(
+    first: Read,
+    second: Read,
+    workers: list[Read],
+    fixed: set[str],
+    notes: list[str],
+    holds: list[Hold],
+    draw_alike: bool,
+    again: Callable[[bool], list[Read]],
+) -> tuple[str | None, int | None]:
+    delivered = [sample for read in workers for sample in read.samples]
+    count, wanted, crowd = len(delivered), len(first.samples), len(workers)
+    slack = 0.25 * wanted + 3 * abs(wanted - len(second.samples)) if len(second.samples) != wanted else 0
+    if count > wanted + slack:
+        at_least = "" if all(read.complete for read in workers) else "at least "
+        fact = f"With {crowd} workers an epoch has {at_least}{count} samples, not {wanted}"
+        if _read_the_same(workers, fixed, again):
+            return f"{fact}: the stream repeats in every worker. {_SHARD}", 2
+        holds.append(
+            Hold(OTHER_COUNTS, f"{fact}: each worker counts its own, so the script sets the length with them.")
+        )
+        return None, None
+    if abs(count - wanted) > slack:
+        return (
+            f"With {crowd} workers an epoch has {count} samples, not {wanted}: its length depends on the worker "
+            f"count. Give every sample to exactly one worker, the remainder included. {_RACE}"
+        ), None
+    expected, found = _tally(first.samples, fixed), _tally(delivered, fixed)
+    if slack or expected == found:
+        return None, None
+    differing = {path for path in fixed if _tally(first.samples, {path}) != _tally(delivered, {path})} or fixed
+    if len(found) < 0.98 * len(expected) and len(expected) > 0.9 * wanted:
+        return (
+            f"With {crowd} workers some samples come twice and others never. Give each worker its own part, of an "
+            f"order that they all share. {_RACE}",
+            min(2, crowd),
+        )
+    repeat = [sample for read in again(False) for sample in read.samples]
+    if _tally(repeat, fixed) != found or any(path.endswith(EXACT) for path in differing):
+        return f"With {crowd} workers, {named(differing)} comes out different. {_RACE}", min(2, crowd)
+    notes.append(f"{named(differing)}, which follows each worker's own random generator")
+    holds += [ACROSS_WORKERS] * draw_alike
+    return None, None
+
+
+def _dropped(first: Read, workers: list[Read], batch_size: int | None, notes: list[str]) -> str | None:
+    if not batch_size:
+        return None
+    lost = sum(len(read.samples) % batch_size for read in workers) - len(first.samples) % batch_size
+    if lost <= 0:
+        return None
+    fact = f"each of {len(workers)} workers drops its own last batch: {lost} more samples an epoch"
+    if lost > 0.01 * len(first.samples):
+        fix = "Set drop_last to false, or make the shards whole batches."
+        return f"With drop_last, {fact}, of {len(first.samples)}. {fix}"
+    notes.append(f"what drop_last leaves out ({fact})")
+    return None
+
+
+def _partial(
+    first: Read, workers: list[Read], fixed: set[str], finite: bool, again: Callable[[bool], list[Read]]
+) -> str | None:
+    if len(workers) < 2:
+        return None
+    repeats = f"With {len(workers)} workers the same samples come from more than one worker. {_SHARD}"
+    reference = _identities(first.samples, fixed)
+    if fixed and len(reference) >= 8 and len(set(reference)) > 0.9 * len(reference):
+        seen = [set(_identities(read.samples, fixed)) for read in workers]
+        shared = sum(map(len, seen)) - len(set().union(*seen))
+        chance = 1 - len(set(reference)) / len(reference)  # data has real duplicates too
+        return repeats if shared > max(1, (0.05 + 2 * chance * len(workers)) * sum(map(len, seen))) else None
+    # Nothing identifies a sample. But seeded alike, workers that do not split the stream read the same.
+    if not finite and len(set(reference)) < 2:
+        return None  # it may be drawing at random, without end
+    reads = again(True)
+    shortest = min(len(read.samples) for read in reads)
+    return repeats if shortest and all(r.samples[:shortest] == reads[0].samples[:shortest] for r in reads) else None
