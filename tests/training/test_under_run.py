@@ -3,9 +3,12 @@
 import textwrap
 
 import pytest
+import torch
 
+from autotune.machine import detect
 from tests.conftest import ROOT
 from tests.runners.test_loops import FRESH, HEAD, needs
+from tests.runners.test_scripts import TORCHRUN, free_port
 from tests.training import datasets
 
 
@@ -57,6 +60,25 @@ def test_an_epoch_that_each_worker_counts_keeps_its_length_and_the_flag_is_named
     project.configure(command="python train.py 900 --workers 2", search=FRESH, loader={}, train_loader=1)
     project.profile(num_workers=4)  # as from a search that did not check this
     assert project.run("run", "--", "python", "train.py", "1", "--workers", "2").stdout == "240\n"
+
+
+@pytest.mark.integration
+@needs("mmengine")
+def test_ranks_share_no_seed_where_mmengine_has_bound_the_old_count(project, script):
+    script("""
+        import functools, mmengine.dataset
+        from tests.training.datasets import Seeds
+        torch.distributed.init_process_group("gloo")
+        rank = torch.distributed.get_rank()
+        seed = functools.partial(mmengine.dataset.worker_init_fn, num_workers=2, rank=rank, seed=7)
+        loader = DataLoader(Seeds(), shuffle=True, num_workers=2, worker_init_fn=seed)
+        torch.save((torch.cat(list(loader)), loader.num_workers), f"{rank}.pt")
+    """)
+    project.configure(command=f"{TORCHRUN} --master-port {free_port()} --nproc-per-node 2 train.py 1", loader={})
+    project.profile(num_workers=4, machine=detect(2))
+    project.run("run")
+    draws, workers = zip(*(torch.load(f"{rank}.pt") for rank in (0, 1)), strict=True)
+    assert workers == (4, 4) and len(torch.cat(draws).unique()) == 2 * 16 * 3
 
 
 def test_the_batch_size_stays_where_a_rare_sample_makes_a_larger_batch(project):
