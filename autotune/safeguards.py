@@ -24,6 +24,7 @@ class _Safeguard:
     def __init__(self, loader: Any, origin: Origin) -> None:
         from autotune.measure.repairs.keeping import Keeping
         from autotune.measure.repairs.reseeding import reseeding_for
+        from autotune.measure.repairs.watching import Watch
         from autotune.vetting import vetted
 
         engine, init = engine_for(loader), loader.worker_init_fn
@@ -38,17 +39,25 @@ class _Safeguard:
         if has_other_workers(untuned, settings) and engine.has_processes:
             after = reseeding_for(loader, untuned, repeats=repeats)
             loader.worker_init_fn = dataclasses.replace(loader.worker_init_fn, after=after)
-        self._keeping = Keeping() if settings.num_workers and not untuned.num_workers else None
+        self._has_new_workers = bool(settings.num_workers) and not untuned.num_workers and engine.has_processes
+        self._keeping, self._watch = Keeping(), Watch(loader)
         self._state: dict[str, object] | None = None
-        self._iterator: Callable[[], Any] = lambda: None
+        self._iterators = weakref.WeakSet[Any]()
 
     def start(self, loader: Any, real: Callable[[], Any]) -> Any:
+        if self._watch.has_seen_a_change:
+            engine_for(loader).retune(loader, self._untuned)
+            return real()
         if loader.persistent_workers and not self._untuned.persistent_workers:
+            engine_for(loader).part_from_open_pass(loader)
             self._keep_current(loader)
         iterator = real()
-        if self._keeping and iterator is not self._iterator():
-            self._iterator = weakref.ref(iterator)
-            on_batches(iterator, self._keeping)
+        if self._has_new_workers:
+            self._watch.begin(self._state)
+            if iterator not in self._iterators:
+                self._iterators.add(iterator)
+                on_batches(iterator, self._keeping)
+                on_batches(iterator, self._watch)
         return iterator
 
     def _keep_current(self, loader: Any) -> None:

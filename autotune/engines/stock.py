@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import multiprocessing
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -97,6 +98,13 @@ class Engine:
         if loader._iterator is not None:
             loader._iterator._shutdown_workers()
         loader._iterator = None
+
+    @staticmethod
+    def part_from_open_pass(loader: Any) -> None:
+        """A persistent loader has one iterator, and a second `iter()` would rewind it under the loop that reads it."""
+        is_open = loader._iterator is not None and loader._iterator._rcvd_idx < loader._iterator._send_idx
+        if is_open and sys.getrefcount(loader._iterator) > 2:  # the loader's own, and this call's
+            loader._iterator = None
 
     @staticmethod
     def draw_as_if_restarted(loader: Any) -> None:

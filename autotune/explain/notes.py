@@ -62,11 +62,15 @@ def _on_the_data(config: Config, decision: Decision, settings: Settings) -> list
             "Workers would repeat random numbers, from copies of a generator or from equal seeds. "
             + ("autotune reseeds them in training; `export` cannot." if is_changed else "They do so today.")
         )
-    if is_changed:
-        same = (
-            "" if baseline.num_workers and settings.num_workers else ", and perhaps another order from its second epoch"
+    if is_changed and evidence.workload.stream:
+        notes.append(
+            "With these workers the stream comes in another order, and each batch from one worker's shards. "
+            "A seeded run changes. If a shard holds one class or source, shuffle the data before it is sharded."
         )
-        notes.append(f"A seeded run gets other random augmentations with these workers{same}.")
+    elif is_changed:
+        has_had = baseline.num_workers and settings.num_workers
+        order = "" if has_had else ", and perhaps another order from its second epoch"
+        notes.append(f"A seeded run gets other random augmentations with these workers{order}.")
     if evidence.keeps_cache(baseline):
         notes.append(
             "The dataset keeps what it has read, which other workers would lose. So the baseline's rate is that of "

@@ -46,7 +46,7 @@ def _used_by(function: types.FunctionType) -> list[tuple[Any, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # an empty cell
             parts.append((name, cell.cell_contents))
-    return parts
+    return [*parts, *enumerate(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()]
 
 
 def _parts(value: Any, code: bool, items: int) -> list[tuple[Any, Any]]:

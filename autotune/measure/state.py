@@ -56,7 +56,10 @@ def _exact_token(value: Any) -> object:
     if isinstance(value, list | dict | set | collections.deque) and len(value) <= _WHOLE_LIST:
         items = itertools.chain(value, value.values()) if isinstance(value, dict) else value
         return hash(tuple(map(id, items)))
-    return hash(value) if isinstance(value, str | bytes) else _token(value)
+    if isinstance(value, SCALARS):
+        return hash(value) if isinstance(value, str | bytes) else _token(value)
+    # Not all of an object can be seen, so one that was put in its place may differ in any way.
+    return id(value), _token(value)
 
 
 def _loading_parts(loader: Any) -> dict[str, Any]:

@@ -155,6 +155,25 @@ class Options:
     __slots__ = ("stage",)
 
 
+def adding(amount):
+    return lambda value, amount=amount: value + amount
+
+
+class Windows(Dataset):
+    """Each visit to a document gives its next window."""
+
+    def __init__(self):
+        self.visits = [0] * 24
+
+    def __len__(self):
+        return len(self.visits)
+
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        self.visits[index] += 1
+        return index, self.visits[index]
+
+
 class Staged(Dataset):
     """Its samples show state that a script may change by any of these routes."""
 
@@ -163,10 +182,13 @@ class Staged(Dataset):
     def __init__(self):
         self.epoch, self.options, self.order = 0, Options(), list(range(500))
         self.options.stage, self.weights, self.table = 0, torch.zeros(9000), np.zeros(9000)
+        self.transform, self.builtin = adding(0), min
 
     def __len__(self):
         return 4
 
     def __getitem__(self, index):
         own = self.epoch + self.options.stage + self.order[1] + int(self.weights[1] + self.table[1])
-        return own + self.level + STAGE + int(os.environ.get("CURRICULUM_STAGE", "0"))
+        return (
+            self.transform(own) + self.builtin(0, 1) + self.level + STAGE + int(os.environ.get("CURRICULUM_STAGE", "0"))
+        )

@@ -4,10 +4,12 @@ import collections
 import contextlib
 import functools
 import importlib
+import itertools
 import os
 import random
 import resource
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -134,6 +136,8 @@ ROUTES = {
     "list": lambda data, patch: data.order.__setitem__(1, 2),
     "tensor": lambda data, patch: data.weights[1].add_(1),
     "array": lambda data, patch: data.table.__setitem__(1, 1),
+    "function": lambda data, patch: setattr(data, "transform", datasets.adding(1)),
+    "builtin": lambda data, patch: setattr(data, "builtin", max),
     "class": lambda data, patch: patch.setattr(datasets.Staged, "level", 1),
     "global": lambda data, patch: patch.setattr(datasets, "STAGE", 1),
     "variable": lambda data, patch: patch.setenv("CURRICULUM_STAGE", "1"),
@@ -144,10 +148,34 @@ ROUTES = {
 def test_a_change_between_epochs_reaches_persistent_workers_by_any_route(project, monkeypatch, route):
     tuned(project, 1, num_workers=1, persistent_workers=True)
     loader = load_tuned_loader(data := datasets.Staged(), multiprocessing_context="fork")
-    assert next(iter(loader)).tolist() == [1] * 4 and iter(loader) is iter(loader)
+    assert next(iter(loader)).tolist() == [1] * 4 and weakref.ref(iter(loader))() is not None
     ROUTES[route](data, monkeypatch)
     with pytest.warns(AutotuneWarning, match="changed between epochs"):
         assert next(iter(loader)).tolist() == [2] * 4
+
+
+def test_a_second_iterator_leaves_the_pass_of_newly_persistent_workers_alone(project):
+    tuned(project, 1, num_workers=1, persistent_workers=True)
+    loader, seen = load_tuned_loader(range(24)), []
+    for batch in itertools.islice(loader, 20):
+        seen += batch.tolist()
+        assert next(iter(loader)).tolist() == [0, 1, 2, 3]
+    assert seen == list(range(24))
+
+
+def test_a_change_during_an_epoch_is_told_and_ends_the_new_workers(project):
+    tuned(project, num_workers=1)
+    batches = iter(loader := load_tuned_loader(data := datasets.Staged(), multiprocessing_context="fork"))
+    data.epoch = 1
+    with pytest.warns(AutotuneWarning, match="dataset.epoch changed during an epoch"):
+        next(batches)
+    batches, data.epoch = iter(loader), 2
+    assert next(batches).tolist() == [3] * 4
+
+
+def test_a_dataset_that_counts_its_reads_gets_no_copies(project):
+    outcome = search(project, datasets.Windows())
+    assert outcome.settings.num_workers == 0 and any("count from the same" in each.reason for each in outcome.excluded)
 
 
 @pytest.mark.parametrize("own_generator", [False, True])

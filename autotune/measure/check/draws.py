@@ -15,14 +15,17 @@ from autotune.measure.workspace import Workspace
 from autotune.settings import Settings
 
 _SAMPLES = 10
+_FIXED_SAMPLES = 2  # without randomness, a sample may still depend on how often it has been read
 _FIX = (
     "Draw from the global generators of torch, NumPy or Python, or seed your own in each worker from "
     "torch.utils.data.get_worker_info().seed."
 )
-ACROSS_WORKERS = Hold(MORE_WORKERS, f"Every worker would draw the same random numbers. {_FIX}")
+ACROSS_WORKERS = Hold(
+    MORE_WORKERS, f"Every worker would draw the same random numbers, or count from the same start. {_FIX}"
+)
 ACROSS_EPOCHS = Hold(
     RESTARTS,
-    "Each epoch's workers would start from the same state, and repeat the last epoch's random numbers or order. "
+    "Each epoch's workers would start from the same state, and repeat the last epoch's random numbers, counts or order. "
     f"{_FIX}",
 )
 
@@ -50,8 +53,6 @@ class DrawJob:
 
     def __call__(self, dataset: Any, workspace: Workspace) -> Draws:
         seeds = frozenset(enumerate(map(state_of, global_generators())))
-        if not self.count:
-            return Draws(seeds, frozenset(), frozenset())
         unused = set(map(state_of, held_generators(dataset, self.collate)))
         signs, states, local = list[set[Any]](), list[set[bytes]](), set[bytes]()
         for _ in range(2):
@@ -100,10 +101,8 @@ class DrawCheck:
         reference, loader = self._reference, self._reference.loader
         batched = loader.batch_sampler is not None
         collate = loader.collate_fn if batched and held_generators(loader.collate_fn) else None
-        may_draw = bool(reference.passes.may_be_random or collate or held_generators(loader.dataset))
-        if not (may_draw or reference.has_init):
-            return Repeats()
-        job = DrawJob(reference.passes.keys, _SAMPLES * may_draw, batched, collate)
+        may_draw = reference.passes.may_be_random or collate or held_generators(loader.dataset)
+        job = DrawJob(reference.passes.keys, _SAMPLES if may_draw else _FIXED_SAMPLES, batched, collate)
         one, other = reference.in_workers(2, job, 6, repair)
         holds = [ACROSS_WORKERS] * one.repeats(other)
         if (one.own or reference.has_init) and one.repeats(reference.in_workers(2, job, 7, repair)[0]):
