@@ -189,6 +189,5 @@ class Staged(Dataset):
 
     def __getitem__(self, index):
         own = self.epoch + self.options.stage + self.order[1] + int(self.weights[1] + self.table[1])
-        return (
-            self.transform(own) + self.builtin(0, 1) + self.level + STAGE + int(os.environ.get("CURRICULUM_STAGE", "0"))
-        )
+        own = self.transform(own) + self.builtin(0, 1)
+        return own + self.level + STAGE + int(os.environ.get("CURRICULUM_STAGE", "0"))

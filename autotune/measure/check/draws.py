@@ -25,8 +25,8 @@ ACROSS_WORKERS = Hold(
 )
 ACROSS_EPOCHS = Hold(
     RESTARTS,
-    "Each epoch's workers would start from the same state, and repeat the last epoch's random numbers, counts or order. "
-    f"{_FIX}",
+    "Each epoch's workers would start from the same state, and repeat the last epoch's random numbers, counts or "
+    f"order. {_FIX}",
 )
 
 
