@@ -14,7 +14,7 @@ from typing import Any
 
 from autotune import references, values
 from autotune.errors import ConfigError
-from autotune.knobs import KNOBS
+from autotune.knobs import BOOSTS, KNOBS
 from autotune.settings import parse_knob
 from autotune.values import Invalid, under
 from autotune.yamlfile import read_yaml
@@ -40,7 +40,9 @@ _OPTIONS: dict[str, Callable[[Any], Any]] = {
     "allow_writes": values.flag,
     "writable": values.texts,
     "trust_stream": values.flag,
+    "boost": lambda value: _is_auto(value) or values.flag(value),
 }
+_ON_REQUEST = tuple(name for name, row in BOOSTS.items() if row.on_request)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Config:
     allow_writes: bool = False
     writable: tuple[str, ...] = ()  # absolute paths
     trust_stream: bool = False
+    boost: bool = True
+    named_boosts: dict[str, tuple[int, ...] | None] = dataclasses.field(default_factory=dict)  # None is `auto`
 
     @property
     def folder(self) -> Path:
@@ -77,6 +81,12 @@ class Config:
     @property
     def fixed(self) -> dict[str, Any]:
         return {knob: listed[0] for knob, listed in self.candidates.items() if listed and len(listed) == 1}
+
+    @property
+    def allowed_boosts(self) -> dict[str, tuple[int, ...] | None]:
+        """The boosts that a search may try and training may use, each with the values that are listed for it."""
+        unasked = dict.fromkeys(name for name in BOOSTS if name not in _ON_REQUEST)
+        return unasked | self.named_boosts if self.boost else {}
 
     @property
     def step_kind(self) -> str:
@@ -153,7 +163,10 @@ def load_config(given: str | os.PathLike[str] | None) -> Config:
     with _reported(path):
         config = _parse(path, read_yaml(path, inside="autotune"))
         _check_combinations(config)
-    return config
+    try:
+        return dataclasses.replace(config, boost=values.flag(os.environ.get("AUTOTUNE_BOOST") or True) and config.boost)
+    except Invalid as error:
+        raise ConfigError(f"$AUTOTUNE_BOOST: {error}") from None
 
 
 @contextlib.contextmanager
@@ -168,8 +181,10 @@ def _parse(path: Path, document: Any) -> Config:
     # A key that starts so holds anchors, as in Compose and GitLab files.
     top = {key: value for key, value in values.section(document).items() if not key.startswith(("x-", ".", "_"))}
     for key in top:
-        if key in KNOBS or key in _PLAIN or key in _OPTIONS:
-            raise Invalid(f"belongs under '{'search' if key in _OPTIONS else 'loader'}:'. Indent it there.", key)
+        if key in (*KNOBS, *_PLAIN, *_OPTIONS, *_ON_REQUEST):
+            raise Invalid(
+                f"belongs under '{'loader' if key in (*KNOBS, *_PLAIN) else 'search'}:'. Indent it there.", key
+            )
     try:
         values.section(top, (*_WORKLOAD_KEYS, "name", "loader", "search"))
     except Invalid as error:
@@ -194,10 +209,13 @@ def _parse(path: Path, document: Any) -> Config:
     candidates = {}
     options: dict[str, Any] = {}
     with under("search"):
-        for key, value in values.section(top.get("search"), (*KNOBS, *_OPTIONS)).items():
+        for key, value in values.section(top.get("search"), (*KNOBS, *_OPTIONS, *_ON_REQUEST)).items():
             with under(key):
                 if key in KNOBS:
                     candidates[key] = _candidates(key, value, path.parent)
+                elif key in _ON_REQUEST:
+                    if value not in (None, False):
+                        options.setdefault("named_boosts", {})[key] = _candidates(key, value, path.parent)
                 elif key == "writable":
                     listed = (values.for_system(references.expand(each, path.parent)) for each in values.texts(value))
                     options[key] = tuple(os.path.abspath(os.path.join(path.parent, each)) for each in listed)
@@ -268,8 +286,12 @@ def _loader(value: object) -> dict[str, Any]:
     return loader
 
 
+def _is_auto(value: object) -> bool:
+    return str(value).strip().lower() == "auto"
+
+
 def _candidates(knob: str, value: object, folder: Path) -> tuple[Any, ...] | None:
-    if str(value).strip().lower() == "auto":
+    if _is_auto(value):
         return None
     listed = value if isinstance(value, list) else [value]
     parsed = {parse_knob(knob, references.expand(item, folder)) for item in listed}

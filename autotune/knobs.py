@@ -1,4 +1,7 @@
-"""The knob table. A new knob is a row here, a field of `Settings`, and the code that applies it."""
+"""The knob table. A new knob is a row here, a field of `Settings`, and the code that applies it.
+
+A new boost is a row here, and a file of its name in `boosts/`.
+"""
 
 import dataclasses
 import math
@@ -129,3 +132,27 @@ KNOBS = {knob.name: knob for knob in _ROWS}
 LOADER_KNOBS = tuple(knob.name for knob in _ROWS if knob.of_loader)
 THREAD_KNOBS = tuple(knob.name for knob in _ROWS if not knob.of_loader)
 WORKER_KNOBS = tuple(knob.name for knob in _ROWS if knob.needs_workers)
+
+
+@dataclasses.dataclass(frozen=True)
+class Boost:
+    """A change to how a loader fetches or hands over, which leaves its batches equal."""
+
+    name: str
+    on: str | None  # its value in a profile. None for a count
+    needs_workers: bool = True
+    on_request: bool = False  # used only if the config names it
+
+
+# In the order in which they are applied: the hand-over takes what the others have fetched.
+_BOOST_ROWS = (
+    Boost("indexing", "batch", needs_workers=False),
+    Boost("fetch_threads", None, on_request=True),
+    Boost("handover", "pooled"),
+    Boost("heap", "kept"),
+    Boost("collector", "frozen"),
+    Boost("priority", "low"),
+)
+
+BOOSTS = {boost.name: boost for boost in _BOOST_ROWS}
+Boosts = tuple[tuple[str, str | int], ...]  # names and values, in the table's order

@@ -42,20 +42,19 @@ def load_tuned_loader(
     """
     parsed = load_config(config)
     found = _look_up(parsed, strict, kwargs, train)
-    knobs = parsed.baseline | found.tuned
-    if not train:
-        knobs["persistent_workers"] = False
     passed = {knob: kwargs[knob] for knob in KNOBS if knob in kwargs}
-    settings = changed(Settings(), **knobs | passed)
+    knobs = parsed.baseline | found.tuned | ({} if train else {"persistent_workers": False})
+    plain = changed(Settings(), **knobs | passed)
+    settings = _boosted(plain, found, passed) if train else plain
     if dataset is None:
         dataset = build_dataset(parsed)
     loader = configured_loader(parsed, dataset, settings, kwargs, train=train, loader_cls=loader_cls)
     if (inner := inner_loader(loader)) is not None:
-        inner.worker_init_fn = _safeguarded(inner.worker_init_fn, parsed, found, settings, passed)
+        inner.worker_init_fn = _safeguarded(inner.worker_init_fn, parsed, found, plain, settings, passed)
     if train:
         settings.apply_threads()
     own = f"; {', '.join(passed)} from the call" if passed else ""
-    _log.info("%s (from %s%s)", describe(knob_values(settings)), found.source, own)
+    _log.info("%s (from %s%s)", describe(knob_values(settings) | dict(settings.boosts)), found.source, own)
     return loader
 
 
@@ -84,12 +83,17 @@ class _Configured(Settings):
         except ConfigError as error:
             hint = " For a sampler that needs the dataset: DataLoader(**settings.loader_kwargs(dataset=dataset))"
             raise ConfigError(f"{error}{hint * ('dataset' not in overrides and 'sampler' in str(error))}") from None
-        arguments = loader_arguments(self, inherited, overrides)
-        if config:
-            passed = {knob: overrides[knob] for knob in KNOBS if knob in overrides}
-            init, found = arguments["worker_init_fn"], vars(self)["_found"]
-            arguments["worker_init_fn"] = _safeguarded(init, config, found, changed(self, **passed), passed)
+        if not config:
+            return loader_arguments(self, inherited, overrides)
+        passed, found = {knob: overrides[knob] for knob in KNOBS if knob in overrides}, vars(self)["_found"]
+        settings = _boosted(plain := changed(self, **passed), found, passed)
+        arguments = loader_arguments(settings if settings.boosts else self, inherited, overrides)
+        arguments["worker_init_fn"] = _safeguarded(arguments["worker_init_fn"], config, found, plain, settings, passed)
         return arguments
+
+    def apply_threads(self) -> None:
+        found = vars(self)["_found"]
+        Settings.apply_threads(_boosted(self, found, {}) if found else self)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Settings) and knob_values(self) == knob_values(other)
@@ -100,19 +104,27 @@ class _Configured(Settings):
         return f"Settings({describe(knob_values(self))})"
 
 
+def _boosted(plain: Settings, found: Lookup, passed: dict[str, Any]) -> Settings:
+    if not found.boost:
+        return plain
+    from autotune.safeguards import usable_boost  # not at the top, as it imports torch
+
+    boosted = changed(plain, **usable_boost(found) | passed)
+    return boosted if boosted.boosts else plain
+
+
 def _safeguarded(
-    init: WorkerInit, config: Config, found: Lookup, tuned: Settings, passed: dict[str, Any]
+    init: WorkerInit, config: Config, found: Lookup, plain: Settings, tuned: Settings, passed: dict[str, Any]
 ) -> WorkerInit:
-    """`init` with the loader's origin, if tuning has changed its workers."""
+    """`init` with the safeguards, if tuning has changed the loader's workers or boosted it."""
     untuned = changed(Settings(), **config.baseline | passed)
     untuned = untuned if init.train or "persistent_workers" in passed else changed(untuned, persistent_workers=False)
-    if os.environ.get(TRIAL) or not has_other_workers(untuned, tuned):
+    if os.environ.get(TRIAL) or not (has_other_workers(untuned, tuned) or tuned.boosts):
         return init
-    from autotune import safeguards
+    from autotune.safeguards import guarded
 
-    safeguards.install()
     seen = next(iter(seen_loaders(found.profile)), None) if found.profile and init.train else None
-    return dataclasses.replace(init, origin=found.origin(config, untuned, seen, is_searched=init.train))
+    return guarded(init, found.origin(config, untuned, seen, is_searched=init.train), plain, tuned)
 
 
 def _look_up(config: Config, strict: bool, passed: Mapping[str, Any], train: bool = True) -> Lookup:

@@ -10,7 +10,7 @@ from autotune import limits, machine
 from autotune.config import Config, shown
 from autotune.errors import ProfileError, warn_once
 from autotune.orders import TRIAL, own_orders
-from autotune.profile import Profile, all_profiles, chosen_profile, stale_keys
+from autotune.profile import Profile, all_profiles, allowed_boost, chosen_profile, stale_keys
 from autotune.seen import SeenLoader
 from autotune.settings import Settings
 from autotune.threads import Origin
@@ -26,6 +26,7 @@ class Lookup:
     profile: Profile | None
     source: str
     is_stale: bool = False
+    boost: dict[str, Any] = dataclasses.field(default_factory=dict)  # the profile's, if it may be used
 
     def origin(self, config: Config, untuned: Settings, seen: SeenLoader | None, *, is_searched: bool = True) -> Origin:
         """What the safeguards must know of a loader that had `untuned`, and that the search saw as `seen`."""
@@ -71,13 +72,16 @@ def look_up(
         tuned = _usable(profile, is_stale := bool(keys or differences))
         if is_stale:
             cause = f"{', '.join(keys)} changed in {config.shown}" if keys else f"for the loader, {differences[0]}"
-            complain(f"{shown(profile.path)} is stale: {cause}.", "Using it, except for batch size and persistence.")
+            complain(
+                f"{shown(profile.path)} is stale: {cause}.", "Using it, except for batch size, persistence and boosts."
+            )
         if "num_workers" not in passed and (shortage := _shortage(profile)):
             complain(shortage, "Workers may crash.")
     if not {"batch_size", "batch_sampler"} & {*passed, *config.fixed}:
         _require_one_batch_size(config, here, tuned)
     source = shown(profile.path) if profile else f"the baseline in {config.shown}"
-    return Lookup(tuned | config.fixed, profile, source, is_stale)
+    boost = allowed_boost(profile, config) if profile and not is_stale else {}
+    return Lookup(tuned | config.fixed, profile, source, is_stale, boost)
 
 
 def _usable(profile: Profile, is_stale: bool) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,14 @@ from autotune import values
 from autotune.config import HASH_VERSION, Config, shown
 from autotune.errors import ProfileError, warn_once
 from autotune.files import write_atomically
-from autotune.knobs import KNOBS
+from autotune.knobs import BOOSTS, KNOBS
 from autotune.machine import Machine
 from autotune.seen import SeenLoader, command_terms, without_blanks
 from autotune.settings import Settings, changed, knob_values, parse_knob
 from autotune.values import Invalid, under
 from autotune.yamlfile import EXPONENT, read_yaml
 
-FORMAT = 1
+FORMAT = 2
 _HEADER = "# Written by `autotune search`. Commit it. Training uses the settings named under `searched`.\n"
 
 
@@ -41,6 +42,7 @@ class Measured:
     # Of a script's whole epoch, with its validation and all that lies between.
     epoch_seconds: float | None = None
     baseline_epoch_seconds: float | None = None
+    plain_samples_per_sec: float | None = None  # without the boosts, where the other figures are with them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Profile:
     machine: Machine
     workload: dict[str, Any]
     requires: dict[str, float]  # shared_memory_mb and memory_mb, for the node
+    boost: dict[str, Any] = dataclasses.field(default_factory=dict)  # the boosts, and the knobs that differ with them
 
 
 def tuned_knobs(profile: Profile, config: Config) -> dict[str, Any]:
@@ -77,8 +80,16 @@ def tuned_knobs(profile: Profile, config: Config) -> dict[str, Any]:
     return {knob: getattr(profile.settings, knob) for knob in profile.searched if knob not in config.fixed}
 
 
+def allowed_boost(profile: Profile, config: Config) -> dict[str, Any]:
+    """Its `boost`, if the config allows all of it: the knobs there were chosen for those boosts together."""
+    allowed = config.allowed_boosts
+    if not allowed or any(name in BOOSTS and name not in allowed for name in profile.boost):
+        return {}
+    return {name: value for name, value in profile.boost.items() if name not in config.fixed}
+
+
 def as_trained(profile: Profile, config: Config, baseline: Settings) -> Settings:
-    """The baseline has the fixed knobs already."""
+    """Without boosts. The baseline has the fixed knobs already."""
     return changed(baseline, **tuned_knobs(profile, config))
 
 
@@ -107,11 +118,15 @@ def stale_keys(profile: Profile, config: Config) -> list[str]:
 
 
 def as_document(profile: Profile) -> dict[str, Any]:
+    measured = dataclasses.asdict(profile.measured)
+    if not profile.boost:
+        del measured["plain_samples_per_sec"]
     return {
         "format": FORMAT,
         "settings": knob_values(profile.settings),
         "searched": list(profile.searched),
-        "measured": dataclasses.asdict(profile.measured),
+        **({"boost": profile.boost} if profile.boost else {}),
+        "measured": measured,
         "requires": profile.requires,
         "machine": dataclasses.asdict(profile.machine),
         "workload": profile.workload,
@@ -160,16 +175,16 @@ def read_profile(path: Path) -> Profile:
         raise ProfileError(f"{shown(path)}: {error} Mend the file, or run autotune search again.") from None
 
 
-def _knobs(document: object) -> dict[str, Any]:
+def _knobs(document: object, known: Collection[str] = KNOBS) -> dict[str, Any]:
     knobs = {}
-    for knob, value in values.section(document, KNOBS).items():
+    for knob, value in values.section(document, known).items():
         with under(knob):
             knobs[knob] = parse_knob(knob, value)
     return knobs
 
 
 def _parse(path: Path, document: dict[str, Any]) -> Profile:
-    values.section(document, ("format", "settings", "searched", "measured", "requires", "machine", "workload"))
+    values.section(document, ("format", "settings", "searched", "boost", "measured", "requires", "machine", "workload"))
     with under("settings"):
         knobs = _knobs(document.get("settings"))
         if not knobs:
@@ -178,6 +193,8 @@ def _parse(path: Path, document: dict[str, Any]) -> Profile:
         if not isinstance(listed := document.get("searched"), list):
             raise values.expected("a list of knobs", listed)
         searched = tuple(knob for knob in values.section(dict.fromkeys(map(str, listed)), KNOBS) if knob in knobs)
+    with under("boost"):
+        boost = _knobs(document.get("boost"), (*BOOSTS, *KNOBS.keys() - {"batch_size"}))
     parts = {}
     for name, kind in (("measured", Measured), ("machine", Machine), ("workload", _Workload), ("requires", _Requires)):
         with under(name):
@@ -188,7 +205,7 @@ def _parse(path: Path, document: dict[str, Any]) -> Profile:
         with under("workload.loaders.settings"):
             loader.update({"settings": _knobs(loader["settings"])} if "settings" in loader else {})
     requires = without_blanks(parts["requires"])
-    return Profile(path, Settings(**knobs), searched, parts["measured"], parts["machine"], workload, requires)
+    return Profile(path, Settings(**knobs), searched, parts["measured"], parts["machine"], workload, requires, boost)
 
 
 def all_profiles(config: Config) -> tuple[list[Profile], dict[Path, ProfileError]]:

@@ -12,6 +12,7 @@ class Request:
     # inspect: read samples without workers. check: compare the workers' data with that.
     # epochs: see whether set_epoch reaches persistent workers. probe: time the ceiling. trial: time a loader.
     # sizes: see whether batches vary in size. survey: go on to the next epoch, and see what else the script reads.
+    # boosts: compare batches with and without the boosts.
     kind: str
     settings: Settings
     purpose: str = ""
@@ -90,6 +91,7 @@ class Workload:
     object_bytes: int = 0  # of Python objects, which forked workers copy as they read them
     stage: Stage | None = None
     traced: bool = False  # the host holds something that workers would inherit
+    boosts: tuple[str, ...] = ()  # those that its loaders can take
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from autotune.boosts import applying
 from autotune.building import settings_of
 from autotune.engines.internals import on_batches
 from autotune.engines.kinds import before_workers_start, engine_for
 from autotune.errors import warn_once
 from autotune.holds import has_other_workers
-from autotune.settings import changed
+from autotune.knobs import BOOSTS
+from autotune.lookup import Lookup
+from autotune.settings import Settings, beyond, changed
 from autotune.threads import Origin, WorkerInit
 
 
@@ -27,7 +30,10 @@ class _Safeguard:
         from autotune.measure.repairs.watching import Watch
         from autotune.vetting import vetted
 
-        engine, init = engine_for(loader), loader.worker_init_fn
+        engine = engine_for(loader)
+        if loader.worker_init_fn.boosts and not origin.was_searched(loader.dataset):
+            _unboost(loader, origin)
+        init = loader.worker_init_fn
         self._untuned = untuned = changed(
             settings_of(loader), num_workers=origin.workers, persistent_workers=origin.persistent
         )
@@ -35,7 +41,7 @@ class _Safeguard:
         if (bound := engine.bound_workers(loader)) not in (None, settings.num_workers):
             settings, self.remark = changed(settings, num_workers=bound), f"its checkpoint needs num_workers={bound}"
         if settings != settings_of(loader):
-            engine.retune(loader, dataclasses.replace(settings, worker_threads=init.threads))
+            engine.retune(loader, dataclasses.replace(settings, worker_threads=init.threads))  # and without boosts
         if has_other_workers(untuned, settings) and engine.has_processes:
             after = reseeding_for(loader, untuned, repeats=repeats)
             loader.worker_init_fn = dataclasses.replace(loader.worker_init_fn, after=after)
@@ -72,6 +78,12 @@ class _Safeguard:
             engine_for(loader).draw_as_if_restarted(loader)
 
 
+def _unboost(loader: Any, origin: Origin) -> None:
+    """The boosts were checked and timed on another dataset."""
+    boosted = changed(settings_of(loader), worker_threads=loader.worker_init_fn.threads)
+    engine_for(loader).retune(loader, changed(boosted, **dict(origin.unboosted)))
+
+
 _safeguards: weakref.WeakKeyDictionary[Any, _Safeguard] = weakref.WeakKeyDictionary()
 
 
@@ -93,4 +105,29 @@ def _start(loader: Any, real: Callable[[], Any]) -> Any:
 
 @functools.cache
 def install() -> None:
+    applying.install()
     before_workers_start(_start)
+
+
+class _Guarded(WorkerInit):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A loader may be sent to another process to train there, as with `torch.multiprocessing.spawn`."""
+        vars(self).update(state)
+        install()
+
+
+def guarded(init: WorkerInit, origin: Origin, plain: Settings, tuned: Settings) -> WorkerInit:
+    """`init`, for a loader that is to have the safeguards. `plain` is `tuned` as it would be without boosts."""
+    install()
+    unboosted = tuple(beyond(tuned, plain).items())
+    return dataclasses.replace(_Guarded(**vars(init)), origin=dataclasses.replace(origin, unboosted=unboosted))
+
+
+def usable_boost(found: Lookup) -> dict[str, Any]:
+    """The profile's boosts and their knobs, unless this torch or this platform lacks something for them."""
+    if lacking := applying.unsupported(name for name in found.boost if name in BOOSTS):
+        warn_once(
+            f"This torch version or platform does not support the boost '{lacking[0]}' of {found.source}. "
+            "Using its plain settings."
+        )
+    return {} if lacking else found.boost

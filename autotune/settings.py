@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autotune import values
-from autotune.knobs import KNOBS
+from autotune.knobs import BOOSTS, KNOBS, Boosts
 from autotune.threads import WorkerInit, set_process_threads
 
 
@@ -22,6 +22,7 @@ class Settings:
     persistent_workers: bool = False
     intra_op_threads: int | None = None
     worker_threads: int | None = None
+    boosts: Boosts = dataclasses.field(default=(), repr=False)  # a search's own; what users are given has none
 
     def loader_kwargs(self, **overrides: Any) -> dict[str, Any]:
         """A valid set of DataLoader arguments, `worker_init_fn` included. `overrides` win."""
@@ -38,16 +39,31 @@ def knob_values(settings: Settings) -> dict[str, Any]:
 
 
 def changed(settings: Settings, **knobs: Any) -> Settings:
-    """`settings` with other values, in the one form that equal loaders share."""
-    merged = knob_values(settings) | knobs
-    if merged["num_workers"]:
+    """`settings` with other values, in the one form that equal loaders share. A boost that is None is off."""
+    merged: dict[str, Any] = knob_values(settings) | dict(settings.boosts) | knobs
+    if workers := merged["num_workers"]:
         merged["prefetch_factor"] = merged["prefetch_factor"] or 2
     else:
         merged |= {"prefetch_factor": None, "persistent_workers": False}
-    return Settings(**merged)
+    values = [(row, merged.pop(name, None)) for name, row in BOOSTS.items()]
+    return Settings(
+        **merged, boosts=tuple((row.name, v) for row, v in values if v and (workers or not row.needs_workers))
+    )
+
+
+def beyond(plain: Settings, boosted: Settings) -> dict[str, Any]:
+    """The knobs that differ with the boosts, and the boosts."""
+    differing = {knob: value for knob, value in knob_values(boosted).items() if value != getattr(plain, knob)}
+    return differing | dict(boosted.boosts)
 
 
 def parse_knob(knob: str, value: object) -> Any:
+    if knob in BOOSTS:
+        if not (on := BOOSTS[knob].on):
+            return values.whole(value, 1)
+        if str(value).strip().lower() != on:
+            raise values.expected(f"'{on}', or no such line", value)
+        return on
     row = KNOBS[knob]
     if row.flag:
         return values.flag(value)
@@ -73,7 +89,8 @@ def loader_arguments(
     merged = {**knob_values(settings), **inherited, **passed}
     del merged["intra_op_threads"]
     fixed = frozenset(passed).intersection(KNOBS)
-    merged["worker_init_fn"] = WorkerInit(merged.pop("worker_threads"), merged.get("worker_init_fn"), fixed, train)
+    threads, own = merged.pop("worker_threads"), merged.get("worker_init_fn")
+    merged["worker_init_fn"] = WorkerInit(threads, own, fixed, train, boosts=settings.boosts)
     dropped = []
     if not merged["num_workers"]:
         dropped += ["prefetch_factor", "persistent_workers", "multiprocessing_context", "timeout"]

@@ -73,6 +73,10 @@ class Origin:
     checked: bool = False
     reseed: bool = False
     trusts_stream: bool = False
+    unboosted: tuple[tuple[str, Any], ...] = ()  # the plain values of the knobs that differ with the boosts
+
+    def was_searched(self, dataset: Any) -> bool:
+        return self.searched in ("", type(dataset).__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +92,7 @@ class WorkerInit:
     train: bool = True
     origin: Origin | None = None
     after: Callable[[], None] | None = None
+    boosts: tuple[tuple[str, Any], ...] = ()
 
     def __call__(self, worker_id: int) -> None:
         if self.threads:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset
 
 from autotune.building import settings_of
-from autotune.holds import UNPROVEN_COUNTS, restarts
+from autotune.holds import UNPROVEN_COUNTS, has_other_workers, restarts
 from autotune.machine import world_size
 from autotune.measure.batches import length_of
 from autotune.measure.check.checker import Checker
@@ -37,8 +37,8 @@ _known: dict[tuple[Any, ...], Vetted] = {}
 def vetted(loader: Any, untuned: Settings, origin: Origin) -> Vetted:
     """The settings that the loader may have."""
     dataset, tuned = loader.dataset, settings_of(loader)
-    is_stream, was_searched = isinstance(dataset, IterableDataset), origin.searched in ("", type(dataset).__name__)
-    if tuned == untuned or (was_searched and origin.checked):
+    is_stream, was_searched = isinstance(dataset, IterableDataset), origin.was_searched(dataset)
+    if not has_other_workers(untuned, tuned) or (was_searched and origin.checked):
         return Vetted(tuned, origin.reseed)
     # A profile that does not say what was checked had all but a stream's length and the random draws checked.
     if was_searched and not is_stream and not held_generators(dataset, loader.collate_fn):

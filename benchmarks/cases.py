@@ -22,6 +22,11 @@ class Case:
     short_epochs: bool = False
     loop: str = ""  # accumulate, zip or validate: a kind that only a script can have
     other: Spec | None = None  # the zipped dataset, or the validation's
+    collate: str | None = None
+
+    def loader_arguments(self) -> dict[str, Any]:
+        """Beside the knobs."""
+        return {"collate_fn": getattr(workloads, self.collate)} if self.collate else {}
 
     def make_dataset(self) -> Any:
         return getattr(workloads, self.dataset[0])(**self.dataset[1])
@@ -37,6 +42,7 @@ class Case:
             return {"_target_": f"{Path(workloads.__file__).resolve()}:{spec[0]}", **spec[1]}
 
         loader = self.baseline | ({} if "Stream" in self.dataset[0] else {"shuffle": True})
+        loader |= {"collate_fn": reference((self.collate, {}))["_target_"]} if self.collate else {}
         return {
             "dataset": reference(self.dataset),
             "step": reference(self.step),
@@ -54,7 +60,7 @@ def _loader(workers: int, batch_size: int) -> dict[str, Any]:
 
 
 def cases(seed: int) -> dict[str, Case]:
-    """Ten kinds that any tuner can take, and five of real loops."""
+    """Ten kinds that any tuner can take, five of real loops, and six in which the DataLoader itself is dear."""
     generator = random.Random(seed)
 
     def vary(value: float) -> Any:
@@ -164,6 +170,37 @@ def cases(seed: int) -> dict[str, Case]:
             {"num_workers": [2, 4, 6, 8, 12]},
         ),
     ]
+    plain = {"num_workers": few[:5], "intra_op_threads": [1]}
+    listed += [
+        Case(
+            "detection",
+            ("Detections", {"side": vary(192)}),
+            ("uploading_accelerator", {"fixed_ms": vary(10.0)}),
+            _loader(4, 32),
+            sweep=plain,
+            collate="as_lists",
+        ),
+        Case(
+            "scans",
+            ("LargeImages", {"side": vary(768)}),
+            ("uploading_accelerator", {"fixed_ms": vary(10.0)}),
+            _loader(4, 8),
+            sweep={"num_workers": few[:5], "intra_op_threads": [1, 2]},
+        ),
+        Case(
+            "jpeg-224",
+            ("FloatJpegs", {"side": vary(400), "out": 224}),
+            ("uploading_accelerator", {"fixed_ms": vary(15.0)}),
+            _loader(4, 32),
+            sweep=plain,
+        ),
+        Case(
+            "text", ("Sentences", {}), ("launching_accelerator", {"fixed_ms": vary(3.0)}), _loader(4, 32), sweep=plain
+        ),
+        Case("rows", ("tensors", {"length": 2_000_000, "width": vary(64)}), sleep(1.0), _loader(4, 1024), sweep=plain),
+    ]
+    store = next(case for case in listed if case.name == "object-store")
+    listed.append(dataclasses.replace(store, name="threaded-store", search={"fetch_threads": "auto"}))
     return {case.name: case for case in listed}
 
 

@@ -69,6 +69,42 @@ class Jpegs(_Counted):
         return torch.from_numpy(pixels).permute(2, 0, 1), index % CLASSES
 
 
+class FloatJpegs(Jpegs):
+    """The same as normalised floats, which is what most pipelines hand over."""
+
+    def __getitem__(self, index: int) -> Sample:
+        pixels, label = super().__getitem__(index)
+        return pixels.contiguous().float().div_(255).sub_(0.45).div_(0.225), label
+
+
+class Detections(Jpegs):
+    """Images of several sizes, each with its own number of boxes. `as_lists` collates them."""
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        image = Image.open(io.BytesIO(self.files[index % len(self.files)]))
+        height, count = self.side - 16 * random.randrange(4), 1 + index % 12
+        pixels = torch.from_numpy(np.array(image)[:height]).permute(2, 0, 1).contiguous().float().div_(255)
+        corners = torch.rand(count, 2, 2).sort(1).values.flatten(1) * height
+        return pixels, {"boxes": corners, "labels": torch.randint(CLASSES, (count,))}
+
+
+def as_lists(samples: list[Any]) -> tuple[Any, ...]:
+    return tuple(zip(*samples, strict=True))
+
+
+class Sentences(_Counted):
+    """Text that is split and hashed into tokens as it is read, from a corpus of Python objects."""
+
+    def __init__(self, length: int = 200_000, tokens: int = 128) -> None:
+        self.length, self.tokens = length, tokens
+        texts = [" ".join(map(str, random.Random(seed).sample(range(10**5), tokens))) for seed in range(64)]
+        self.rows = [{"text": texts[index % 64], "tags": [index % CLASSES]} for index in range(length)]
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor, int]:
+        ids = [zlib.crc32(word.encode()) % 30_000 for word in self.rows[index]["text"].split()]
+        return torch.tensor(ids), torch.ones(len(ids), dtype=torch.int64), self.rows[index]["tags"][0]
+
+
 class PackedFaces(_Counted):
     """Faces in one record file, each aligned with matrix products, for which BLAS starts a thread pool."""
 
@@ -231,6 +267,28 @@ def queued_accelerator(fixed_ms: float) -> Step:
     def step(batch: Any) -> None:
         time.sleep(max(0.0, busy_until[0] - (now := time.perf_counter())))
         busy_until[0] = max(now, busy_until[0]) + fixed_ms / 1000
+
+    return step
+
+
+def launching_accelerator(fixed_ms: float) -> Step:
+    """A step that needs the CPU all the time, as one does that launches many small kernels."""
+
+    def step(batch: Any) -> None:
+        until = time.thread_time() + fixed_ms / 1000
+        while time.thread_time() < until:
+            pass
+
+    return step
+
+
+def uploading_accelerator(fixed_ms: float) -> Step:
+    """A step that first reads every page of its images, as a copy to a device does."""
+
+    def step(batch: Any) -> None:
+        for tensor in [batch[0]] if isinstance(batch[0], torch.Tensor) else batch[0]:
+            tensor.numpy().reshape(-1)[::512].sum()
+        time.sleep(fixed_ms / 1000)
 
     return step
 

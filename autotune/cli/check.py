@@ -9,7 +9,8 @@ from autotune.config import Config, shown
 from autotune.errors import workload_error
 from autotune.explain import team
 from autotune.lookup import is_for_here
-from autotune.profile import all_profiles, as_trained, seen_loaders
+from autotune.profile import all_profiles, allowed_boost, as_trained, seen_loaders
+from autotune.settings import changed
 
 _CLEARLY_SLOWER = 0.75
 _TRIES = 3
@@ -47,11 +48,13 @@ def _measure(config: Config, verdicts: team.Verdicts) -> None:
             deadline = time.monotonic() + config.budget
             workload = set_up(runner, config.budget, deadline)
             profile = next((each for each in own if each.machine == workload.machine), profile)
-            settings = as_trained(profile, config, workload.baseline)
+            boost = allowed_boost(profile, config)
+            settings = changed(as_trained(profile, config, workload.baseline), **boost)
             if workload.stream:
                 runner.run(Request("inspect", settings), deadline)  # learns the epoch's length, as the search did
             rates = [each.samples_per_sec for each in seen_loaders(profile)[:1]]
-            then, best = next(filter(None, [*rates, profile.measured.samples_per_sec])), 0.0
+            plain = None if boost else profile.measured.plain_samples_per_sec
+            then, best = next(filter(None, [plain, *rates, profile.measured.samples_per_sec])), 0.0
             # Noise only slows a run down, so one good run is enough.
             for _attempt in range(_TRIES):
                 record = runner.run(Request("trial", settings, "check", seconds=1.5), deadline)

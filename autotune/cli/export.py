@@ -27,3 +27,7 @@ def export(config: Config, style: str, prefix: str, ranks: int | None, as_json: 
             f"warning: {style} has no argument for {describe(left)}. 'autotune run' applies all settings.",
             file=sys.stderr,
         )
+    if found.boost:
+        rates = found.profile.measured.samples_per_sec, found.profile.measured.plain_samples_per_sec
+        gain = f", for {rates[0] / rates[1]:.2f}x their rate" if rates[0] and rates[1] else ""
+        print(f"These are the plain settings. 'autotune run' would add {describe(found.boost)}{gain}.", file=sys.stderr)

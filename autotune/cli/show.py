@@ -7,7 +7,7 @@ from autotune.config import Config, shown
 from autotune.explain import team, terminal, wording
 from autotune.lookup import is_for_here
 from autotune.machine import detect
-from autotune.profile import all_profiles, stale_keys
+from autotune.profile import all_profiles, as_document, stale_keys
 
 
 def show(config: Config, as_json: bool) -> None:
@@ -35,9 +35,10 @@ def show(config: Config, as_json: bool) -> None:
         out.print(f"\n{shown(profile.path)}", style="bold")
         if changed := stale_keys(profile, config):
             out.print(f"  Stale: {', '.join(changed)} changed. Run: autotune search {config.shown}")
-        for section, fields in (("settings", profile.settings), ("measured", profile.measured)):
+        document = as_document(profile)
+        for section in filter(document.get, ("settings", "boost", "measured")):
             out.print(f"  {section}:")
-            for name, value in vars(fields).items():
+            for name, value in document[section].items():
                 unused = "  (not searched)" if section == "settings" and name not in profile.searched else ""
                 out.print(f"    {name}: {wording.cell(value).removesuffix('.0')}{unused}")
     if not profiles:

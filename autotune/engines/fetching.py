@@ -1,14 +1,48 @@
-"""Watch a worker's fetches from inside it."""
+"""Get at what fetches a loader's batches: to watch it in a worker, or to adapt it."""
 
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
-from torch.utils.data import Subset
+from torch.utils.data import Subset, dataloader, get_worker_info
 from torch.utils.data._utils import fetch
 
 _worker = threading.local()  # a worker may be a thread
+
+
+class Fetcher(Protocol):
+    """torch's own object, which reads the samples of a batch and collates them."""
+
+    dataset: Any
+    auto_collation: bool  # it is given a batch's indices, and not one index
+    collate_fn: Callable[[Any], Any]
+    fetch: Callable[[Any], Any]
+
+
+def can_adapt() -> bool:
+    made = dataloader._DatasetKind.create_fetcher(dataloader._DatasetKind.Map, (), True, list, False)
+    return all(hasattr(made, name) for name in Fetcher.__annotations__)
+
+
+def fetcher_of(iterator: Any) -> Fetcher:
+    """Of an iterator without workers."""
+    fetcher: Fetcher = iterator._dataset_fetcher
+    return fetcher
+
+
+def adapt_in_worker(adapt: Callable[[Fetcher], None]) -> None:
+    """Show `adapt` the fetcher of each of this worker's passes, and not that of a loader inside the dataset."""
+    kinds: Any = dataloader._DatasetKind
+    real, info = kinds.create_fetcher, get_worker_info()
+
+    def create_fetcher(*arguments: Any, **options: Any) -> Fetcher:
+        fetcher: Fetcher = real(*arguments, **options)
+        if info and fetcher.dataset is info.dataset:
+            adapt(fetcher)
+        return fetcher
+
+    kinds.create_fetcher = staticmethod(create_fetcher)
 
 
 class Watcher(Protocol):

@@ -1,8 +1,10 @@
 """Small things that torch has no public name for."""
 
+import contextlib
 import sys
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -42,6 +44,27 @@ def job_store() -> Any:
 def empty_pinned_cache() -> None:
     if empty := getattr(torch.accelerator, "empty_host_cache", None) or getattr(torch._C, "_host_emptyCache", None):
         empty()
+
+
+def can_share_through() -> bool:
+    return callable(getattr(torch.UntypedStorage, "_new_shared", None))
+
+
+@contextlib.contextmanager
+def sharing_through(allocate: Callable[[int], torch.UntypedStorage]) -> Iterator[None]:
+    """In the block, `allocate` gives the shared memory that collate functions stack into, as torch's and PyG's do."""
+    kind: Any = torch.UntypedStorage
+    real, thread = kind._new_shared, threading.get_ident()
+
+    def new_shared(size: int, *, device: Any = "cpu") -> Any:
+        is_ours = threading.get_ident() == thread and torch.device(device).type == "cpu"
+        return allocate(size) if is_ours else real(size, device=device)
+
+    kind._new_shared = staticmethod(new_shared)
+    try:
+        yield
+    finally:
+        kind._new_shared = real
 
 
 def on_batches(iterator: Any, look: Callable[[Any], None]) -> None:

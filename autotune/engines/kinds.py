@@ -32,15 +32,23 @@ def in_training_process() -> bool:
     return not multiprocessing.current_process().daemon and not in_worker()
 
 
-def _patch(cls: Any, name: str, hook: Hook) -> None:
+def _patch(cls: Any, name: str, hook: Hook, *, users_only: bool = True) -> None:
     real = getattr(cls, name)
 
     @functools.wraps(real)
     def method(loader: Any) -> Any:
-        is_users = in_training_process() and not isinstance(loader, OwnLoader)
-        return hook(loader, lambda: real(loader)) if is_users else real(loader)
+        is_seen = not users_only or (in_training_process() and not isinstance(loader, OwnLoader))
+        return hook(loader, lambda: real(loader)) if is_seen else real(loader)
 
     setattr(cls, name, method)
+
+
+def as_iterators_are_made(hook: Hook) -> None:
+    """Let `hook` make the iterator of every loader, once its settings are final. It runs beneath all other hooks."""
+    _patch(DataLoader, "_get_iterator", hook, users_only=False)
+    wrapt.register_post_import_hook(
+        lambda module: _patch(module.StatefulDataLoader, "_get_iterator", hook, users_only=False), stateful.MODULE
+    )
 
 
 def replace_iterators(hook: Hook) -> None:

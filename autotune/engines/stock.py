@@ -83,7 +83,7 @@ class Engine:
             persistent_workers=bool(workers and settings.persistent_workers),
             pin_memory=settings.pin_memory,
             timeout=loader.timeout if workers else 0,
-            worker_init_fn=dataclasses.replace(init, threads=settings.worker_threads),
+            worker_init_fn=dataclasses.replace(init, threads=settings.worker_threads, boosts=settings.boosts),
             _iterator=None,
         )
 

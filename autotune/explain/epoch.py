@@ -104,6 +104,6 @@ def _searched(stage: Stage, decision: Decision, untuned: Measurement | None) -> 
         evidence.space.searched,
         statistics.geometric_mean([run.samples_per_sec for run in runs]),
         probe.samples_per_sec if probe else None,
-        decision.duel.interval if decision.duel and decision.verdict in ("faster", "leaner") else None,
+        decision.gain.interval if decision.gain else None,
         bool(decision.check and decision.check.reseed),
     )

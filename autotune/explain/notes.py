@@ -7,20 +7,28 @@ import statistics
 from autotune.config import Config
 from autotune.holds import OTHER_COUNTS, UNPROVEN_COUNTS, has_other_workers
 from autotune.records import Request, Survey
+from autotune.search.boosting import Boosting
 from autotune.search.decision import Decision
 from autotune.settings import Settings, describe, knob_values
 
 
-def notes_on(config: Config, decision: Decision, settings: Settings) -> list[str]:
+def notes_on(config: Config, decision: Boosting, settings: Settings) -> list[str]:
     evidence = decision.evidence
     workload, baseline, notes = evidence.workload, evidence.baseline, []
     if decision.is_final:
         notes.append("The budget cut confirmation short, so there may be more to gain. Raise --budget.")
-        if (finalist := decision.finalist) and finalist != settings:
+        if (finalist := decision.finalist) and finalist != decision.plain.settings:
             rate = statistics.geometric_mean([run.samples_per_sec for run in decision.runs(finalist)])
             notes.append(f"Not confirmed, and not used: {rate:,.0f} samples/s with {describe(knob_values(finalist))}.")
-    elif decision.hurried and dataclasses.replace(decision, hurried=False).next() is not None:
+    elif decision.hurried and dataclasses.replace(decision.plain, hurried=False).next() is not None:
         notes.append("The budget ended the search before all its trials, so there may be more to gain. Raise --budget.")
+    elif decision.is_cut_short and not decision.won:
+        notes.append("The budget left no time to confirm boosts, so there may be more to gain. Raise --budget.")
+    if config.boost and "fetch_threads" not in config.named_boosts and decision.plan.threads_would_pay:
+        notes.append(
+            "Loading mostly waits, so threads would do the same with far fewer workers. If the dataset's __getitem__ "
+            "is thread-safe, put 'fetch_threads: auto' under 'search:'."
+        )
     if config.command and workload.stage and not workload.stage.trains and not config.train_loader:
         notes.append("No backward() followed this loader's batches. If the script trains on another, set train_loader.")
     if settings.batch_size != baseline.batch_size:

@@ -12,13 +12,14 @@ from autotune.explain.epoch import Part, WholeEpoch, whole_epoch
 from autotune.explain.notes import left_out, notes_on
 from autotune.profile import Measured, Profile, profile_folder
 from autotune.records import Measurement, Signs
+from autotune.search.boosting import Boosting
 from autotune.search.constraints import Constraint
 from autotune.search.decision import Decision
 from autotune.search.evidence import Evidence
 from autotune.search.memory import MB
 from autotune.search.plan import Plan
 from autotune.seen import SeenLoader, command_terms, without_blanks
-from autotune.settings import Settings, changed
+from autotune.settings import Settings, beyond, changed, describe
 
 if TYPE_CHECKING:  # it brings Optuna with it
     from autotune.search.stages import Rest
@@ -74,23 +75,31 @@ def _rate(evidence: Evidence, runs: list[Measurement]) -> Rate:
 
 def conclude(config: Config, decision: Decision, rest: "Rest | None" = None) -> Outcome:
     """`rest` is what was found of a script's other stages."""
+    decision = decision if isinstance(decision, Boosting) else Boosting.after(decision, {})
     epoch, remarks = whole_epoch(decision, rest) if rest else None, list(rest.notes if rest else ())
     has_other_threads = rest is not None and any(other.untuned for other in rest.stages)
     if has_other_threads and epoch and epoch.speedup < _SLOWER and decision.verdict != "repaired":
         remarks.append("Training alone could be faster, but its thread count would cost the rest of the epoch more.")
         decision, epoch = dataclasses.replace(decision, overruled=True), None
     evidence, settings, fault = decision.evidence, decision.settings, decision.ranking.constraints.baseline_fault
-    assert settings
+    plain = decision.plain.settings
+    assert settings and plain
     tuned, before = decision.runs(settings), [] if fault else decision.runs(evidence.baseline)
     ceiling = evidence.probe(settings.batch_size) if config.step_kind != "none" else None
     runs = {"baseline": before, "tuned": tuned, "ceiling": [ceiling] if ceiling else []}
     rates = {name: _rate(evidence, each) for name, each in runs.items() if each}
-    bottleneck, findings = diagnose(decision.ranking, settings, tuned, before, config.step_kind)
+    bottleneck, findings = diagnose(decision.ranking, plain, decision.runs(plain), before, config.step_kind)
+    if settings.boosts:
+        bottleneck, limits_now = diagnose(decision.ranking_as_trained, settings, tuned, [], config.step_kind)
+        findings = [*(finding for finding in findings if finding.about == "baseline"), *limits_now]
     if decision.is_final and decision.verdict == "unchanged" and decision.finalist not in (None, settings):
         # Other settings may yet cure what limits the baseline.
         findings = [finding for finding in findings if finding.about == "measurement"]
-    duel = decision.duel if decision.verdict in ("faster", "leaner") else None
-    speedup, interval = (duel.ratio, duel.interval) if duel else (None, None)
+    speedup, interval = decision.gain or (None, None)
+    if settings.boosts and speedup:  # the baseline ran earlier, and the machine drifts
+        scale = rates["tuned"].value / speedup / rates["baseline"].value
+        rates["baseline"] = Rate(*(scale * value for value in dataclasses.astuple(rates["baseline"])))
+    plain_share = decision.plain_rate and decision.plain_rate / rates["tuned"].value
     others = epoch.parts[1:] if epoch else ()
     if epoch and any(part.trains for part in others):
         rates, gain, limits = _of_all_training([part for part in epoch.parts if part.trains], rates)
@@ -113,16 +122,19 @@ def conclude(config: Config, decision: Decision, rest: "Rest | None" = None) -> 
         cut_short=decision.is_final,
         epoch_seconds=_rounded(epoch.seconds("after")) if epoch else None,
         baseline_epoch_seconds=_rounded(epoch.seconds("before")) if epoch else None,
+        plain_samples_per_sec=_rounded(plain_share and plain_share * rates["tuned"].value),
     )
-    needs, machine = decision.ranking.constraints.memory.needs(settings, spare=False), evidence.workload.machine
+    memory, machine = decision.ranking.constraints.memory, evidence.workload.machine
+    needs = memory.needs(settings, spare=False)
     profile = Profile(
         profile_folder(config) / f"{machine.name}.yaml",
-        settings,
+        plain,
         evidence.space.searched,
         measured,
         machine,
         {"hash_version": HASH_VERSION, "hashes": config.hashes} | _seen(config, decision, settings, others),
         {"shared_memory_mb": math.ceil(needs.shared_memory / MB), "memory_mb": _rounded(needs.memory // MB, 2) or 0},
+        beyond(plain, settings),
     )
     faults = (
         [other.decision.ranking.constraints.baseline_fault for other in rest.stages if other.decision] if rest else []
@@ -135,12 +147,12 @@ def conclude(config: Config, decision: Decision, rest: "Rest | None" = None) -> 
         profile,
         settings,
         measured,
-        evidence,
+        decision.all_evidence,
         rates,
         speedup,
         fault.reason if fault else None,
         tuple(findings),
-        tuple(_exclusions(decision, settings)),
+        (*_exclusions(decision, plain), *_excluded_boosts(decision)),
         tuple(dict.fromkeys([*remarks, *notes_on(config, decision, settings)])),
         epoch=epoch,
     )
@@ -193,6 +205,10 @@ def _seen(config: Config, decision: Decision, settings: Settings, others: tuple[
         sizes = {*(first.shape or ()), *filter(None, (each.batch_size for each in loaders))}
         seen["command_terms"] = command_terms(config.command, sizes)
     return seen | {"loaders": [without_blanks(each) for each in loaders]}
+
+
+def _excluded_boosts(decision: Boosting) -> list[Exclusion]:
+    return [Exclusion(describe(dict(each.boosts)), f"{why.rstrip('.')}.") for each, why in decision.plan.faults.items()]
 
 
 def _matters(constraint: Constraint, decision: Decision) -> bool:

@@ -22,7 +22,7 @@ from autotune.explain.outcome import Outcome
 from autotune.profile import as_document
 from autotune.records import Record, Request, Workload
 from autotune.search.runner import Progress
-from autotune.settings import describe, knob_values
+from autotune.settings import changed, describe, knob_values
 
 
 def console(stderr: bool = False) -> Console:
@@ -51,12 +51,15 @@ def _activity(request: Request) -> str:
         return "checking set_epoch"
     if request.kind == "sizes":
         return "checking whether batches vary in size"
+    if request.kind == "boosts":
+        return "comparing boosted batches with plain ones"
     if request.kind == "check":
         return f"checking the data with {workers(settings)}"
     if request.kind == "probe":
         return f"ceiling at batch {settings.batch_size}, threads {settings.intra_op_threads}"
     cells = zip(wording.SETTING_HEADINGS, wording.setting_cells(settings), strict=True)
-    return f"{request.purpose}: " + ", ".join(f"{name} {value}" for name, value in cells if value != "-")
+    words = [f"{name} {value}" for name, value in (*cells, *settings.boosts) if value != "-"]
+    return f"{request.purpose}: {', '.join(words)}"
 
 
 class TerminalProgress(Progress):
@@ -139,8 +142,8 @@ def print_outcome(config: Config, outcome: Outcome) -> None:
     path = shown(outcome.profile.path)
     if outcome.kept:
         out.print(f"\nKept {path}: no other settings were confirmed better than its own.", soft_wrap=True)
-        if outcome.profile.settings != outcome.settings:
-            out.print(f"  It has {describe(knob_values(outcome.profile.settings))}")
+        if (kept := changed(outcome.profile.settings, **outcome.profile.boost)) != outcome.settings:
+            out.print(f"  It has {describe(knob_values(kept) | dict(kept.boosts))}")
     else:
         then = "Search again before you commit it." if measured.cut_short else "Commit it."
         out.print(f"\nWrote {path} in {outcome.seconds:.0f} s. {then}", soft_wrap=True)
@@ -173,6 +176,7 @@ def outcome_document(outcome: Outcome) -> dict[str, Any]:
         return {
             "purpose": record.request.purpose,
             "settings": knob_values(record.settings),
+            "boosts": dict(record.settings.boosts),
             "score": evidence.score(found) if found else None,
             "failure": {"kind": failure.kind, "message": failure.message} if failure else None,
         } | figures

@@ -8,7 +8,8 @@ from autotune.explain.outcome import Outcome
 from autotune.knobs import KNOBS, LOADER_KNOBS, WORKER_KNOBS
 from autotune.profile import Measured
 from autotune.records import Record, Signs
-from autotune.settings import Settings
+from autotune.search.evidence import BOOST_CONFIRM
+from autotune.settings import Settings, describe
 
 SETTING_HEADINGS = tuple(dict.fromkeys(knob.heading for knob in KNOBS.values()))
 TRIAL_HEADINGS = ("#", "purpose", *SETTING_HEADINGS, "samples/s", "wait", "GPU")
@@ -38,7 +39,13 @@ def trial_cells(number: int, record: Record) -> list[str]:
     figures = [record.failure.kind.replace("_", " ") if record.failure else "", "-", "-"]
     if found:
         figures = [rate(found.samples_per_sec), share(found.data_wait), share(found.gpu_busy)]
-    return [str(number), record.request.purpose, *setting_cells(record.settings), *figures]
+    is_rival = record.request.purpose == BOOST_CONFIRM and not record.settings.boosts
+    return [
+        str(number),
+        "confirm plain" if is_rival else record.request.purpose,
+        *setting_cells(record.settings),
+        *figures,
+    ]
 
 
 def stand_in(measured: Measured) -> str | None:
@@ -79,7 +86,13 @@ def ceiling_line(measured: Measured) -> str | None:
 
 
 def changes(outcome: Outcome) -> list[str]:
-    lines = _changes(outcome.evidence.baseline, outcome.settings)
+    lines, measured = _changes(outcome.evidence.baseline, outcome.settings), outcome.measured
+    if measured.plain_samples_per_sec and measured.samples_per_sec:
+        lines.append(
+            f"boosts: {describe(dict(outcome.settings.boosts))}, for "
+            f"{measured.samples_per_sec / measured.plain_samples_per_sec:.2f}x the best plain DataLoader's "
+            f"{rate(measured.plain_samples_per_sec)} samples/s"
+        )
     for part in outcome.epoch.parts[1:] if outcome.epoch else ():
         if part.baseline and part.settings and (own := _changes(part.baseline, part.settings)):
             lines.append(f"for {loaders(part.loaders)}: {', '.join(own)}")

@@ -86,6 +86,8 @@ class Bench:
             return Record(request, reading=reading)
         if request.kind == "check":
             return Record(request, check=together([each.check(request.settings) for each in checkers]))
+        if request.kind == "boosts":
+            return Record(request, check=together([each.check_boosts(request.settings) for each in checkers]))
         check = Checker.check_sizes if request.kind == "sizes" else Checker.check_epochs
         return Record(request, check=together(list(map(check, checkers))))
 

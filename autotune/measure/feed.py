@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from autotune.boosts import applying
 from autotune.building import settings_of
 from autotune.engines.internals import index_sampler
 from autotune.engines.kinds import engine_for
@@ -115,6 +116,7 @@ class Feed:
     def engine(self, loader: Any) -> Engine:
         """The engine that an earlier pass left running, or a new one."""
         if (engine := self._kept.pop(loader, None)) is None:
+            applying.install()
             engine = engine_for(loader)(loader, self.supply.settings, self.build)
             engine.loader.worker_init_fn = self.log.recorder(engine.loader.worker_init_fn)
         return engine

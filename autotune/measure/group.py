@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from autotune import machine
+from autotune.boosts.applying import usable_for
 from autotune.building import settings_of
 from autotune.engines.internals import index_sampler
 from autotune.engines.kinds import engine_for
@@ -81,6 +82,7 @@ class Group:
             can_pin=self._can_pin,
             object_bytes=state.object_bytes([loader.dataset for loader in loaders]),
             stage=self.stage,
+            boosts=tuple(sorted(set[str]().union(*map(usable_for, loaders)))),
         )
 
     def switch(self, settings: Settings) -> None:

@@ -91,6 +91,11 @@ class Recorder:
             self.then(worker_id)
         log.ready()
 
+    @property
+    def boosts(self) -> Any:
+        """Those that the real one names."""
+        return getattr(self.then, "boosts", ())
+
 
 class _WorkerLog:
     def __init__(self, path: Path, workspace: Workspace, worker: int) -> None:

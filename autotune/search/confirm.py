@@ -46,6 +46,7 @@ class Duel:
     rival: Settings | None
     purpose: str
     is_final: bool = False
+    most_pairs: int = _MOST_PAIRS
 
     def runs(self, settings: Settings | None) -> list[Measurement]:
         """This duel's own runs: those since the search last ran a trial."""
@@ -142,7 +143,7 @@ class Duel:
         if not self.interval or not self.ratio or len(self.pairs) < FEWEST_PAIRS:
             return self.faster
         count, high = len(self.pairs), self.interval[1]
-        if self.faster or count >= _MOST_PAIRS * (2 if self.ratio > _LARGE_GAIN else 1):
+        if self.faster or count >= self.most_pairs * (2 if self.ratio > _LARGE_GAIN else 1):
             return True
         if self.leaner:
             is_sure = high < _SMALL_GAIN or count >= _USUAL_PAIRS or self._matches_the_crowd

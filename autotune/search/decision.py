@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 from autotune.records import DataCheck, Measurement, Request
 from autotune.search.confirm import Duel
@@ -12,6 +13,11 @@ from autotune.search.ranking import Ranking
 from autotune.settings import Settings
 
 _NEW_STALL = 0.1  # seconds
+
+
+class Gain(NamedTuple):
+    ratio: float
+    interval: tuple[float, float]  # its 95% limits
 
 
 def _settled(evidence: Evidence) -> Evidence:
@@ -124,6 +130,12 @@ class Decision:
         if self.verdict == "repaired" and self.duel and self.duel.rival and not self.duel.faster:
             return self.duel.rival
         return self.finalist
+
+    @property
+    def gain(self) -> Gain | None:
+        """Of the recommended settings over the baseline."""
+        duel = self.duel if self.verdict in ("faster", "leaner") else None
+        return Gain(duel.ratio, duel.interval) if duel and duel.ratio and duel.interval else None
 
     @functools.cached_property
     def committed(self) -> Settings | None:

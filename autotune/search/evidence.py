@@ -13,6 +13,7 @@ from autotune.search.space import Space
 from autotune.settings import Settings
 
 CONFIRM, REMATCH = "confirm", "rematch"  # against the baseline; against the committed profile
+BOOSTED, BOOST_CONFIRM = "boosted", "confirm boosts"  # trials with boosts; those against the best plain settings
 _FULL = 0.92  # of the cores; saturated runs of the benchmark read 0.93 and more
 _BUSY = 0.15  # of the cores, taken by other programs, and at least the next line's count
 _BUSY_CORES = 0.4
@@ -107,7 +108,8 @@ class Evidence:
 
     @functools.cached_property
     def search_records(self) -> list[Record]:
-        return [r for r in self.records if r.request.kind == "trial" and r.request.purpose not in (CONFIRM, REMATCH)]
+        duels = CONFIRM, REMATCH, BOOST_CONFIRM
+        return [r for r in self.records if r.request.kind == "trial" and r.request.purpose not in duels]
 
     @functools.cached_property
     def candidates(self) -> dict[Settings, Candidate]:
@@ -166,7 +168,7 @@ class Evidence:
         """Requests with the same key have the same answer."""
         settings = request.settings
         if request.kind != "check":
-            return (request.kind, settings) if request.kind in ("probe", "trial") else request.kind
+            return (request.kind, settings) if request.kind in ("probe", "trial", "boosts") else request.kind
         stream = self.workload.stream
         return request.kind, checked_workers(settings, stream), stream and settings.batch_size
 

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterable
 
 from autotune.errors import workload_error
-from autotune.records import Record
+from autotune.records import Record, Request
+from autotune.search.boosting import Boosting
 from autotune.search.budget import confirmation_seconds, trial_seconds
 from autotune.search.constraints import Constraints
 from autotune.search.decision import Decision
@@ -15,6 +16,7 @@ from autotune.search.study import Study
 from autotune.settings import Settings
 
 _WORTH_STARTING = 0.6  # of a trial's expected time: one that cannot finish only delays the result
+_BOOST_TRIALS = 6  # as long as trying, checking and confirming boosts takes at the least
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,17 +38,9 @@ def search_stage(
     earlier: Iterable[Record] = (),
 ) -> Decision:
     """`earlier` are the records of an interrupted search, and `committed` the settings of a fresh profile."""
-
-    def learn(record: Record) -> Evidence:
-        known = evidence.plus(record)
-        if record.request.kind == "trial":
-            found = known.records[-1].measurement
-            study.tell(known.score(found) if found else None)
-        return known
-
     for record in earlier:
         study.begin(record.request)
-        evidence = learn(record)
+        evidence = _told(study, evidence.plus(record))
     hurried = False
     while True:
         decision, now = Decision(evidence, committed, hurried=hurried), deadlines.clock()
@@ -61,13 +55,9 @@ def search_stage(
         if is_late and request.kind == "trial" and decision.out_of_time().settings:
             study.abandon()
             return decision.out_of_time()
-        study.begin(request)
-        progress.running(request)
-        record = runner.run(request, deadlines.limit)
-        if record.failure and record.failure.kind == "budget":
-            study.abandon()
+        if not (answer := _run(runner, request, study, deadlines, progress)):
             return decision.out_of_time()
-        evidence = learn(record)
+        evidence = _told(study, evidence.plus(record := answer))
         progress.recorded(evidence.records[-1])
         if record.failure and (fault := Constraints(evidence).data_fault):
             raise workload_error(
@@ -75,3 +65,37 @@ def search_stage(
             )
         if record.failure and record.failure.where == "setup":
             raise workload_error("The workload could not be set up again", record.failure)
+
+
+def search_boosts(
+    runner: Runner, decision: Boosting, study: Study, deadlines: Deadlines, progress: Progress
+) -> Boosting:
+    while request := decision.next_boost():
+        # They are begun only with time to confirm them, and before the rest of a script's epoch needs it.
+        left = (deadlines.limit if decision.records else deadlines.aim) - deadlines.clock()
+        trials = _WORTH_STARTING if decision.records else _BOOST_TRIALS
+        if left < trials * trial_seconds(decision.all_evidence, request.settings):
+            return dataclasses.replace(decision, is_cut_short=True)
+        if not (record := _run(runner, request, study, deadlines, progress)):
+            return dataclasses.replace(decision, is_cut_short=True)
+        decision = dataclasses.replace(decision, records=(*decision.records, record))
+        progress.recorded(_told(study, decision.all_evidence).records[-1])
+    return decision
+
+
+def _run(runner: Runner, request: Request, study: Study, deadlines: Deadlines, progress: Progress) -> Record | None:
+    """None if the budget ended it."""
+    study.begin(request)
+    progress.running(request)
+    record = runner.run(request, deadlines.limit)
+    if record.failure and record.failure.kind == "budget":
+        study.abandon()
+        return None
+    return record
+
+
+def _told(study: Study, evidence: Evidence) -> Evidence:
+    """Tell the study of the last record."""
+    if (record := evidence.records[-1]).request.kind == "trial":
+        study.tell(evidence.score(record.measurement) if record.measurement else None)
+    return evidence

@@ -62,16 +62,19 @@ class Memory:
         queued = workers * (settings.prefetch_factor or 0)
         if epoch and settings.batch_size:
             queued = min(queued, math.ceil(epoch / settings.batch_size))
-        batches = loaders * queued + _HELD_BATCHES
+        # A pool lies outside /dev/shm. Each worker's keeps as many batches as it has ever had at once.
+        is_pooled = "handover" in dict(settings.boosts)
+        batches = loaders * queued + _HELD_BATCHES * (workers if is_pooled else 1)
+        in_files = (spare * queued if is_pooled else batches) if workers else 0
         # Pinned blocks round up to a power of two, and are kept.
         pinned = 2 ** math.ceil(math.log2(shared)) if settings.pin_memory and shared else 0
         worker = loaders * max(self._private, total) + self.copied_by_worker(settings)
         if spare and settings.persistent_workers:
             worker += self.grown * (epoch or 0)
         return Needs(
-            ranks * batches * shared if workers else 0,
+            ranks * in_files * shared,
             ranks * (workers * worker + batches * (total + pinned)),
-            loaders * workers * _FILES_PER_WORKER + batches * tensors if workers else 0,
+            loaders * workers * _FILES_PER_WORKER + in_files * tensors,
         )
 
     def shortage(self, settings: Settings, *, spare: bool = True) -> str | None:

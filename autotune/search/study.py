@@ -68,6 +68,7 @@ class Study:
             known = {knob: value for knob, value in known.items() if not KNOBS[knob].needs_workers}
         self.study.enqueue_trial({knob: value for knob, value in known.items() if knob not in free})
         trial = self.study.ask()
+        trial.set_user_attr("boosts", dict(settings.boosts))
         values = {knob: self._suggest(trial, knob, value, knob in free) for knob, value in known.items()}
         sampled = {knob: self._space.nearest(knob, values[knob]) for knob in free if knob in values}
         return trial, changed(settings, **sampled)

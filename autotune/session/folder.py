@@ -23,11 +23,12 @@ from autotune.explain.outcome import Outcome
 from autotune.files import write_atomically
 from autotune.machine import detect
 from autotune.records import Record, Workload
-from autotune.search.evidence import CONFIRM, REMATCH
+from autotune.search.evidence import BOOST_CONFIRM, BOOSTED, CONFIRM, REMATCH
 from autotune.values import Invalid
 
 FORMAT = 1
 _KEPT_RUNS = 10
+_NOT_RESUMED = (CONFIRM, REMATCH, BOOSTED, BOOST_CONFIRM)
 
 _Stored = TypeVar("_Stored")
 
@@ -127,7 +128,7 @@ class RunFolder:
                     return []
                 records = [_load(Record, line) for line in lines[:-1]]  # the last may be torn
                 # Pairs must be measured back to back, and the user may have changed what failed or was checked.
-                return [r for r in records if r.measurement and r.request.purpose not in (CONFIRM, REMATCH)]
+                return [r for r in records if r.measurement and r.request.purpose not in _NOT_RESUMED]
         return []
 
     def add(self, record: Record) -> None:

@@ -55,11 +55,15 @@ def is_fresh(profile: Profile, config: Config, workload: Workload) -> bool:
 
 def commit(config: Config, outcome: Outcome, machine: Machine, committed: Profile | None, fresh: bool) -> Outcome:
     """Write this node's profile, unless the one that is there stays."""
-    if outcome.kept and committed and fresh and committed.settings == outcome.profile.settings:
+    if outcome.kept and committed and fresh and _trains_alike(committed, outcome.profile):
         return dataclasses.replace(outcome, profile=committed)
     path = committed.path if committed else _free_path(config, machine)
     write_profile(profile := dataclasses.replace(outcome.profile, path=path, machine=machine))
     return dataclasses.replace(outcome, profile=profile, kept=False)
+
+
+def _trains_alike(one: Profile, other: Profile) -> bool:
+    return (one.settings, one.boost) == (other.settings, other.boost)
 
 
 def _free_path(config: Config, machine: Machine) -> Path:

@@ -8,10 +8,12 @@ from collections.abc import Callable
 from autotune.config import Config, shown
 from autotune.errors import WorkloadError, workload_error
 from autotune.explain.outcome import Outcome, conclude
+from autotune.knobs import BOOSTS
 from autotune.profile import Profile, as_trained, seen_loaders
 from autotune.records import Record, Request, Workload
 from autotune.runners import nodes
 from autotune.runners.hosted import HostRunner
+from autotune.search.boosting import Boosting
 from autotune.search.decision import Decision
 from autotune.search.evidence import CONFIRM, REMATCH, Evidence
 from autotune.search.runner import Progress
@@ -74,7 +76,7 @@ def _lead(
     fresh: Profile | None,
     span: tuple[float, float],
 ) -> Outcome:
-    from autotune.search.loop import Deadlines, search_stage
+    from autotune.search.loop import Deadlines, search_boosts, search_stage
     from autotune.search.stages import RestSearch
     from autotune.search.study import Study
 
@@ -91,9 +93,11 @@ def _lead(
     deadlines = Deadlines(ready + (limit - ready) * (_FIRST_STAGE if is_script else 1), limit)
     committed = as_trained(fresh, config, workload.baseline) if fresh else None
     journalled = _Journalled(progress, folder.add)
-    decision = search_stage(runner, evidence, new_study(evidence), deadlines, journalled, committed, earlier)
-    if decision.settings is None:
-        raise _nothing_ran(decision, ready - began, limit - ready)
+    study = new_study(evidence)
+    plain = search_stage(runner, evidence, study, deadlines, journalled, committed, earlier)
+    if plain.settings is None:
+        raise _nothing_ran(plain, ready - began, limit - ready)
+    decision = search_boosts(runner, Boosting.after(plain, config.allowed_boosts), study, deadlines, journalled)
     rest = None
     if is_script and not decision.is_final:
         rest = RestSearch(runner, decision, config.candidates, new_study, deadlines, progress).run()
@@ -101,13 +105,15 @@ def _lead(
     if runner.crash and not any(runner.crash.message in note for note in outcome.notes):
         note = f"The script crashed once, perhaps over a pass that the search shortened:\n{runner.crash.details}"
         outcome = dataclasses.replace(outcome, notes=(*outcome.notes, note))
-    if fresh and decision.keeps_committed and _tuned_loaders(outcome.profile) <= _tuned_loaders(fresh):
+    if fresh and decision.keeps_committed and not decision.plan.faults and _gains(outcome.profile) <= _gains(fresh):
         return dataclasses.replace(outcome, profile=fresh, kept=True)
     return outcome
 
 
-def _tuned_loaders(profile: Profile) -> set[str]:
-    return {each.name for each in seen_loaders(profile)[1:] if each.tuned or each.settings}
+def _gains(profile: Profile) -> set[str]:
+    """What it has beyond the first loader's plain settings: boosts, and other tuned loaders."""
+    loaders = {each.name for each in seen_loaders(profile)[1:] if each.tuned or each.settings}
+    return loaders | (profile.boost.keys() & BOOSTS.keys())
 
 
 def _nothing_ran(decision: Decision, set_up_seconds: float, spent: float) -> WorkloadError:

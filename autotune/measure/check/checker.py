@@ -7,6 +7,7 @@ from typing import Any
 
 from autotune.engines.kinds import engine_for
 from autotune.holds import MORE_WORKERS, NO_WORKERS, Hold
+from autotune.measure.check.boosted import check_boosts
 from autotune.measure.check.draws import DrawCheck
 from autotune.measure.check.epochs import check_epochs
 from autotune.measure.check.maps import check_map
@@ -76,6 +77,9 @@ class Checker:
 
     def check_epochs(self) -> DataCheck:
         return check_epochs(self._reference)
+
+    def check_boosts(self, settings: Settings) -> DataCheck:
+        return check_boosts(self._reference, settings)
 
     def _check(self, settings: Settings) -> DataCheck:
         reference, keys = self._reference, self._reference.passes.keys

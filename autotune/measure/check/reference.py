@@ -37,7 +37,7 @@ class Reference:
     """`keys(count)` gives keys of a map dataset."""
 
     def __init__(self, loader: Callable[[], Any], workspace: Workspace, keys: Callable[[int], list[Any]]) -> None:
-        self._get_loader, self._workspace, self._keys = loader, workspace, keys
+        self._get_loader, self.workspace, self.keys = loader, workspace, keys
         self.is_stream = isinstance(self.loader.dataset, IterableDataset)
         self.has_init = own_init(self.loader.worker_init_fn) is not None
         # The workers that read alone. torch skips the user's worker_init_fn without any, so then there is one.
@@ -50,11 +50,11 @@ class Reference:
     @contextlib.contextmanager
     def waiting_worker(self, job: Job) -> Iterator[Callable[[], Any]]:
         """A worker that has its copy of the dataset. Gives a function that has it do the job."""
-        with started(self.loader, self._workspace, 1, job, 0) as results:
+        with started(self.loader, self.workspace, 1, job, 0) as results:
             yield lambda: results()[0]
 
     def in_workers(self, workers: int, job: Job, seed: int = 0, repair: Reseeding | None = None) -> list[Any]:
-        with started(self.loader, self._workspace, workers, job, seed, repair) as results:
+        with started(self.loader, self.workspace, workers, job, seed, repair) as results:
             return results()
 
     def job(self, keys: list[Any] | None, seconds: float, **options: Any) -> ReadJob:
@@ -77,7 +77,7 @@ class Reference:
             first = self.read_alone(self.job(None, _STREAM_SECONDS), 1)
             seconds = 2 * _STREAM_SECONDS if first.complete else _GLIMPSE_SECONDS
             return Passes(None, first, self.read_alone(self.job(None, seconds, profile=True), 2))
-        keys = self._keys(_KEYS)
+        keys = self.keys(_KEYS)
         first = self.read_alone(self.job(keys, MAP_SECONDS, most=len(keys), least=3), 1)
         keys = keys[: len(first.samples)]
         job = self.job(keys, 0, most=len(keys), least=len(keys), backwards=True, profile=True)

@@ -81,7 +81,6 @@ def started(
 
     Gives a function that lets them all go at once, and returns what the job returns in each.
     """
-    offsets = [(file.fd, file.position) for file in files_being_read() if hasattr(file, "position")]
     context, count = engine_for(loader).processes(loader), max(1, workers)
     # One thread everywhere, as sums differ in their last bits between thread counts.
     init = WorkerInit(1, own_init(loader.worker_init_fn) if workers else None, after=repair)
@@ -110,12 +109,22 @@ def started(
             raise failed[0]
         return found
 
-    engine.start()
+    with offsets_kept():
+        engine.start()
+        try:
+            yield results
+        finally:
+            release()
+            engine.stop()
+
+
+@contextlib.contextmanager
+def offsets_kept() -> Iterator[None]:
+    """Forked workers share this process's open files, and move their offsets."""
+    offsets = [(file.fd, file.position) for file in files_being_read() if hasattr(file, "position")]
     try:
-        yield results
+        yield
     finally:
-        release()
-        engine.stop()
-        for descriptor, offset in offsets:  # a fork shares them with the host
+        for descriptor, offset in offsets:
             with contextlib.suppress(OSError):
                 os.lseek(descriptor, offset, os.SEEK_SET)

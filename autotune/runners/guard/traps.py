@@ -109,9 +109,9 @@ def _filter() -> bytes:
             (_IF_ANY_BIT, os.O_TRUNC, "refuse", None),  # Linux would empty a file that is opened for reading
             (_IF_ANY_BIT, os.O_CREAT, "ask", "allow"),
         ],
-        # Shared memory is opened with O_NOFOLLOW, and is either new or not to be created.
+        # Shared memory is opened with O_NOFOLLOW, or a boost's with O_NOCTTY, and is new or not to be created.
         "writing": [
-            (_IF_ANY_BIT, os.O_NOFOLLOW, None, "ask"),
+            (_IF_ANY_BIT, os.O_NOFOLLOW | os.O_NOCTTY, None, "ask"),
             (_IF_ANY_BIT, os.O_EXCL, "allow", None),
             (_IF_ANY_BIT, os.O_CREAT, "ask", "allow"),
         ],

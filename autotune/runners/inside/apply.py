@@ -1,7 +1,6 @@
 """Under `autotune run`: give the script's loaders the profile's settings, and say what that changed."""
 
 import atexit
-import dataclasses
 import functools
 import itertools
 import os
@@ -26,7 +25,7 @@ from autotune.orders import Orders
 from autotune.profile import Profile, all_profiles, seen_loaders
 from autotune.records import Signs
 from autotune.seen import SeenLoader, recognise
-from autotune.settings import Settings, changed
+from autotune.settings import Settings, changed, describe
 from autotune.threads import WorkerInit, inherited_worker_threads
 
 _STEPS_BEFORE_WARNING = 20
@@ -116,17 +115,19 @@ class _Applier:
         if self._config.command and seen and seen.num_workers and not before.num_workers:
             _say(f"changed nothing for {name}: the script now asks for no workers, as for debugging")
             return
-        settings = changed(settings_of(loader), **knobs)
+        plain = changed(settings_of(loader), **knobs)
+        settings = changed(plain, **safeguards.usable_boost(found) if is_first and engine.has_processes else {})
         engine.retune(loader, settings)
-        if has_other_workers(before, settings):
+        if has_other_workers(before, settings) or settings.boosts:
             origin = found.origin(self._config, before, seen)
-            loader.worker_init_fn = dataclasses.replace(loader.worker_init_fn, origin=origin)
+            loader.worker_init_fn = safeguards.guarded(loader.worker_init_fn, origin, plain, settings)
         remark = safeguards.prepare(loader).rstrip(".")
         remark = f"; {remark}" if remark else "; its workers are reseeded" * bool(loader.worker_init_fn.after)
         settings = changed(settings, num_workers=loader.num_workers, persistent_workers=loader.persistent_workers)
         if is_first:
             settings.apply_threads()
-        _say(f"{_changes(before, settings) or 'changed nothing'} for {name} (from {found.source}{remark})")
+        changes = filter(None, [_changes(before, settings), describe(dict(loader.worker_init_fn.boosts))])
+        _say(f"{', '.join(changes) or 'changed nothing'} for {name} (from {found.source}{remark})")
 
     def warn_if_idle(self, has_trained: bool) -> None:
         if self._settled or not (self._names.order or has_trained):
