@@ -1,12 +1,13 @@
 """Run the benchmark. Use an otherwise idle machine."""
 
 import argparse
+import functools
 import json
 from pathlib import Path
 
-from benchmarks import compare, gpu, simulated, targets
+from benchmarks import boosts, compare, gpu, simulated, targets
 
-PARTS = ("compare", *targets.TARGETS, "simulated", "calibration", "simulator_check")
+PARTS = ("compare", "boosts", "each_boost", *targets.TARGETS, "simulated", "calibration", "simulator_check")
 
 
 def main() -> None:
@@ -31,7 +32,10 @@ def main() -> None:
         if part == "compare":
             _compare(arguments)
             continue
-        run = targets.TARGETS.get(part) or getattr(simulated, part)
+        if hasattr(boosts, part):
+            run = functools.partial(getattr(boosts, part), names=arguments.cases)
+        else:
+            run = targets.TARGETS.get(part) or getattr(simulated, part)
         for seed in arguments.seeds:
             for line in run(seed):
                 print(line, flush=True)

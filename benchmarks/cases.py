@@ -23,6 +23,7 @@ class Case:
     loop: str = ""  # accumulate, zip or validate: a kind that only a script can have
     other: Spec | None = None  # the zipped dataset, or the validation's
     collate: str | None = None
+    for_boosts: bool = False
 
     def loader_arguments(self) -> dict[str, Any]:
         """Beside the knobs."""
@@ -60,7 +61,7 @@ def _loader(workers: int, batch_size: int) -> dict[str, Any]:
 
 
 def cases(seed: int) -> dict[str, Case]:
-    """Ten kinds that any tuner can take, five of real loops, and six in which the DataLoader itself is dear."""
+    """Ten kinds that any tuner can take, five of real loops, and seven in which the DataLoader itself is dear."""
     generator = random.Random(seed)
 
     def vary(value: float) -> Any:
@@ -171,7 +172,7 @@ def cases(seed: int) -> dict[str, Case]:
         ),
     ]
     plain = {"num_workers": few[:5], "intra_op_threads": [1]}
-    listed += [
+    dear = [
         Case(
             "detection",
             ("Detections", {"side": vary(192)}),
@@ -200,8 +201,10 @@ def cases(seed: int) -> dict[str, Case]:
         Case("rows", ("tensors", {"length": 2_000_000, "width": vary(64)}), sleep(1.0), _loader(4, 1024), sweep=plain),
     ]
     store = next(case for case in listed if case.name == "object-store")
-    listed.append(dataclasses.replace(store, name="threaded-store", search={"fetch_threads": "auto"}))
-    return {case.name: case for case in listed}
+    dear.append(dataclasses.replace(store, name="threaded-store", search={"fetch_threads": "auto"}))
+    step = "uploading_accelerator", {"fixed_ms": vary(15.0)}
+    dear.append(Case("torchvision", ("image_folder", {"side": vary(400)}), step, _loader(4, 32), sweep=plain))
+    return {case.name: case for case in (*listed, *(dataclasses.replace(each, for_boosts=True) for each in dear))}
 
 
 def planted(seed: int) -> list[tuple[Case, Case | None]]:

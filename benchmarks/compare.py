@@ -11,15 +11,23 @@ from benchmarks import tuners
 from benchmarks.cases import Case, cases
 from benchmarks.judge import Judge
 
-TUNERS = ("autotune", "earlier", "loadtune", "loadtune --fast", "Optuna TPE", "Lightning's rule", "torch defaults")
+TUNERS = ("autotune", "unboosted", "earlier", "loadtune", "loadtune --fast", "Optuna TPE")
+TUNERS += ("Lightning's rule", "torch defaults")
 _EARLIER_LIMIT = 180  # seconds; a release that cannot tune a loop may never end
 
 
 def run_case(case: Case, seed: int, quick: bool, earlier: Path | None) -> dict[str, Any]:
     """One row. `earlier` holds another version's `autotune` package, which is run beside this one."""
-    judge, config = Judge(case, seconds=1.0 if quick else 1.6), tuners.config_of(case, seed)
+    judge = Judge(case, seconds=1.0 if quick else 1.6)
     judge.cool()
-    found = tuners.autotune(config, "--seed", str(seed), then=["python", tuners.SCRIPT, case.name, str(seed)])
+    with tuners.searched(tuners.config_of(case, seed), "--seed", str(seed)) as (found, folder):
+        script = ["python", tuners.SCRIPT, case.name, str(seed), str(found["settings"]["batch_size"])]
+        found["runs"] = [float(tuners.timed(["autotune", "run", "--", *script], folder)[0]) for _ in range(2)]
+        return _row(judge, seed, quick, earlier, found, folder)
+
+
+def _row(judge: Judge, seed: int, quick: bool, earlier: Path | None, found: Any, folder: str) -> dict[str, Any]:
+    case, config = judge.case, tuners.config_of(judge.case, seed)
     picks, seconds = {"autotune": tuners.pick_of(case, found)}, {"autotune": found["wall"]}
     if earlier:
         judge.cool()
@@ -35,7 +43,12 @@ def run_case(case: Case, seed: int, quick: bool, earlier: Path | None) -> dict[s
         picks["Optuna TPE"] = tuners.plain_tpe(judge, found["wall"], seed)
         picks |= {"Lightning's rule": tuners.lightning_rule(), "torch defaults": {}}
     best, fewest = judge.sweep()
-    top, *rates = judge.interleaved([best, *picks.values()], 3)
+    rivals: dict[str, Any] = dict(picks)
+    if "boost" in found:
+        rivals |= {"autotune": tuners.tuned_loader(judge, folder, picks["autotune"]), "unboosted": picks["autotune"]}
+    top, *rates = judge.interleaved([best, *rivals.values()], 3)
+    shares = {name: rate / top for name, rate in zip(rivals, rates, strict=True)}
+    seconds["unboosted"] = found["wall"] - found["boost_seconds"]
     measured = found["measured"]
     whole = len(judge.dataset) / measured["epoch_seconds"] if case.loop == "validate" else None
     return {
@@ -44,7 +57,7 @@ def run_case(case: Case, seed: int, quick: bool, earlier: Path | None) -> dict[s
         "best": best,
         "fewest_workers": fewest,
         "picks": picks,
-        "share": {name: rate / top for name, rate in zip(picks, rates, strict=True)},
+        "share": {"unboosted": shares["autotune"]} | shares,
         "seconds": seconds,
         "reported_over_run": (whole or measured["samples_per_sec"]) / statistics.geometric_mean(found["runs"]),
         "run_over_run": max(found["runs"]) / min(found["runs"]),
@@ -57,7 +70,7 @@ def run_case(case: Case, seed: int, quick: bool, earlier: Path | None) -> dict[s
 def run(seeds: Iterable[int], names: list[str], quick: bool, earlier: Path | None) -> Iterable[dict[str, Any]]:
     for seed in seeds:
         for case in cases(seed).values():
-            if not names or case.name in names:
+            if case.name in names if names else not case.for_boosts:
                 yield run_case(case, seed, quick, earlier)
 
 

@@ -6,7 +6,7 @@ import os
 import random
 import statistics
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from benchmarks.loops import Training
 
 CORES = len(os.sched_getaffinity(0))
 Pick = dict[str, Any]
+Rival = Callable[[], Any]  # makes a loader of another kind, in a process that has one thread
 
 warnings.filterwarnings("ignore", "This DataLoader will create")
 _BLAS = ThreadpoolController().select(user_api="blas")
@@ -35,10 +36,9 @@ def _limit_blas(count: int, worker_id: int = 0) -> None:
         _BLAS.limit(limits=count)
 
 
-def _loader(dataset: Any, pick: Pick) -> DataLoader:
-    arguments = {}
+def _loader(dataset: Any, pick: Pick, **arguments: Any) -> DataLoader:
     if pick["num_workers"]:
-        arguments = {knob: pick[knob] for knob in ("num_workers", "prefetch_factor", "persistent_workers")}
+        arguments |= {knob: pick[knob] for knob in ("num_workers", "prefetch_factor", "persistent_workers")}
         arguments["worker_init_fn"] = functools.partial(_limit_blas, pick["worker_threads"])
     return DataLoader(dataset, pick["batch_size"], shuffle=True, **arguments)
 
@@ -67,7 +67,12 @@ class Judge:
         if hasattr(self.dataset, "evict"):
             self.dataset.evict()
 
-    def rate(self, pick: Pick, seconds: float | None = None) -> float:
+    def loader(self, pick: Pick) -> DataLoader:
+        return _loader(self.dataset, self.complete(pick), **self.case.loader_arguments())
+
+    def rate(self, pick: Pick | Rival, seconds: float | None = None) -> float:
+        """A rival may have the `pick` that its second loader, if there is one, is to have."""
+        rival, pick = (pick, getattr(pick, "pick", {"intra_op_threads": 1})) if callable(pick) else (None, pick)
         pick, seconds = self.complete(pick), seconds or self._seconds
         self.cool()
         torch.set_num_threads(pick["intra_op_threads"])
@@ -77,15 +82,16 @@ class Judge:
             for knob, name in (("num_workers", "other_workers"), ("persistent_workers", "other_persistent"))
             if pick.get(name) is not None
         }
-        return self._training.rate(_loader(self.dataset, pick), self._other and _loader(self._other, other), seconds)
+        loader = rival() if rival else self.loader(pick)
+        return self._training.rate(loader, self._other and _loader(self._other, other), seconds)
 
-    def interleaved(self, picks: Iterable[Pick], rounds: int, seconds: float | None = None) -> list[float]:
+    def interleaved(self, picks: Iterable[Pick | Rival], rounds: int, seconds: float | None = None) -> list[float]:
         """Mean rates. Each round runs every distinct pick once, in a new order."""
-        keys = [tuple(self.complete(pick).items()) for pick in picks]
+        keys = [pick if callable(pick) else tuple(self.complete(pick).items()) for pick in picks]
         rates: dict[Any, list[float]] = {key: [] for key in keys}
         for number in range(rounds):
             for key in random.Random(number).sample(list(rates), len(rates)):
-                rates[key].append(self.rate(dict(key), seconds))
+                rates[key].append(self.rate(key if callable(key) else dict(key), seconds))
         return [statistics.geometric_mean(rates[key]) for key in keys]
 
     def sweep(self) -> tuple[Pick, int]:

@@ -1,9 +1,10 @@
 """A case as an ordinary training script: `train_script.py CASE SEED`.
 
-With a batch size as a third argument, it prints its samples/s after a few seconds. Under torchrun the third argument
-is settings, which it times.
+With a batch size as a third argument, it prints its samples/s after a few seconds; a fourth is plain settings, as
+JSON, to use in place of its own. Under torchrun the third argument is settings, which it times.
 """
 
+import json
 import os
 import sys
 import time
@@ -13,11 +14,12 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from benchmarks.cases import Case, cases
+from benchmarks.judge import Judge
 from benchmarks.loops import Training
 
 
 def train(case: Case, timed_size: int | None) -> None:
-    arguments = case.baseline | ({"batch_size": timed_size} if timed_size else {})
+    arguments = case.baseline | case.loader_arguments() | ({"batch_size": timed_size} if timed_size else {})
     loader, training = DataLoader(case.make_dataset(), shuffle=True, **arguments), Training(case)
     other = case.other and DataLoader(case.make_other(), shuffle=case.loop == "zip", **arguments)
     if timed_size:
@@ -47,5 +49,7 @@ if __name__ == "__main__":
     chosen = cases(int(sys.argv[2]))[sys.argv[1]]
     if "RANK" in os.environ:
         time_ranks(chosen.but(decoded=True), sys.argv[3])
+    elif sys.argv[4:]:
+        print(Judge(chosen, 4.0).rate(json.loads(sys.argv[4])))
     else:
         train(chosen, int(sys.argv[3]) if sys.argv[3:] else None)

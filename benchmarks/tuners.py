@@ -1,5 +1,8 @@
 """Each tuner's pick for a case, and how long it took to find."""
 
+import contextlib
+import functools
+import itertools
 import json
 import os
 import pickle
@@ -8,15 +11,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import optuna
 import yaml
 
+from autotune import load_tuned_loader
 from benchmarks.cases import Case
-from benchmarks.judge import CORES, Judge, Pick
+from benchmarks.judge import CORES, Judge, Pick, Rival
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPT = str(Path(__file__).with_name("train_script.py"))
@@ -51,16 +55,28 @@ def timed(command: list[str], folder: str, source: Path = ROOT, limit: float | N
     return done.stdout, time.perf_counter() - began
 
 
-def autotune(config: dict[str, Any], *flags: str, then: Sequence[str] = (), **options: Any) -> dict[str, Any]:
-    """The JSON result of a search, with its wall time. `then` is a command to time twice under `autotune run`."""
+@contextlib.contextmanager
+def searched(config: dict[str, Any], *flags: str, **options: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    """The JSON result of a search, with its wall time and the boosts' part of that, and the folder with its profile."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train_cfg.yaml").write_text(yaml.safe_dump(config))
         output, seconds = timed(["autotune", "search", "--json", *flags], folder, **options)
-        found = json.loads(output) | {"wall": seconds}
-        if then:
-            size = str(found["settings"]["batch_size"])
-            found["runs"] = [float(timed(["autotune", "run", "--", *then, size], folder)[0]) for _ in range(2)]
-    return found
+        records = map(json.loads, next(Path(folder).glob(".autotune/*/*/trials.jsonl")).read_text().splitlines()[1:])
+        boosting = itertools.dropwhile(lambda record: record["request"]["purpose"] != "boosted", records)
+        yield json.loads(output) | {"wall": seconds, "boost_seconds": sum(each["seconds"] for each in boosting)}, folder
+
+
+def autotune(config: dict[str, Any], *flags: str, **options: Any) -> dict[str, Any]:
+    with searched(config, *flags, **options) as (found, _):
+        return found
+
+
+def tuned_loader(judge: Judge, folder: str, pick: Pick | None = None) -> Rival:
+    """What `load_tuned_loader()` gives. A script's config has no batch size, and `pick` is for its other loader."""
+    own = {"batch_size": judge.case.baseline["batch_size"], "shuffle": True} if judge.case.loop else {}
+    rival = functools.partial(load_tuned_loader, judge.dataset, config=folder, strict=True, **own)
+    rival.pick = pick or {}
+    return rival
 
 
 def config_of(case: Case, seed: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 Decoding, arithmetic and file reads are real. A sleep emulates slow storage or an accelerator.
 """
 
+import functools
 import io
 import multiprocessing
 import os
@@ -75,6 +76,19 @@ class FloatJpegs(Jpegs):
     def __getitem__(self, index: int) -> Sample:
         pixels, label = super().__getitem__(index)
         return pixels.contiguous().float().div_(255).sub_(0.45).div_(0.225), label
+
+
+def image_folder(side: int = 400, repeats: int = 2000) -> Dataset:
+    """torchvision's own ImageFolder, with the transforms of its classification reference."""
+    from torchvision import datasets, transforms
+
+    for number, content in enumerate(_jpegs(side)):
+        _made(f"folder-{side}/{number % CLASSES}/{number}.jpg", functools.partial(iter, [content]))
+    steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.PILToTensor()]
+    steps += [transforms.ConvertImageDtype(torch.float), transforms.Normalize([0.45] * 3, [0.225] * 3)]
+    folder = datasets.ImageFolder(DATA / f"folder-{side}", transforms.Compose(steps))
+    folder.samples *= repeats
+    return folder
 
 
 class Detections(Jpegs):

@@ -1,7 +1,7 @@
 """Put to work the boosts that a loader's `worker_init_fn` names.
 
 A boost's module has some of: `is_supported()`, `fits(dataset, collate)` for batched loaders, `start(value)` as a worker
-starts, and `adapt(fetcher, value)` for each pass.
+starts, `adapt(fetcher, value)` for each pass, and `attend(iterator)` in the training process once there are workers.
 """
 
 import dataclasses
@@ -72,9 +72,12 @@ def _make_iterator(loader: Any, real: Callable[[], Any]) -> Any:
         return iterator
     loader.worker_init_fn = _BoostedInit(init, boosts)  # only while torch takes it
     try:
-        return real()
+        iterator = real()
     finally:
         loader.worker_init_fn = init
+    for attend in filter(None, (_part(boost, "attend") for boost, _ in boosts)):
+        attend(iterator)
+    return iterator
 
 
 @functools.cache

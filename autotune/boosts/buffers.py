@@ -1,38 +1,21 @@
-"""Shared memory that a worker lends to the training process, and uses again once that has let go of it.
+"""Buffers that a worker lends to the training process, and uses again once that has let go of them.
 
-A buffer is a nameless file in memory, so it needs no room in /dev/shm and ends with the last process that has it.
-The borrower opens it through /proc, which needs no answer from a busy worker, and locks it. The kernel keeps that lock
-for as long as any process has the borrower's mapping, a forked one included.
+A buffer's first byte says whose it is. Both sides keep it mapped, as mapping costs about as much as copying.
 """
 
-import ctypes
-import fcntl
-import functools
-import mmap
 import os
-import weakref
-from collections.abc import Callable
 from typing import NamedTuple
 
 from autotune import limits
+from autotune.boosts import memory
 
-_HEADER = 64  # bytes, which keeps torch's alignment. The first is set while the buffer is on its way
-_TIGHT = 0.9  # a buffer is cut to size for less than this share of it, as the loop may keep it
-_MOST = 256  # buffers that a process has open
-_FILES_SHARE = 8  # and they are at most one part in so many of its descriptors
-_CLOSE_ON_EXEC, _GET_DUMPABLE = 1, 3  # from linux/memfd.h and linux/prctl.h
-
-_libc = functools.cache(lambda: ctypes.CDLL(None, use_errno=True))
-
-
-def _checked(descriptor: int) -> int:
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), f"A batch's buffer cannot be opened: {os.strerror(ctypes.get_errno())}")
-    return descriptor
-
-
-def most_open() -> int:
-    return min(_MOST, (limits.open_files() or _MOST * _FILES_SHARE) // _FILES_SHARE)
+_HEADER = 64  # bytes, which keeps torch's alignment
+_FREE, _LENT, _LOST = range(3)  # lost: a forked process may still be reading it
+_GROWTH = 2  # a buffer serves sizes within this factor of its first
+_TIGHT = 0.75  # it is cut to size for less than this share of it, as the loop may keep it
+_MOST_LENT = 512  # by one worker
+_FILES_SHARE = 4  # and at most one part in so many of its descriptors
+_MOST_MAPPED = 4096  # by the training process, of the 65,530 mappings that Linux allows
 
 
 class Loan(NamedTuple):
@@ -40,92 +23,125 @@ class Loan(NamedTuple):
 
     path: str
     inode: int
+    length: int  # of its mapping
     size: int
-
-    def take(self) -> memoryview:
-        # Past a search's file guard, which would take it for a write: O_NOCTTY has no effect but to tell it that.
-        descriptor = _checked(_libc().open(self.path.encode(), os.O_RDWR | os.O_CLOEXEC | os.O_NOCTTY))
-        try:
-            if os.fstat(descriptor).st_ino != self.inode:
-                raise FileNotFoundError(f"The worker that had {self.path} is gone.")
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
-            memory = mmap.mmap(descriptor, _HEADER + self.size)
-        finally:
-            os.close(descriptor)
-        memory[0] = 0
-        return memoryview(memory)[_HEADER:]
 
 
 class Buffer:
     def __init__(self, size: int) -> None:
-        # Through libc, as conda's Python is built without os.memfd_create.
-        descriptor = _checked(_libc().memfd_create(b"autotune", _CLOSE_ON_EXEC))
-        self._descriptor, self._inode, self.size = descriptor, os.fstat(descriptor).st_ino, size
-        weakref.finalize(self, os.close, descriptor)
-        os.ftruncate(descriptor, _HEADER + size)
-        self._memory = mmap.mmap(descriptor, 0)
-        self._view: Callable[[], memoryview | None] = lambda: None
+        self._descriptor = descriptor = memory.create()
+        memory.when_gone(self, os.close, descriptor)
+        self._inode, self._first_size = os.fstat(descriptor).st_ino, size
+        self._mapping = memory.Mapping(descriptor, _HEADER + _GROWTH * size)
+        self.size = self.capacity = 0
+        self._is_viewed = False
 
-    @property
-    def capacity(self) -> int:
-        return len(self._memory) - _HEADER
+    def serves(self, size: int) -> bool:
+        return self._first_size / _GROWTH <= size <= self._first_size * _GROWTH
+
+    def resize(self, capacity: int) -> None:
+        os.ftruncate(self._descriptor, _HEADER + capacity)
+        self.capacity = capacity
 
     def use(self, size: int) -> memoryview:
-        """Its memory. The buffer is busy for as long as this view lives."""
+        """Its memory. The buffer is busy for as long as this very view lives."""
         if not _TIGHT * self.capacity <= size <= self.capacity:
-            self._memory.resize(_HEADER + size)
-        view = memoryview(self._memory)[_HEADER : _HEADER + size]
-        self.size, self._view = size, weakref.ref(view)
+            self.resize(size)
+        view, self.size, self._is_viewed = self._mapping.bytes[_HEADER : _HEADER + size], size, True
+        memory.when_gone(view, setattr, self, "_is_viewed", False)
         return view
 
     def lend(self) -> Loan:
-        self._memory[0] = 1
-        return Loan(f"/proc/{os.getpid()}/fd/{self._descriptor}", self._inode, self.size)
+        self._mapping.bytes[0] = _LENT
+        return Loan(memory.path_of(self._descriptor), self._inode, len(self._mapping.bytes), self.size)
 
-    def is_free(self) -> bool:
-        if self._memory[0] or self._view() is not None:
-            return False
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-        return True
+    @property
+    def state(self) -> int:
+        return _LENT if self._is_viewed else self._mapping.bytes[0]
 
 
 class Pool:
     """One worker's buffers. It never waits for one: where none is free, it makes another."""
 
     def __init__(self) -> None:
-        self._busy, self._free, self._most = list[Buffer](), list[Buffer](), most_open()
+        self._busy, self._free = list[Buffer](), list[Buffer]()
+        self._most = min(_MOST_LENT, (limits.open_files() or 2**31) // _FILES_SHARE)
 
     def collect(self) -> None:
         """Take back what has been let go. Call it once for each batch."""
-        busy, self._busy = self._busy, []
-        for buffer in busy:
-            (self._free if buffer.is_free() else self._busy).append(buffer)
+        states = [(buffer, buffer.state) for buffer in self._busy]
+        self._free += [buffer for buffer, state in states if state == _FREE]
+        self._busy = [buffer for buffer, state in states if state == _LENT]
 
     @property
     def is_spent(self) -> bool:
         return len(self._busy) >= self._most
 
     def get(self, size: int) -> tuple[Buffer, memoryview]:
-        # One of another magnitude would lose its pages, and is probably wanted for this batch's other tensors.
-        alike = (each for each in self._free if size / 2 <= each.capacity <= 2 * size)
-        buffer = min(alike, key=lambda each: (each.capacity < size, abs(each.capacity - size)), default=None)
-        if buffer:
+        serving = (each for each in self._free if each.serves(size))
+        if buffer := min(serving, key=lambda each: (each.capacity < size, abs(each.capacity - size)), default=None):
             self._free.remove(buffer)
-        elif len(self._free) > len(self._busy):
-            del self._free[0]  # sizes have moved on, and the pool must not grow with each new one
-        self._busy.append(buffer := buffer or Buffer(size))
-        return buffer, buffer.use(size)
+        elif len(self._free) > len(self._busy) or len(self._free) + len(self._busy) >= self._most:
+            for unused in self._free[:1]:  # sizes have moved on, and the pool must not grow with each new one
+                unused.resize(0)  # the training process may still have it mapped
+                self._free.remove(unused)
+        buffer = buffer or Buffer(size)
+        view = buffer.use(size)
+        self._busy.append(buffer)
+        return buffer, view
+
+
+class Borrower:
+    """The training process's end."""
+
+    def __init__(self) -> None:
+        self._mappings: dict[tuple[str, int], memory.Mapping] = {}
+        self._held: set[int] = set()  # the ids of the views that are in use
+        self._forks = 0
+        os.register_at_fork(before=self._note_fork, after_in_child=self.forget)
+
+    def _note_fork(self) -> None:
+        self._forks += 1
+
+    def forget(self) -> None:
+        """Let the buffers of workers that have ended go. Those of others are mapped again."""
+        self._mappings = {}
+
+    @property
+    def holds_many(self) -> bool:
+        return len(self._held) >= _MOST_MAPPED
+
+    def take(self, loan: Loan) -> memoryview:
+        """The buffer goes back to its worker when this very view is gone."""
+        if len(self._mappings) >= _MOST_MAPPED:
+            self.forget()
+        mapping = self._mappings[loan[:2]] = self._mappings.get(loan[:2]) or _mapped(loan)
+        view = mapping.bytes[_HEADER : _HEADER + loan.size]
+        self._held.add(id(view))
+        memory.when_gone(view, self._give_back, mapping, loan, id(view), self._forks)
+        return view
+
+    def _give_back(self, mapping: memory.Mapping, loan: Loan, view: int, forks: int) -> None:
+        self._held.discard(view)
+        if forks == self._forks:
+            mapping.bytes[0] = _FREE
+        else:  # on either side of the fork
+            mapping.bytes[0] = _LOST
+            self._mappings.pop(loan[:2], None)
+
+
+def _mapped(loan: Loan) -> memory.Mapping:
+    descriptor = memory.reopen(loan.path)
+    try:
+        if os.fstat(descriptor).st_ino != loan.inode:
+            raise FileNotFoundError(f"The worker that had {loan.path} is gone.")
+        return memory.Mapping(descriptor, loan.length)
+    finally:
+        os.close(descriptor)
 
 
 def lending_works() -> bool:
-    """Tries it, as sandboxes differ in what they have of /proc and of locks."""
-    buffer = Buffer(1)
-    borrowed = buffer.lend().take()
-    is_held = not buffer.is_free()
-    del borrowed
-    is_open_to_others = _libc().prctl(_GET_DUMPABLE, 0, 0, 0, 0) == 1  # a change of user ends that
-    return is_held and buffer.is_free() and is_open_to_others
+    """Tries it, as sandboxes differ in what they have of /proc."""
+    (buffer := Buffer(1)).use(1)
+    mapping = _mapped(buffer.lend())
+    return mapping.bytes[0] == _LENT and memory.others_may_open()

@@ -5,19 +5,20 @@ lent in a buffer of its own, into which it is stacked at once where the collate 
 together and copied out on arrival, so that a label that the loop keeps holds nothing but itself.
 """
 
+import contextlib
 import contextvars
-import ctypes
 import functools
 import io
+import itertools
 import pickle
-import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 
-from autotune.boosts.buffers import Buffer, Loan, Pool, lending_works, most_open
+from autotune.boosts.buffers import Borrower, Buffer, Loan, Pool, lending_works
+from autotune.boosts.memory import bytes_at, when_gone
 from autotune.engines.fetching import Fetcher
 from autotune.engines.internals import can_share_through, sharing_through
 
@@ -30,12 +31,16 @@ def is_supported() -> bool:
     return can_share_through() and lending_works()
 
 
+def attend(iterator: object) -> None:
+    when_gone(iterator, _borrower().forget)
+
+
 def adapt(fetcher: Fetcher, _: object) -> None:
     fetcher.fetch = functools.partial(_sender().fetch, fetcher.fetch)
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
-    return memoryview((ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())).cast("B")
+    return bytes_at(storage.data_ptr(), storage.nbytes())
 
 
 def _storage_over(memory: memoryview) -> torch.UntypedStorage:
@@ -93,11 +98,12 @@ class _Sender:
             return batch
 
     def _allocate(self, size: int) -> torch.UntypedStorage:
-        if size < _LARGE or self._pool.is_spent:
-            return torch.UntypedStorage(size)
-        buffer, memory = self._pool.get(size)
-        self._stacked[(storage := _storage_over(memory)).data_ptr()] = buffer
-        return storage
+        if size >= _LARGE and not self._pool.is_spent:
+            with contextlib.suppress(OSError):  # as under a limit on descriptors or address space
+                buffer, memory = self._pool.get(size)
+                self._stacked[(storage := _storage_over(memory)).data_ptr()] = buffer
+                return storage
+        return torch.UntypedStorage(size)
 
     def _buffer_with(self, storage: torch.UntypedStorage) -> Buffer | None:
         """None if it is to be packed."""
@@ -119,8 +125,8 @@ class _Sender:
             packed = b"".join(pieces)
         else:
             whole, memory = self._pool.get(size)
-            for piece in pieces:
-                memory[: len(piece)], memory = piece, memory[len(piece) :]
+            for piece, end in zip(pieces, itertools.accumulate(map(len, pieces)), strict=True):
+                memory[end - len(piece) : end] = piece
             packed = whole.lend()
         return _Parcel(packed, [buffer.lend() if buffer else storage.nbytes() for storage, buffer in places])
 
@@ -128,7 +134,7 @@ class _Sender:
 _sender = functools.cache(_Sender)  # a persistent worker keeps its pool from one epoch to the next
 
 _storages: contextvars.ContextVar[list[torch.UntypedStorage]] = contextvars.ContextVar("storages")
-_borrowed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_borrower = functools.cache(Borrower)
 
 
 def _arrived(number: int) -> torch.UntypedStorage:
@@ -145,15 +151,14 @@ def _copied(memory: memoryview) -> torch.UntypedStorage:
 
 
 def _borrow(loan: Loan) -> torch.UntypedStorage:
-    if len(_borrowed) >= most_open():  # the loop keeps its batches, and each would hold a descriptor
-        return _copied(loan.take())
-    _borrowed.add(storage := _storage_over(loan.take()))
-    return storage
+    # Past a number of kept tensors, a copy spares the process its mappings.
+    return (_copied if _borrower().holds_many else _storage_over)(_borrower().take(loan))
 
 
 def _unpack(packed: bytes | Loan, parts: list[int | Loan]) -> Any:
     """`parts` has, for each storage, its loan or its size in `packed`. The pickle comes last there."""
-    rest, storages = packed.take() if isinstance(packed, Loan) else memoryview(packed), []
+    whole = _borrower().take(packed) if isinstance(packed, Loan) else memoryview(packed)  # held to the end
+    rest, storages = whole, []
     for part in parts:
         if isinstance(part, Loan):
             storages.append(_borrow(part))

@@ -95,11 +95,20 @@ class BoostPlan:
         # Workers that lost to none for the cost of their hand-overs may win now.
         best = self._plain.ranking.best(lambda each: each.num_workers > 0 and each.batch_size == plain.batch_size)
         if start := plain if plain.num_workers else best and best.settings:
-            yield from self._growing(changed(start, **together | indexing))
+            yield from self._growing(changed(self._lean(start), **together | indexing))
         if (leader := self.leader) and self._probe and self._probe.host_cores > _COMPUTING:
             has_tried = any("priority" in dict(record.settings.boosts) for record in self._evidence.records)
             if not has_tried and self._has_room(leader.last) and self._evidence.cores_full(leader.last):
                 yield changed(leader.settings, **self._on("priority"))
+
+    def _lean(self, settings: Settings) -> Settings:
+        """Without the workers and threads that a baseline has in excess, or that only made up for slow hand-overs."""
+        space, costs = self._evidence.space, self._costs
+        filling = round(self._evidence.cores * (1 + costs.blocked / max(costs.worker_cpu, 1e-9)))
+        workers = space.nearest("num_workers", max(1, min(settings.num_workers, filling))) or settings.num_workers
+        threads = space.nearest("worker_threads", 1) if settings == self._evidence.baseline else settings.worker_threads
+        lean = changed(settings, num_workers=workers, worker_threads=threads)
+        return lean if self._ranking.constraints.allows(lean) else settings
 
     def _growing(self, settings: Settings) -> Iterator[Settings]:
         """`settings`, and then more workers for as long as that gains and the loop waits beside idle cores."""

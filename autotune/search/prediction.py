@@ -198,8 +198,9 @@ class Model:
         if not (stall := self.stall(settings.batch_size)):
             return 0.0
         rate = self.predict(settings)
-        lost = 1 - rate / self.bound(settings) if settings.num_workers else stall / (stall + costs.load)
         share = sum(load > STALL * costs.usual for load in costs.loads) / len(costs.loads)
+        in_place = share * stall * rate / costs.samples / self._evidence.workload.world
+        lost = 1 - rate / self.bound(settings) if settings.num_workers else in_place
         stalls = share * seconds * rate / costs.samples / self._evidence.workload.world
         return max(0.0, lost) / math.sqrt(max(1.0, stalls))
 
