@@ -30,12 +30,14 @@ class Lookup:
 
     def origin(self, config: Config, untuned: Settings, seen: SeenLoader | None, *, is_searched: bool = True) -> Origin:
         """What the safeguards must know of a loader that had `untuned`, and that the search saw as `seen`."""
-        origin = Origin(untuned.num_workers, untuned.persistent_workers, trusts_stream=config.trust_stream)
+        searched = seen.name.partition(",")[0] if seen else ""
+        origin = Origin(
+            untuned.num_workers, untuned.persistent_workers, trusts_stream=config.trust_stream, boosted_for=searched
+        )
         if "num_workers" in config.fixed:  # the user's own choice
             return dataclasses.replace(origin, searched="", checked=True, reseed=bool(seen and seen.reseed))
         if not is_searched or self.is_stale or (seen and seen.checked and seen.num_workers != untuned.num_workers):
             return origin
-        searched = seen.name.partition(",")[0] if seen else ""
         return dataclasses.replace(
             origin, searched=searched, checked=bool(seen and seen.checked), reseed=bool(seen and seen.reseed)
         )

@@ -31,7 +31,7 @@ class _Safeguard:
         from autotune.vetting import vetted
 
         engine = engine_for(loader)
-        if loader.worker_init_fn.boosts and not origin.was_searched(loader.dataset):
+        if loader.worker_init_fn.boosts and origin.boosted_for not in ("", type(loader.dataset).__name__):
             _unboost(loader, origin)
         init = loader.worker_init_fn
         self._untuned = untuned = changed(

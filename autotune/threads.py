@@ -73,10 +73,8 @@ class Origin:
     checked: bool = False
     reseed: bool = False
     trusts_stream: bool = False
+    boosted_for: str = ""  # the class of the dataset that its boosts were checked on. Empty if the profile does not say
     unboosted: tuple[tuple[str, Any], ...] = ()  # the plain values of the knobs that differ with the boosts
-
-    def was_searched(self, dataset: Any) -> bool:
-        return self.searched in ("", type(dataset).__name__)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -37,7 +37,7 @@ _known: dict[tuple[Any, ...], Vetted] = {}
 def vetted(loader: Any, untuned: Settings, origin: Origin) -> Vetted:
     """The settings that the loader may have."""
     dataset, tuned = loader.dataset, settings_of(loader)
-    is_stream, was_searched = isinstance(dataset, IterableDataset), origin.was_searched(dataset)
+    is_stream, was_searched = isinstance(dataset, IterableDataset), origin.searched in ("", type(dataset).__name__)
     if not has_other_workers(untuned, tuned) or (was_searched and origin.checked):
         return Vetted(tuned, origin.reseed)
     # A profile that does not say what was checked had all but a stream's length and the random draws checked.

@@ -31,16 +31,16 @@ class _Evidence:
             (data / f"{number}.jpg").write_bytes(content)
         self._script = [str(_SCRIPT), str(data), *["--tiny"] * dry]
 
-    def _python(self, *words: object, folder: Path | None = None) -> str:
+    def _python(self, *words: object, folder: Path | None = None, **variables: str) -> str:
         left = None if self._dry else max(1.0, _LIMIT - (time.monotonic() - self._began))
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        options: dict[str, Any] = {"cwd": folder or self._folder, "env": os.environ | {"PYTHONPATH": path}}
+        options: dict[str, Any] = {"cwd": folder or self._folder, "env": os.environ | {"PYTHONPATH": path, **variables}}
         command = [sys.executable, *map(str, words)]
         return subprocess.run(command, capture_output=True, text=True, timeout=left, check=True, **options).stdout
 
-    def _rate(self, *flags: object, tuned: bool = False) -> float:
+    def _rate(self, *flags: object, tuned: bool = False, **variables: str) -> float:
         run = ["-m", "autotune", "run", "--", sys.executable] * tuned
-        return float(self._python(*run, *self._script, *flags, "--seconds", 0.5 if self._dry else 6))
+        return float(self._python(*run, *self._script, *flags, "--seconds", 0.5 if self._dry else 6, **variables))
 
     def _search(self, flags: list[object], budget: int, **keys: Any) -> dict[str, Any]:
         search = {"allow_writes": True, "budget": 600 if self._dry else budget} | keys.pop("search", {})
@@ -68,6 +68,9 @@ class _Evidence:
         yield f"  the checkpoint is {'intact' if is_intact else 'CHANGED'}; {_guard_notes(found)}"
         yield f"  baseline: {_beside(measured['baseline_samples_per_sec'], untuned)}"
         yield f"  tuned: {_beside(measured['samples_per_sec'], self._rate(*flags, tuned=True))}"
+        if "boost" in found:
+            plain = self._rate(*flags, tuned=True, AUTOTUNE_BOOST="0")
+            yield f"  without {found['boost']}: {_beside(measured['plain_samples_per_sec'], plain)}"
 
     def pinning(self) -> Iterator[str]:
         flags = "--workers", self._workers, "--batch-size", self._size

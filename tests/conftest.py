@@ -38,6 +38,8 @@ QUICK = (
     *(
         "test_accelerator",
         "reseeded",
+        "test_lifetimes",
+        "test_boosting",
         "by_any_route",
         "test_timeline",
         "test_window",

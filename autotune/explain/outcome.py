@@ -124,8 +124,7 @@ def conclude(config: Config, decision: Decision, rest: "Rest | None" = None) -> 
         baseline_epoch_seconds=_rounded(epoch.seconds("before")) if epoch else None,
         plain_samples_per_sec=_rounded(plain_share and plain_share * rates["tuned"].value),
     )
-    memory, machine = decision.ranking.constraints.memory, evidence.workload.machine
-    needs = memory.needs(settings, spare=False)
+    machine = evidence.workload.machine
     profile = Profile(
         profile_folder(config) / f"{machine.name}.yaml",
         plain,
@@ -133,7 +132,7 @@ def conclude(config: Config, decision: Decision, rest: "Rest | None" = None) -> 
         measured,
         machine,
         {"hash_version": HASH_VERSION, "hashes": config.hashes} | _seen(config, decision, settings, others),
-        {"shared_memory_mb": math.ceil(needs.shared_memory / MB), "memory_mb": _rounded(needs.memory // MB, 2) or 0},
+        _requirements(decision, plain, settings),
         beyond(plain, settings),
     )
     faults = (
@@ -156,6 +155,13 @@ def conclude(config: Config, decision: Decision, rest: "Rest | None" = None) -> 
         tuple(dict.fromkeys([*remarks, *notes_on(config, decision, settings)])),
         epoch=epoch,
     )
+
+
+def _requirements(decision: Decision, *each: Settings) -> dict[str, float]:
+    """Enough for any of these settings, as training may fall back to the plain ones."""
+    needs = [decision.ranking.constraints.memory.needs(settings, spare=False) for settings in each]
+    shared, memory = max(need.shared_memory for need in needs), max(need.memory for need in needs)
+    return {"shared_memory_mb": math.ceil(shared / MB), "memory_mb": _rounded(memory // MB, 2) or 0}
 
 
 def _of_all_training(parts: list[Part], first: dict[str, Rate]) -> tuple[dict[str, Rate], float, tuple[float, float]]:

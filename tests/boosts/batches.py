@@ -88,11 +88,6 @@ class Augmented(Images):
         return torch.rand(self.width), np.random.rand(3), random.random(), index
 
 
-class ManyTensors(Images):
-    def __getitem__(self, index):
-        return [torch.full((index % 5 + 1,), float(index)) for _ in range(12)]
-
-
 class Nosy(Images):
     """Its batches show whether they are boosted."""
 

@@ -116,10 +116,23 @@ def test_abandoned_epochs_and_two_loaders_at_once(persistent):
 
 def test_a_killed_worker_is_reported_as_ever_and_its_batches_stay_good():
     kept = []
-    with pytest.raises((RuntimeError, FileNotFoundError), match="worker|buffer"):
+    with pytest.raises((RuntimeError, FileNotFoundError), match=r"worker|buffer"):
         kept.extend(boosted(Images(kills=20)))
     assert len(kept) > 5 and all(is_intact(*batch) for batch in kept)
     kept.clear()
+
+
+def test_the_pinning_thread_gets_whole_batches_and_frees_their_buffers(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: -tensor)
+    kept, used = [], set()
+    for batch in boosted(Images(), pin_memory=True):
+        kept.append(batch)
+        used |= mapped()
+    assert all(is_intact(*batch) for batch in kept) and kept[-1][1].tolist() == [-38, -39] and len(used) <= 5
 
 
 def test_a_batch_can_be_sent_on_to_another_process():

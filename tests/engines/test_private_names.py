@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 import autotune
 from autotune.engines import internals
-from autotune.engines.fetching import watch_fetches
+from autotune.engines.fetching import adapt_in_worker, can_adapt, fetcher_of, watch_fetches
 from autotune.engines.kinds import engine_for
 from autotune.engines.stock import Engine, template_of
 from autotune.settings import Settings
@@ -35,6 +35,27 @@ def test_worker_info_can_be_hidden():
         return get_worker_info() is None
 
     assert list(DataLoader([0], num_workers=1, collate_fn=collate, multiprocessing_context="fork")) == [True]
+
+
+def test_new_shared_is_where_the_default_collate_function_gets_its_memory():
+    def collate(rows):
+        sizes = []
+        with internals.sharing_through(lambda size: sizes.append(size) or torch.UntypedStorage(size)):
+            return default_collate(rows).is_shared(), sizes
+
+    loader = DataLoader(torch.zeros(2, 3), 2, num_workers=1, collate_fn=collate, multiprocessing_context="fork")
+    assert list(loader) == [(False, [24])]
+
+
+def test_create_fetcher_and_dataset_fetcher_give_what_reads_the_batches():
+    def adapt(fetcher):
+        fetcher.dataset = [7]
+
+    loader = DataLoader(
+        [0], num_workers=1, worker_init_fn=lambda _: adapt_in_worker(adapt), multiprocessing_context="fork"
+    )
+    adapt(fetcher_of(in_place := iter(DataLoader([0]))))
+    assert can_adapt() and [*loader, *in_place] == [7, 7]
 
 
 def test_get_default_store_gives_the_jobs_store():

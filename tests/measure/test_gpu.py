@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from autotune.measure.gpu import SAMPLING_PERIOD, Gpu
+from tests.boosts.batches import Images, boosted
 from tests.conftest import linux_only, ref
 
 READ = (
@@ -80,6 +81,13 @@ class TestCuda:
             for pin in (True, False):
                 host.measure(num_workers=1, pin_memory=pin)
                 assert project.marks("pinned") == [str(pin)]
+
+    def test_boosted_batches_are_pinned_and_reach_the_device_whole(self):
+        loader, sent = boosted(Images(400), 2, 8, pin_memory=True), []
+        for images, labels in loader:
+            assert images.is_pinned() and labels.is_pinned()
+            sent.append(images.cuda(non_blocking=True))
+        assert (torch.cat(sent) == torch.arange(400, device="cuda")[:, None]).all()
 
     def test_the_ceiling_waits_for_the_device(self, project):
         with project.host(step="cuda_step.py:make") as host:

@@ -1,0 +1,4 @@
+name: detection
+command: python train.py --epochs 90
+search:
+  budget: 2m
