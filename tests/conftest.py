@@ -33,6 +33,7 @@ FORK = {"batch_size": 4, "multiprocessing_context": "fork"}  # for a config whos
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
+WITH_BOOSTS = ("boost", "test_integrations", "test_released", "test_config", "test_gpu", "zipped")
 QUICK = (
     *("engines/", "explain/", "test_config", "test_machine", "test_profile", "test_batches", "test_feed", "test_names"),
     *(
@@ -61,11 +62,13 @@ def ref(name, **arguments):
 
 
 @pytest.fixture(autouse=True)
-def clean_environment(monkeypatch):
+def clean_environment(monkeypatch, request):
     before = dict(os.environ)
     for name in before:
         if name.startswith(("AUTOTUNE", "_AUTOTUNE", "SLURM")) or "WORLD_SIZE" in name:
             del os.environ[name]
+    if not any(part in request.node.nodeid for part in WITH_BOOSTS):
+        os.environ["AUTOTUNE_BOOST"] = "0"  # their trials would lengthen every search
     errors.warn_once.cache_clear()
     vetting._known.clear()
     yield

@@ -96,9 +96,9 @@ def conclude(config: Config, decision: Decision, rest: "Rest | None" = None) -> 
         # Other settings may yet cure what limits the baseline.
         findings = [finding for finding in findings if finding.about == "measurement"]
     speedup, interval = decision.gain or (None, None)
-    if settings.boosts and speedup:  # the baseline ran earlier, and the machine drifts
-        scale = rates["tuned"].value / speedup / rates["baseline"].value
-        rates["baseline"] = Rate(*(scale * value for value in dataclasses.astuple(rates["baseline"])))
+    if settings.boosts and interval:  # the rates that are shown were taken apart, so their ratio has the drift in it
+        speedup = rates["tuned"].value / rates["baseline"].value
+        interval = min(interval[0], speedup), max(interval[1], speedup)
     plain_share = decision.plain_rate and decision.plain_rate / rates["tuned"].value
     others = epoch.parts[1:] if epoch else ()
     if epoch and any(part.trains for part in others):
