@@ -16,7 +16,15 @@ from autotune.knobs import KNOBS
 from autotune.lookup import Lookup, look_up
 from autotune.orders import TRIAL
 from autotune.profile import Profile, seen_loaders
-from autotune.settings import Settings, changed, describe, displaced, knob_values, loader_arguments
+from autotune.settings import (
+    Settings,
+    changed,
+    describe,
+    displaced,
+    knob_values,
+    loader_arguments,
+    unseen_class_arguments,
+)
 from autotune.threads import WorkerInit
 
 _log = logging.getLogger("autotune")
@@ -83,6 +91,7 @@ class _Configured(Settings):
         except ConfigError as error:
             hint = " For a sampler that needs the dataset: DataLoader(**settings.loader_kwargs(dataset=dataset))"
             raise ConfigError(f"{error}{hint * ('dataset' not in overrides and 'sampler' in str(error))}") from None
+        inherited = unseen_class_arguments() | inherited
         if not config:
             return loader_arguments(self, inherited, overrides)
         passed, found = {knob: overrides[knob] for knob in KNOBS if knob in overrides}, vars(self)["_found"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,7 +27,7 @@ class Settings:
 
     def loader_kwargs(self, **overrides: Any) -> dict[str, Any]:
         """A valid set of DataLoader arguments, `worker_init_fn` included. `overrides` win."""
-        return loader_arguments(self, {}, overrides)
+        return loader_arguments(self, unseen_class_arguments(), overrides)
 
     def apply_threads(self) -> None:
         """Set this process's torch, OpenMP and BLAS threads."""
@@ -68,6 +69,12 @@ def parse_knob(knob: str, value: object) -> Any:
     if row.flag:
         return values.flag(value)
     return None if row.least and value in (None, "None") else values.whole(value, row.least)
+
+
+def unseen_class_arguments() -> dict[str, Any]:
+    """For a loader that the caller builds. MONAI's seeds its transforms only if it is given no `worker_init_fn`."""
+    monai = sys.modules.get("monai.data.utils")
+    return {"worker_init_fn": monai.worker_init_fn} if monai else {}
 
 
 def displaced(passed: Mapping[str, Any], train: bool = True) -> set[str]:

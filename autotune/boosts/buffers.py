@@ -13,6 +13,7 @@ _HEADER = 64  # bytes, which keeps torch's alignment
 _FREE, _LENT, _LOST = range(3)  # lost: a forked process may still be reading it
 _GROWTH = 2  # a buffer serves sizes within this factor of its first
 _TIGHT = 0.75  # it is cut to size for less than this share of it, as the loop may keep it
+_IDLE = 32  # batches after which an unused buffer goes, as after a burst of kept ones
 _MOST_LENT = 512  # by one worker
 _FILES_SHARE = 4  # and at most one part in so many of its descriptors
 _MOST_MAPPED = 4096  # by the training process, of the 65,530 mappings that Linux allows
@@ -34,7 +35,7 @@ class Buffer:
         self._inode, self._first_size = os.fstat(descriptor).st_ino, size
         self._mapping = memory.Mapping(descriptor, _HEADER + _GROWTH * size)
         self.size = self.capacity = 0
-        self._is_viewed = False
+        self._is_viewed, self.idle = False, 0
 
     def serves(self, size: int) -> bool:
         return self._first_size / _GROWTH <= size <= self._first_size * _GROWTH
@@ -72,21 +73,27 @@ class Pool:
         states = [(buffer, buffer.state) for buffer in self._busy]
         self._free += [buffer for buffer, state in states if state == _FREE]
         self._busy = [buffer for buffer, state in states if state == _LENT]
+        for buffer in self._free:
+            buffer.idle += 1
+        self._drop([buffer for buffer in self._free if buffer.idle > _IDLE])
+
+    def _drop(self, unused: list[Buffer]) -> None:
+        for buffer in unused:
+            buffer.resize(0)  # the training process may still have it mapped
+            self._free.remove(buffer)
 
     @property
     def is_spent(self) -> bool:
         return len(self._busy) >= self._most
 
     def get(self, size: int) -> tuple[Buffer, memoryview]:
-        serving = (each for each in self._free if each.serves(size))
+        serving = (each for each in reversed(self._free) if each.serves(size))  # the latest first, so that others idle
         if buffer := min(serving, key=lambda each: (each.capacity < size, abs(each.capacity - size)), default=None):
             self._free.remove(buffer)
         elif len(self._free) > len(self._busy) or len(self._free) + len(self._busy) >= self._most:
-            for unused in self._free[:1]:  # sizes have moved on, and the pool must not grow with each new one
-                unused.resize(0)  # the training process may still have it mapped
-                self._free.remove(unused)
+            self._drop(self._free[:1])  # sizes have moved on, and the pool must not grow with each new one
         buffer = buffer or Buffer(size)
-        view = buffer.use(size)
+        view, buffer.idle = buffer.use(size), 0
         self._busy.append(buffer)
         return buffer, view
 
@@ -97,8 +104,9 @@ class Borrower:
     def __init__(self) -> None:
         self._mappings: dict[tuple[str, int], memory.Mapping] = {}
         self._held: set[int] = set()  # the ids of the views that are in use
-        self._forks = 0
-        os.register_at_fork(before=self._note_fork, after_in_child=self.forget)
+        self._forks = 0  # counts each fork as it begins and as it ends, so it is odd while one is under way
+        os.register_at_fork(before=self._note_fork, after_in_parent=self._note_fork, after_in_child=self._note_fork)
+        os.register_at_fork(after_in_child=self.forget)
 
     def _note_fork(self) -> None:
         self._forks += 1
@@ -123,7 +131,7 @@ class Borrower:
 
     def _give_back(self, mapping: memory.Mapping, loan: Loan, view: int, forks: int) -> None:
         self._held.discard(view)
-        if forks == self._forks:
+        if forks == self._forks and not forks % 2:
             mapping.bytes[0] = _FREE
         else:  # on either side of the fork
             mapping.bytes[0] = _LOST

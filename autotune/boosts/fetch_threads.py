@@ -6,14 +6,15 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from autotune.boosts.subsets import inside
+from autotune.boosts.datasets import inside, is_checkpointed
 from autotune.engines.fetching import Fetcher
 
 _pool = functools.cache(ThreadPoolExecutor)  # a persistent worker keeps its threads, and their connections
 
 
 def fits(dataset: Any, collate: Any) -> bool:
-    return not isinstance(dataset, IterableDataset) and not getattr(inside(dataset)[1], "__getitems__", None)
+    is_by_item = not isinstance(dataset, IterableDataset) and not getattr(inside(dataset)[1], "__getitems__", None)
+    return is_by_item and not is_checkpointed(dataset)
 
 
 def adapt(fetcher: Fetcher, count: int) -> None:

@@ -145,14 +145,21 @@ def _tensor(dtype: torch.dtype, *layout: Any) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device="cpu").set_(*layout)
 
 
-def _copied(memory: memoryview) -> torch.UntypedStorage:
-    _bytes_of(storage := torch.UntypedStorage(len(memory)))[:] = memory
+def _holding(storage: torch.UntypedStorage, owner: object) -> torch.UntypedStorage:
+    """torch moves a storage that is sent on to another process, and a NumPy view still reads the old place."""
+    vars(storage)["_autotune_owner"] = owner
     return storage
 
 
+def _copied(memory: memoryview) -> torch.UntypedStorage:
+    _bytes_of(owner := torch.UntypedStorage(len(memory)))[:] = memory
+    return _holding(owner[:], owner)
+
+
 def _borrow(loan: Loan) -> torch.UntypedStorage:
-    # Past a number of kept tensors, a copy spares the process its mappings.
-    return (_copied if _borrower().holds_many else _storage_over)(_borrower().take(loan))
+    if _borrower().holds_many:  # the loop keeps its batches, and each would hold a mapping
+        return _copied(_borrower().take(loan))
+    return _holding(_storage_over(memory := _borrower().take(loan)), memory)
 
 
 def _unpack(packed: bytes | Loan, parts: list[int | Loan]) -> Any:

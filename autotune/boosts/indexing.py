@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from autotune.boosts.subsets import inside, reads_as
+from autotune.boosts.datasets import inside, is_checkpointed, reads_as
 from autotune.engines.fetching import Fetcher
 
 
 def fits(dataset: Any, collate: Any) -> bool:
     _, whole = inside(dataset)
-    return collate is default_collate and reads_as(whole, TensorDataset) and all(map(_stacks_alike, whole.tensors))
+    is_stock = collate is default_collate and reads_as(whole, TensorDataset) and not is_checkpointed(dataset)
+    return is_stock and all(map(_stacks_alike, whole.tensors))
 
 
 def _stacks_alike(tensor: Any) -> bool:

@@ -5,7 +5,6 @@ import dataclasses
 import os
 import random
 import signal
-import time
 
 import numpy as np
 import torch
@@ -79,12 +78,7 @@ class Growing(Images):
 
 
 class Augmented(Images):
-    def __init__(self, ms=0, **options):
-        super().__init__(**options)
-        self.seconds = ms / 1000
-
     def __getitem__(self, index):
-        time.sleep(self.seconds * (1 - index % 4 / 4))  # so that threads come to draw in another order
         return torch.rand(self.width), np.random.rand(3), random.random(), index
 
 

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset, TensorDataset, random_split
 
+from autotune.boosts import applying
 from autotune.measure.check.boosted import parts_of
 from tests.boosts import batches
 from tests.boosts.batches import LARGE, Box, Pair, Tagged, assert_same, boosted, first
@@ -154,6 +155,11 @@ def test_indexing_reads_no_single_row_and_follows_a_changed_dataset(monkeypatch)
     assert next(batches)[0].tolist() == [8, 1]
     data.tensors = (-torch.arange(9),)
     assert next(batches)[0].tolist() == [-2, -3]
+
+
+def test_a_dataset_whose_state_is_saved_gets_no_stand_in():
+    (data := TensorDataset(torch.arange(3))).state_dict = dict
+    assert not {"indexing", "fetch_threads"} & applying.usable_for(DataLoader(data))
 
 
 def test_an_index_beyond_the_end_raises_as_ever():

@@ -135,10 +135,30 @@ def test_the_pinning_thread_gets_whole_batches_and_frees_their_buffers(monkeypat
     assert all(is_intact(*batch) for batch in kept) and kept[-1][1].tolist() == [-38, -39] and len(used) <= 5
 
 
-def test_a_batch_can_be_sent_on_to_another_process():
-    kept, queue = next(iter(boosted(Images()))), multiprocessing.Queue()
-    queue.put(kept)
-    assert is_intact(*queue.get(timeout=30)) and is_intact(*kept)
+@pytest.mark.parametrize("width", [50, LARGE])
+def test_a_batch_can_be_sent_on_and_an_earlier_view_of_it_stays_good(width):
+    kept, queue = [], multiprocessing.SimpleQueue()
+    for images, labels in boosted(Images(width=width)):
+        kept.append(images.numpy())
+        queue.put((images, labels))
+        assert is_intact(*queue.get())
+    assert [each[1, -1] for each in kept] == list(range(1, 40, 2))
+
+
+def test_a_batch_that_arrives_during_a_fork_is_never_used_again():
+    borrower, buffer = buffers.Borrower(), buffers.Buffer(8)
+    buffer.use(8)
+    borrower._note_fork()
+    borrower.take(buffer.lend())
+    assert buffer.state == buffers._LOST
+
+
+def test_a_pool_shrinks_again_after_the_loop_has_kept_an_epoch():
+    loader = boosted(Images(100), persistent_workers=True)
+    list(loader)
+    assert all(is_intact(*batch) for batch in loader)
+    files = Path(f"/proc/{loader._iterator._workers[0].pid}/fd").iterdir()
+    assert sum("autotune" in os.readlink(file) for file in files) <= 6
 
 
 @needs("namespaces")

@@ -111,6 +111,11 @@ def test_a_loader_that_is_sent_to_another_process_keeps_its_boosts_and_safeguard
     assert not process.exitcode and results.get() == (True, 2)
 
 
+class Seldom(Images):
+    def __getitem__(self, index):
+        return index, torch.rand(()) < 1e-6
+
+
 class Entropic(Images):
     def __getitem__(self, index):
         return torch.rand(3, generator=torch.Generator().manual_seed(torch.Generator().seed())), index
@@ -122,7 +127,8 @@ class Entropic(Images):
         (batches.Augmented(), {"handover": "pooled"}, None, True),
         (Stream("good", length=30), {"handover": "pooled"}, None, True),
         (Entropic(), {"handover": "pooled"}, None, False),
-        (batches.Augmented(ms=20, width=3), {"fetch_threads": 4}, "Threads draw random numbers", True),
+        (Seldom(), {"fetch_threads": 4}, "draws random numbers", True),
+        (Images(width=3), {"fetch_threads": 4}, None, True),
         (batches.Nosy(), {"priority": "low"}, "differs, in the values of tensor 1", True),
     ],
 )

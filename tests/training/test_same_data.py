@@ -100,6 +100,15 @@ def test_a_collate_functions_generator_and_a_constant_seed_are_repaired(project)
     assert len(torch.cat([*seeded, *seeded])[:, 1].unique()) == 32 and seeded.num_workers == 3
 
 
+@pytest.mark.integration
+def test_monais_loader_still_seeds_its_transforms_when_it_is_given_loader_kwargs(project):
+    monai = pytest.importorskip("monai")
+    tuned(project, 2, num_workers=2)
+    noisy = monai.transforms.Compose([monai.transforms.RandGaussianNoise(prob=1)])
+    loader = monai.data.DataLoader(monai.data.Dataset(torch.zeros(16, 1), noisy), **tuned_settings().loader_kwargs())
+    assert len(torch.cat([*loader, *loader]).unique()) == 32
+
+
 def draws_of_rank(rank, init=None):
     """Its workers get the same seed from torch as any other rank's do."""
     torch.manual_seed(0), np.random.seed(rank), random.seed(0)

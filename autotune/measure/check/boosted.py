@@ -1,5 +1,6 @@
 """Check on the user's own data that boosts leave a loader's batches as they are."""
 
+import functools
 import io
 import itertools
 import math
@@ -12,13 +13,16 @@ import torch
 from autotune.boosts import applying
 from autotune.engines.kinds import OwnLoader, engine_for
 from autotune.engines.stock import Engine
+from autotune.measure.check.reading import fetch_one
 from autotune.measure.check.reference import Reference
 from autotune.measure.check.sandbox import offsets_kept
+from autotune.measure.repairs.reseeding import global_generators, held_generators, state_of
 from autotune.records import DataCheck
 from autotune.settings import Settings
 from autotune.threads import WorkerInit, own_init
 
 _BATCHES = 5  # enough for a buffer to be used again
+_SAMPLES = 4
 _SECONDS = 0.15  # fewer batches are read if they would take longer
 
 Parts = dict[str, object]
@@ -82,8 +86,20 @@ def _differing(some: list[Parts], others: list[Parts]) -> set[str]:
     return {part for one, other in pairs for part in one | other if one.get(part) != other.get(part)}
 
 
+def _draws(keys: list[Any], dataset: Any, workspace: object) -> bool:
+    """Whether reading moves a generator on. A few batches would not show an augmentation that is seldom applied."""
+    generators = [*global_generators(), *held_generators(dataset)]
+    before = list(map(state_of, generators))
+    for key in keys:
+        fetch_one(dataset, key, True)
+    return before != list(map(state_of, generators))
+
+
 def check_boosts(reference: Reference, settings: Settings) -> DataCheck:
     applying.install()
+    has_threads, some = "fetch_threads" in dict(settings.boosts), (reference.passes.keys or [])[:_SAMPLES]
+    if has_threads and some and reference.in_workers(1, functools.partial(_draws, some))[0]:
+        return DataCheck("The dataset draws random numbers, and threads would draw them in no fixed order")
     size, reading = settings.batch_size or _BATCHES, reference.reading()
     most = max(1, min(_BATCHES, math.ceil(_SECONDS / max(1e-9, size * (reading.cpu + reading.blocked)))))
     keys = None if reference.is_stream else reference.keys(most * size)
@@ -93,7 +109,6 @@ def check_boosts(reference: Reference, settings: Settings) -> DataCheck:
     if wrong:
         random_parts = _differing(expected, _read(reference, plain, keys, most))
     if wrong := wrong - random_parts:
-        cause = " Threads draw random numbers in no fixed order." * ("fetch_threads" in dict(settings.boosts))
-        return DataCheck(f"With these boosts a seeded batch differs, in {min(wrong)}.{cause}")
+        return DataCheck(f"With these boosts a seeded batch differs, in {min(wrong)}")
     unchecked = ("boosted batches' parts that stay random when seeded",) * bool(random_parts)
     return DataCheck(checked=("boosted batches against plain ones",), unchecked=unchecked)
