@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from autotune.errors import AutotuneError, AutotuneWarning, ConfigError, ProfileError, WorkloadError
 from autotune.loader import load_tuned_loader, tuned_settings
@@ -17,10 +19,39 @@ __all__ = [
     "ProfileError",
     "Settings",
     "WorkloadError",
+    "live",
     "load_tuned_loader",
     "tune",
+    "tune_loader",
     "tuned_settings",
 ]
+
+_Loader = TypeVar("_Loader")
+
+
+def live(loader: _Loader, *, config: str | os.PathLike[str] | None = None) -> _Loader:
+    """The same loader, which now tunes itself while it is used. Its samples and their order stay the same.
+
+    It may be a DataLoader or something that holds one. No config is needed.
+    """
+    from autotune.steering.hooks import mark
+
+    mark(loader, config)
+    return loader
+
+
+def tune_loader(
+    loader: _Loader, step: Callable[[Any], object] | float | None = None, *, budget: float | str | None = None
+) -> _Loader:
+    """Search now, in this process, print the findings, and return a tuned copy of the DataLoader.
+
+    `step` is the seconds that a step takes, or a function of a batch. A function is really called, hundreds of times
+    and also on repeated batches, so give it a model that you can throw away. `budget` is seconds, or text such as "2m".
+    """
+    from autotune.session.in_process import tuned_copy
+
+    copy: _Loader = tuned_copy(loader, step, budget)
+    return copy
 
 
 def tune(

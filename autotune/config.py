@@ -163,6 +163,30 @@ def load_config(given: str | os.PathLike[str] | None) -> Config:
     with _reported(path):
         config = _parse(path, read_yaml(path, inside="autotune"))
         _check_combinations(config)
+    return _with_environment(config)
+
+
+def blank_config(path: Path) -> Config:
+    return _with_environment(_parse(path, {}))
+
+
+def config_or_blank(path: Path) -> Config:
+    """Live and watched runs need no config. Without one, their files lie where that config's would."""
+    return load_config(path) if path.exists() else blank_config(path)
+
+
+def optional_config(given: str | os.PathLike[str] | None) -> Config:
+    """Only a config that is named must exist."""
+    try:
+        path = find_config(given)
+    except ConfigError:
+        if given or os.environ.get("AUTOTUNE_CONFIG"):
+            raise
+        path = Path.cwd() / DEFAULT_NAME
+    return config_or_blank(path)
+
+
+def _with_environment(config: Config) -> Config:
     try:
         return dataclasses.replace(config, boost=values.flag(os.environ.get("AUTOTUNE_BOOST") or True) and config.boost)
     except Invalid as error:

@@ -151,7 +151,6 @@ _BOOST_ROWS = (
     Boost("handover", "pooled"),
     Boost("heap", "kept"),
     Boost("collector", "frozen"),
-    Boost("priority", "low"),
 )
 
 BOOSTS = {boost.name: boost for boost in _BOOST_ROWS}

@@ -107,6 +107,16 @@ def ranks_per_node() -> int:
     return 1
 
 
+def local_rank() -> int:
+    """This process's number among the node's ranks."""
+    if said := next(filter(None, map(os.environ.get, (*sorted(_RANK_NUMBERS), "SLURM_LOCALID"))), None):
+        return int(said)
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank()) % ranks_per_node()
+    return 0
+
+
 def slurm_tasks() -> int | None:
     """Tasks per node of a job step. A batch script is one process, whatever it reserved."""
     if "SLURM_PROCID" not in os.environ or (

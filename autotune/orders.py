@@ -7,6 +7,7 @@ import os
 TRIAL = "AUTOTUNE_TRIAL"  # for the user's code to see that it runs in a search
 # Ends an entry of a search's PYTHONPATH, which launchers carry to other nodes even where they drop the orders.
 SEARCH_MARK = "autotune-search"
+LIVE, WATCH = "live", "watch"
 _VARIABLE = "_AUTOTUNE_ORDERS"
 
 
@@ -14,14 +15,17 @@ _VARIABLE = "_AUTOTUNE_ORDERS"
 class Orders:
     config: str
     batch_size: int | None = None  # what the command was started with, if autotune chose it
-    # The rest is for a search, and empty under `autotune run`.
+    # The next three are for a search, and empty under `autotune run`.
     folder: str = ""  # private to this host, and removed with it
     address: str = ""  # of the driver
     key: str = ""
+    mode: str = ""  # LIVE or WATCH, for `autotune run` with that flag
+    command: str = ""  # as it was typed then
 
     def as_environment(self) -> dict[str, str]:
         trial = {TRIAL: "1"} if self.address else {}
-        return {_VARIABLE: json.dumps(vars(self)), "AUTOTUNE_CONFIG": self.config} | trial
+        config = {"AUTOTUNE_CONFIG": self.config} if os.path.exists(self.config) else {}
+        return {_VARIABLE: json.dumps(vars(self))} | config | trial
 
 
 def own_orders() -> Orders:

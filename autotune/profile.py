@@ -22,7 +22,7 @@ from autotune.values import Invalid, under
 from autotune.yamlfile import EXPONENT, read_yaml
 
 FORMAT = 2
-_HEADER = "# Written by `autotune search`. Commit it. Training uses the settings named under `searched`.\n"
+_HEADER = "# Written by {}. Commit it. Training uses the settings named under `searched`.\n"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Measured:
     epoch_seconds: float | None = None
     baseline_epoch_seconds: float | None = None
     plain_samples_per_sec: float | None = None  # without the boosts, where the other figures are with them
+    live: bool = False  # found while training, and not by a search
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +122,8 @@ def as_document(profile: Profile) -> dict[str, Any]:
     measured = dataclasses.asdict(profile.measured)
     if not profile.boost:
         del measured["plain_samples_per_sec"]
+    if not profile.measured.live:
+        del measured["live"]
     return {
         "format": FORMAT,
         "settings": knob_values(profile.settings),
@@ -151,8 +154,9 @@ _Dumper.add_representer(float, _Dumper.represent_rounded)
 
 def write_profile(profile: Profile) -> None:
     body = yaml.dump(as_document(profile), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=200)
+    header = _HEADER.format("a live run" if profile.measured.live else "`autotune search`")
     try:
-        write_atomically(profile.path, _HEADER + body)
+        write_atomically(profile.path, header + body)
     except OSError as error:
         raise ProfileError(f"{shown(profile.path)}: cannot be written: {error.strerror}.") from None
 
@@ -229,6 +233,13 @@ def find_profile(config: Config, machine: Machine) -> Profile | None:
     for error in () if found else broken.values():
         warn_once(str(error))
     return found
+
+
+def free_path(config: Config, machine: Machine) -> Path:
+    """Where this machine's profile goes. Two machines' names can shorten to the same."""
+    taken = {profile.path for profile in all_profiles(config)[0] if profile.machine != machine}
+    names = (f"{machine.name}{f'-{number}' if number > 1 else ''}.yaml" for number in range(1, len(taken) + 2))
+    return next(path for name in names if (path := profile_folder(config) / name) not in taken)
 
 
 def chosen_profile(config: Config, names: list[Machine]) -> Profile | None:

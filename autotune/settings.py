@@ -112,3 +112,13 @@ def loader_arguments(
 
 def describe(knobs: Mapping[str, Any]) -> str:
     return ", ".join(f"{knob}={value}" for knob, value in knobs.items())
+
+
+def differences(before: Settings, after: Settings) -> str:
+    """What `after` changes, in words."""
+    applied = (knob for knob, row in KNOBS.items() if after.num_workers or not row.needs_workers)
+    pairs = ((knob, getattr(before, knob), getattr(after, knob)) for knob in applied)
+    words = [
+        f"{knob}={new}" + f" (was {old})" * (old is not None) for knob, old, new in pairs if new not in (old, None)
+    ]
+    return ", ".join(filter(None, [*words, describe(dict(after.boosts)) * (after.boosts != before.boosts)]))

@@ -21,7 +21,7 @@ from autotune.measure.workspace import Workspace
 from autotune.settings import Settings, changed
 from autotune.threads import Origin
 
-_STREAM_SECONDS = 6.0
+STREAM_SECONDS = 6.0
 
 
 class Vetted(NamedTuple):
@@ -43,7 +43,7 @@ def vetted(loader: Any, untuned: Settings, origin: Origin) -> Vetted:
     # A profile that does not say what was checked had all but a stream's length and the random draws checked.
     if was_searched and not is_stream and not held_generators(dataset, loader.collate_fn):
         return Vetted(tuned)
-    if is_stream and _is_read_once(dataset):
+    if is_stream and is_read_once(dataset):
         return Vetted(untuned, remark="checking its stream would take samples away from training.")
     key = type(dataset), length_of(dataset), description(loader), tuned, untuned, origin
     if key not in _known:
@@ -55,7 +55,7 @@ def vetted(loader: Any, untuned: Settings, origin: Origin) -> Vetted:
     return _known[key]
 
 
-def _is_read_once(stream: Any) -> bool:
+def is_read_once(stream: Any) -> bool:
     channels = (socket.socket, multiprocessing.connection.Connection)
     return any(issubclass(type(value), channels) for _, value in walk(stream, code=True))
 
@@ -66,7 +66,7 @@ def _check(loader: Any, untuned: Settings, trusts_stream: bool, workspace: Works
     def keys(count: int) -> list[int]:  # not from the sampler, which would use up random numbers
         return list(range(0, len(loader.dataset), max(1, len(loader.dataset) // count)))
 
-    checker = Checker(lambda: loader, workspace, keys, untuned, _STREAM_SECONDS)
+    checker = Checker(lambda: loader, workspace, keys, untuned, STREAM_SECONDS)
     found = checker.check(tuned if tuned.num_workers else untuned)
     if found.problem:
         most = found.fails_from - 1 if found.fails_from else untuned.num_workers

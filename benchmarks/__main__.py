@@ -5,9 +5,11 @@ import functools
 import json
 from pathlib import Path
 
-from benchmarks import boosts, compare, gpu, simulated, targets
+from benchmarks import boosts, compare, gpu, live, simulated, targets, watching
 
-PARTS = ("compare", "boosts", "each_boost", *targets.TARGETS, "simulated", "calibration", "simulator_check")
+_BY_CASE = {part.__name__: part for part in (boosts.boosts, boosts.each_boost, live.live, live.slowing)}
+_OF_WATCHING = {part.__name__: part for part in (watching.watching, watching.leaks)}
+PARTS = ("compare", *_BY_CASE, *_OF_WATCHING, *targets.TARGETS, "simulated", "calibration", "simulator_check")
 
 
 def main() -> None:
@@ -32,10 +34,10 @@ def main() -> None:
         if part == "compare":
             _compare(arguments)
             continue
-        if hasattr(boosts, part):
-            run = functools.partial(getattr(boosts, part), names=arguments.cases)
+        if part in _BY_CASE:
+            run = functools.partial(_BY_CASE[part], names=arguments.cases)
         else:
-            run = targets.TARGETS.get(part) or getattr(simulated, part)
+            run = (targets.TARGETS | _OF_WATCHING).get(part) or getattr(simulated, part)
         for seed in arguments.seeds:
             for line in run(seed):
                 print(line, flush=True)

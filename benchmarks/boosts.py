@@ -64,7 +64,7 @@ def boosts(seed: int, names: list[str]) -> Iterator[str]:
 
 def each_boost(seed: int, names: list[str]) -> Iterator[str]:
     """The rate with all of the workers' boosts over that with one left out, with a worker for each core."""
-    every = {"handover": "pooled", "heap": "kept", "collector": "frozen", "priority": "low"}
+    every = {"handover": "pooled", "heap": "kept", "collector": "frozen"}
     applying.install()
 
     def rival(judge: Judge, **on: Any) -> Rival:

@@ -71,9 +71,12 @@ class Judge:
         return _loader(self.dataset, self.complete(pick), **self.case.loader_arguments())
 
     def rate(self, pick: Pick | Rival, seconds: float | None = None) -> float:
-        """A rival may have the `pick` that its second loader, if there is one, is to have."""
+        return self._training.rate(*self.prepared(pick), seconds or self._seconds)
+
+    def prepared(self, pick: Pick | Rival) -> tuple[Any, DataLoader | None]:
+        """Set the threads, and make the loaders. A rival may have the `pick` that its second loader is to have."""
         rival, pick = (pick, getattr(pick, "pick", {"intra_op_threads": 1})) if callable(pick) else (None, pick)
-        pick, seconds = self.complete(pick), seconds or self._seconds
+        pick = self.complete(pick)
         self.cool()
         torch.set_num_threads(pick["intra_op_threads"])
         _limit_blas(pick["intra_op_threads"])
@@ -83,7 +86,7 @@ class Judge:
             if pick.get(name) is not None
         }
         loader = rival() if rival else self.loader(pick)
-        return self._training.rate(loader, self._other and _loader(self._other, other), seconds)
+        return loader, self._other and _loader(self._other, other)
 
     def interleaved(self, picks: Iterable[Pick | Rival], rounds: int, seconds: float | None = None) -> list[float]:
         """Mean rates. Each round runs every distinct pick once, in a new order."""

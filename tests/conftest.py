@@ -33,13 +33,15 @@ FORK = {"batch_size": 4, "multiprocessing_context": "fork"}  # for a config whos
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
-WITH_BOOSTS = ("boost", "test_integrations", "test_released", "test_config", "test_gpu", "zipped")
+WITH_BOOSTS = ("boost", "test_integrations", "test_released", "test_config", "test_gpu", "zipped", "steering/")
 QUICK = (
     *("engines/", "explain/", "test_config", "test_machine", "test_profile", "test_batches", "test_feed", "test_names"),
     *(
         "test_accelerator",
         "reseeded",
         "test_lifetimes",
+        "test_passes",
+        "test_tuner",
         "test_boosting",
         "by_any_route",
         "test_timeline",

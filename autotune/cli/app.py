@@ -10,8 +10,11 @@ from typing import Annotated, Any
 
 import typer
 
-from autotune.config import DEFAULT_NAME, load_config
+from autotune import runs
+from autotune.config import DEFAULT_NAME, Config, load_config, optional_config
 from autotune.errors import AutotuneError, ConfigError
+from autotune.orders import LIVE, WATCH
+from autotune.profile import profile_folder
 
 app = typer.Typer(
     help="Find the fastest safe DataLoader settings for this machine, and learn why training is slow.",
@@ -67,7 +70,7 @@ def show(config: ConfigPath = None, as_json: AsJson = False) -> None:
     """Print this machine's profile, and compare all machines'."""
     from autotune.cli import show as command
 
-    command.show(load_config(config), as_json)
+    command.show(_with_files(config), as_json)
 
 
 @app.command()
@@ -93,10 +96,10 @@ def report(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write an offline HTML page from the last search's records."""
+    """Write an offline HTML page of the last search, live run or watched run."""
     from autotune.cli.report import write_report
 
-    path = write_report(load_config(config), output)
+    path = write_report(_with_files(config), output)
     _result(as_json, {"report": path}, f"Wrote {path}")
 
 
@@ -111,15 +114,28 @@ def export(
     """Print this machine's tuned settings as another tool's arguments."""
     from autotune.cli import export as command
 
-    command.export(load_config(config), style.value, prefix, ranks, as_json)
+    command.export(_with_files(config), style.value, prefix, ranks, as_json)
 
 
 @app.command()
-def run(context: typer.Context, config: ConfigPath = None) -> None:
-    """Run a script with the profile applied to its training loader: run CONFIG -- python train.py ARGS"""
+def run(
+    context: typer.Context,
+    config: ConfigPath = None,
+    live: Annotated[bool, typer.Option("--live", help="Tune while it trains. Needs no config and no search.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Change nothing, and say where the time went.")] = False,
+) -> None:
+    """Run a script with the profile applied, or tune it as it trains: run --live -- python train.py ARGS"""
     from autotune.cli import run as command
 
-    command.run(load_config(config), context.obj)
+    if live and watch:
+        raise ConfigError("--live changes settings and --watch does not. Give one of them.")
+    command.run(optional_config(config), context.obj, LIVE if live else WATCH if watch else "")
+
+
+def _with_files(given: str | None) -> Config:
+    """For commands that read profiles or records. A live or a watched run leaves those without a config."""
+    config = optional_config(given)
+    return config if profile_folder(config).exists() or runs.newest_first(config) else load_config(given)
 
 
 def _result(as_json: bool, document: dict[str, Any], line: str) -> None:

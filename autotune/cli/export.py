@@ -14,7 +14,7 @@ def export(config: Config, style: str, prefix: str, ranks: int | None, as_json: 
     found = look_up(config, strict=True, ranks=ranks or own_ranks(config))
     assert found.profile
     knobs = {knob: getattr(found.profile.settings, knob) for knob in KNOBS} | found.tuned
-    if config.command and "batch_size" not in found.tuned:
+    if not config.dataset and "batch_size" not in found.tuned:
         del knobs["batch_size"]  # it is the script's own
     if "pin_memory" not in found.tuned:
         del knobs["pin_memory"]  # it was not measured

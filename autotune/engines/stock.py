@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from autotune.building import inner_loader
-from autotune.engines.internals import index_sampler
+from autotune.engines.internals import halt, index_sampler
 from autotune.settings import Settings
 from autotune.threads import WorkerInit
 
@@ -171,6 +171,11 @@ class Engine:
             pool._shutdown_workers()
         self._iterator = iter(())
 
+    def kill(self) -> None:
+        """End workers that would not stop when asked."""
+        for pool in _live(self._pools):
+            halt(pool)
+
     def _noting_pools(self) -> contextlib.AbstractContextManager[None]:
         return _noting(self._pools) if self.built else contextlib.nullcontext()
 
@@ -183,6 +188,19 @@ def template_of(build: Build, settings: Settings) -> Any:
     for pool in _live(pools):
         pool._shutdown_workers()
     return loader
+
+
+@contextlib.contextmanager
+def leaving_no_worker() -> Iterator[None]:
+    """If the block raises, kill the workers that it started. A traceback would keep them, as a notebook's does."""
+    pools: list[weakref.ref[Any]] = []
+    try:
+        with _noting(pools):
+            yield
+    except BaseException:
+        for pool in _live(pools):
+            halt(pool)
+        raise
 
 
 def _live(pools: list[weakref.ref[Any]]) -> list[Any]:

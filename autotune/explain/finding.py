@@ -21,6 +21,12 @@ def milliseconds(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds >= 0.01 else f"{seconds * 1000:.2g} ms"
 
 
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.{int(seconds < 10)}f} s"
+    return f"{seconds / 60:.{int(seconds < 600)}f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
 def workers(settings: Settings) -> str:
     return {0: "no workers", 1: "one worker"}.get(settings.num_workers, f"{settings.num_workers} workers")
 

@@ -1,15 +1,25 @@
-"""One offline HTML page for a finished search."""
+"""One offline HTML page for a finished search, or for a live or a watched run."""
 
 from pathlib import Path
 
 import jinja2
 
 from autotune.explain import plots, wording
+from autotune.explain.course import Course
+from autotune.explain.finding import duration
 from autotune.explain.outcome import Outcome
 from autotune.search.ranking import Ranking
 
 
-def render(outcome: Outcome) -> str:
+def _filled(template: str, **values: object) -> str:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    return environment.get_template(template).render(wording=wording, **values)
+
+
+def render(outcome: Outcome | Course) -> str:
+    if isinstance(outcome, Course):
+        return _filled("course.html", course=outcome, figure=plots.over_time, duration=duration)
     constraints, rows = Ranking(outcome.evidence).constraints, []
     trials = [record for record in outcome.evidence.records if record.request.kind == "trial"]
     for number, record in enumerate(trials, 1):
@@ -18,6 +28,4 @@ def render(outcome: Outcome) -> str:
             f"Failed: {record.failure.message}" if record.failure else f"Excluded: {refusal.reason}" if refusal else ""
         )
         rows.append((wording.trial_cells(number, record), remark, record.settings == outcome.settings))
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    return template.render(outcome=outcome, wording=wording, figures=plots.figures(outcome), rows=rows)
+    return _filled("page.html", outcome=outcome, figures=plots.figures(outcome), rows=rows)

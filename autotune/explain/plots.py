@@ -9,6 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from autotune.explain.course import Track
 from autotune.explain.outcome import Outcome
 from autotune.explain.wording import rate
 from autotune.records import Measurement
@@ -24,16 +25,38 @@ _STYLE: Any = {
 }
 
 
+def _svg(draw: Callable[[Figure, Any], None], subject: object, height: float) -> str:
+    with matplotlib.rc_context(_STYLE):
+        figure, svg = Figure(figsize=(9, height), layout="constrained"), io.StringIO()
+        draw(figure, subject)
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return svg.getvalue()[svg.getvalue().index("<svg") :]
+
+
 def figures(outcome: Outcome) -> dict[str, str]:
     drawings = {"rates": (_rates, 1.7), "knobs": (_knobs, 2.8), "timeline": (_timeline, 2.6)}
-    rendered = {}
-    with matplotlib.rc_context(_STYLE):
-        for name, (draw, height) in drawings.items():
-            figure, svg = Figure(figsize=(9, height), layout="constrained"), io.StringIO()
-            draw(figure, outcome)
-            figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-            rendered[name] = svg.getvalue()[svg.getvalue().index("<svg") :]
-    return rendered
+    return {name: _svg(draw, outcome, height) for name, (draw, height) in drawings.items()}
+
+
+def over_time(track: Track) -> str:
+    return _svg(_over_time, track, 3.8)
+
+
+def _over_time(figure: Figure, track: Track) -> None:
+    rates, waits = figure.subplots(2, sharex=True, height_ratios=[2, 1])
+    points = [point for point in track.points if point.seconds > 0]
+    ends = [*(point.at for point in points[1:]), *(point.at + point.seconds for point in points[-1:])]
+    edges = [*(point.at for point in points[:1]), *ends] or [0]
+    rates.stairs([point.samples / point.seconds for point in points], edges, color=_COLOURS["tuned"], baseline=None)
+    waits.stairs([min(1, point.wait / point.seconds) for point in points], edges, color=_COLOURS["wait"], fill=True)
+    for number, mark in enumerate(track.marks, 1):
+        for axes in (rates, waits):
+            axes.axvline(mark.at, color=_COLOURS["baseline"], linestyle=":", linewidth=1)
+        place = mark.at, 1.02 + 0.08 * (number % 3)  # staggered, as changes come in quick succession
+        rates.text(*place, str(number), transform=rates.get_xaxis_transform(), ha="center", size=8)
+    rates.set(ylabel="samples/s", ylim=(0, None))
+    waits.set(ylabel="waiting", xlabel="seconds", ylim=(0, 1))
+    waits.yaxis.set_major_formatter(PercentFormatter(1))
 
 
 def _rates(figure: Figure, outcome: Outcome) -> None:

@@ -28,7 +28,7 @@ from autotune.settings import changed, describe, knob_values
 def console(stderr: bool = False) -> Console:
     # Users' text is never markup, and a log's lines are not wrapped.
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 10_000
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width, force_jupyter=False)
 
 
 def print_table(out: Console, headings: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int]) -> None:
@@ -109,7 +109,7 @@ class TerminalProgress(Progress):
             self.say(f"{_activity(record.request)}: {result} ({record.seconds:.1f} s)")
 
 
-def print_outcome(config: Config, outcome: Outcome) -> None:
+def print_findings(outcome: Outcome) -> None:
     out, measured = console(), outcome.measured
 
     def paragraph(title: str, text: str) -> None:
@@ -139,7 +139,11 @@ def print_outcome(config: Config, outcome: Outcome) -> None:
     out.print()
     for note in outcome.notes:
         out.print(note, style="dim")
-    path = shown(outcome.profile.path)
+
+
+def print_outcome(config: Config, outcome: Outcome) -> None:
+    print_findings(outcome)
+    out, measured, path = console(), outcome.measured, shown(outcome.profile.path)
     if outcome.kept:
         out.print(f"\nKept {path}: no other settings were confirmed better than its own.", soft_wrap=True)
         if (kept := changed(outcome.profile.settings, **outcome.profile.boost)) != outcome.settings:

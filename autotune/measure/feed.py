@@ -44,7 +44,6 @@ class Source:
     meter: Meter
     workspace: Workspace
     counter: Callable[[Any], int] | None = None  # the user's own count of a batch's samples
-    searching: bool = True  # a trial's samples must be unread, even at the cost of the sampler's order
     drawn: int = 0  # samples that earlier hosts of the search have read
 
 
@@ -118,6 +117,8 @@ class Feed:
         if (engine := self._kept.pop(loader, None)) is None:
             applying.install()
             engine = engine_for(loader)(loader, self.supply.settings, self.build)
+            if engine.loader.num_workers:  # where no watchdog would end a hang
+                engine.loader.timeout = engine.loader.timeout or self.workspace.patience
             engine.loader.worker_init_fn = self.log.recorder(engine.loader.worker_init_fn)
         return engine
 
@@ -161,7 +162,7 @@ class Epoch:
         self._draw_from(self.loader, index_sampler(self.loader))
 
     def _draw_from(self, loader: Any, sampler: Any) -> None:
-        self.indices = Indices(compact(sampler) if self.feed.source.searching else sampler)
+        self.indices = Indices(compact(sampler))
         self._batch_size = settings_of(loader).batch_size
         self.length = length_of(loader if self.feed.stream else sampler)
 
@@ -225,7 +226,7 @@ class Epoch:
             batch = next(self.engine)
         except Exception as error:
             item = self.indices.delivered()
-            if item is not None and feed.source.searching and not isinstance(error, StopIteration):
+            if item is not None and not isinstance(error, StopIteration):
                 feed.failed = [item] if self.loader.batch_sampler is None else list(item)
                 # The loop never sees this error, and is owed a batch for it.
                 self.indices.add(feed.recent[-1] if feed.recent else item)
@@ -245,7 +246,7 @@ class Epoch:
         if self.feed.lends:
             item = next(self.indices)  # so that the epoch keeps its length
             if self._batch_size and not self.feed.build and len(item) < self._batch_size:
-                self.indices.recall(postpone=False)
+                self.indices.put_back()
                 self._start_engine()  # a script may count its samples, so a short batch is a real one
                 return self._load()
             self.indices.delivered()
@@ -259,7 +260,7 @@ class Epoch:
         with self._lock:
             if self.engine:
                 self.engine.stop()
-            self.indices.recall(postpone=self.feed.source.searching)
+            self.indices.postpone()
             self.engine = self._supply = None
 
     def _end(self, asked: float, *, exhausted: bool) -> None:

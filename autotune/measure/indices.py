@@ -31,15 +31,15 @@ class Indices:
         """The oldest item on loan, whose batch has come. None if a wrapper gives more batches than it loads."""
         return self._lent.popleft() if self._lent else None
 
-    def recall(self, *, postpone: bool) -> None:
-        """Take back what is on loan. It is lent again next, or with `postpone` at the epoch's end.
-
-        A search postpones: the last engine has pulled those samples into the page cache, which would flatter the next.
-        """
-        if not postpone:
-            self._recalled.extendleft(reversed(self._lent))
-        elif self._lent:
+    def postpone(self) -> None:
+        """Take back what is on loan, for the epoch's end. It is in the page cache now, and would flatter a trial."""
+        if self._lent:
             self._rest = _before_last(self._rest, list(self._lent))
+        self._lent.clear()
+
+    def put_back(self) -> None:
+        """Take back what is on loan, to lend it again next."""
+        self._recalled.extendleft(reversed(self._lent))
         self._lent.clear()
 
     def add(self, item: Any) -> None:
@@ -48,7 +48,7 @@ class Indices:
     def set_aside(self, count: int) -> list[Any]:
         """The next items, which are postponed."""
         items = list(itertools.islice(self, count))
-        self.recall(postpone=True)
+        self.postpone()
         return items
 
 

@@ -62,11 +62,12 @@ def _exact_token(value: Any) -> object:
     return id(value), _token(value)
 
 
-def _loading_parts(loader: Any) -> dict[str, Any]:
+def _loading_parts(loader: Any, **more: Any) -> dict[str, Any]:
     return {
         "dataset": loader.dataset,
         "collate_fn": loader.collate_fn,
         "worker_init_fn": own_init(loader.worker_init_fn),
+        **more,
     }
 
 
@@ -75,10 +76,10 @@ def description(loader: Any) -> tuple[object, ...]:
     return tuple(snapshot(_loading_parts(loader), code=True).items())
 
 
-def fingerprint(loader: Any) -> dict[str, object]:
-    """All that a worker copies as it starts, by path. Of the environment, only the variables that its code names."""
+def fingerprint(loader: Any, **more: Any) -> dict[str, object]:
+    """All that a worker copies as it starts, and `more`, by path. Of the environment, only what its code names."""
     found: dict[str, object] = {}
-    for path, value in itertools.islice(walk(_loading_parts(loader), code=True), 1, None):
+    for path, value in itertools.islice(walk(_loading_parts(loader, **more), code=True), 1, None):
         found[path[1:]] = _exact_token(value)
         if isinstance(value, types.FunctionType) and is_users(value):
             named = (word for word in value.__code__.co_consts if isinstance(word, str) and word.isidentifier())
@@ -91,11 +92,11 @@ def differences(before: dict[str, object], after: dict[str, object]) -> list[str
     return [path for path in after | before if before.get(path) != after.get(path)]
 
 
-def read_by(loader: Any, paths: list[str]) -> list[str]:
+def read_by(loader: Any, paths: list[str], **more: Any) -> list[str]:
     """Those that are the dataset's own attributes, or that its code names. It may hold much that it never reads."""
     if not paths:
         return []
-    parts = (value for _, value in walk(_loading_parts(loader), code=True))
+    parts = (value for _, value in walk(_loading_parts(loader, **more), code=True))
     functions = (each for each in parts if isinstance(each, types.FunctionType) and is_users(each))
     names = {name for each in functions for name in (*names_in(each.__code__), *each.__code__.co_freevars)}
     words = {path: [word for word in path.split(".") if not word.isdigit()] for path in paths}

@@ -14,8 +14,14 @@ _PULSE_SECONDS = 0.2
 
 
 class Workspace:
-    def __init__(self, folder: str | Path) -> None:
-        self.folder, self._pulsed = Path(folder), 0.0
+    """Where no watchdog looks on, `patience` is the seconds without a sign of life that count as a hang."""
+
+    def __init__(self, folder: str | Path, patience: float = 0.0) -> None:
+        self.folder, self.patience, self._pulsed = Path(folder), patience, 0.0
+
+    def require_progress(self) -> None:
+        if self.patience and time.time() - (self.folder / PULSE).stat().st_mtime > self.patience:
+            raise TimeoutError(f"a worker hung for {self.patience:.0f} s")
 
     def pulse(self) -> None:
         """Show the watchdog that work goes on. Any process may call it, as often as it likes."""

@@ -16,11 +16,10 @@ from autotune.settings import Settings, changed
 _ROOM = 0.08  # of the time: what the loop must lose to loading, and what boosts must be able to save
 _STARVED = 0.1  # of the time
 _WAITING = 0.8  # of a load, from which threads are tried
-_COMPUTING = 0.4  # cores that a step must use for the workers' priority to matter
 _MORE_WORKERS = 1.5
 _MOST_THREADS = 64
 _CROWD = 4  # workers for each core, beyond which threads would spare much memory
-_SEPARATE = ("indexing", "fetch_threads", "priority")  # each has a trial of its own; the rest go together
+_SEPARATE = ("indexing", "fetch_threads")  # each has a trial of its own; the rest go together
 
 Allowed = Mapping[str, tuple[int, ...] | None]  # boosts, with the values that the config lists for them
 
@@ -96,10 +95,6 @@ class BoostPlan:
         best = self._plain.ranking.best(lambda each: each.num_workers > 0 and each.batch_size == plain.batch_size)
         if start := plain if plain.num_workers else best and best.settings:
             yield from self._growing(changed(self._lean(start), **together | indexing))
-        if (leader := self.leader) and self._probe and self._probe.host_cores > _COMPUTING:
-            has_tried = any("priority" in dict(record.settings.boosts) for record in self._evidence.records)
-            if not has_tried and self._has_room(leader.last) and self._evidence.cores_full(leader.last):
-                yield changed(leader.settings, **self._on("priority"))
 
     def _lean(self, settings: Settings) -> Settings:
         """Without the workers and threads that a baseline has in excess, or that only made up for slow hand-overs."""

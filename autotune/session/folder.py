@@ -6,9 +6,7 @@ import functools
 import hashlib
 import json
 import os
-import shutil
 import socket
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,18 +14,18 @@ from typing import Any, TypeVar
 import psutil
 import pydantic
 
-from autotune import references
+from autotune import references, runs
 from autotune.config import Config, shown
 from autotune.errors import ProfileError
+from autotune.explain import course
 from autotune.explain.outcome import Outcome
 from autotune.files import write_atomically
-from autotune.machine import detect
+from autotune.machine import Machine, detect
 from autotune.records import Record, Workload
 from autotune.search.evidence import BOOST_CONFIRM, BOOSTED, CONFIRM, REMATCH
 from autotune.values import Invalid
 
 FORMAT = 1
-_KEPT_RUNS = 10
 _NOT_RESUMED = (CONFIRM, REMATCH, BOOSTED, BOOST_CONFIRM)
 
 _Stored = TypeVar("_Stored")
@@ -59,11 +57,6 @@ class _Result:
     outcome: Outcome
 
 
-def _runs(config: Config) -> list[Path]:
-    """Newest first."""
-    return sorted((config.folder / ".autotune" / config.name).glob("2*"), reverse=True)
-
-
 def _still_running(owner: tuple[str, int, float]) -> bool:
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(owner[1])
@@ -88,16 +81,11 @@ class RunFolder:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        root = config.folder / ".autotune"
-        self.path = root / config.name / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{time.time_ns() % 10**9:09}"
+        self.path = runs.new_path(config)
         self.log, self._journal = self.path / "output.log", self.path / "trials.jsonl"
         with self._writing():
-            self.path.mkdir(parents=True)
-            (root / ".gitignore").write_text("*\n")
+            runs.create(self.path)
             self.log.touch()
-        for old in _runs(config)[_KEPT_RUNS:]:
-            if time.time() - old.stat().st_mtime > 7 * 86400:
-                shutil.rmtree(old, ignore_errors=True)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -118,7 +106,7 @@ class RunFolder:
         return earlier
 
     def _interrupted(self, key: str) -> list[Record]:
-        for run in _runs(self._config):
+        for run in runs.newest_first(self._config):
             with contextlib.suppress(OSError, ValueError):
                 first, *lines = (run / "trials.jsonl").read_bytes().split(b"\n")
                 header = _load(_Header, first)
@@ -152,22 +140,32 @@ class RunFolder:
             (self.path / "ended").touch()
 
 
-def latest_outcome(config: Config) -> Outcome:
-    """The last finished search: on this kind of machine, if it has one."""
+def _stored(kind: type[_Stored], path: Path, known_format: int) -> _Stored:
+    try:
+        if json.loads(path.read_bytes())["format"] > known_format:
+            raise ProfileError(f"{shown(path)}: is of a newer format. Upgrade loader-autotune.")
+        return _load(kind, path.read_bytes())
+    except (ValueError, KeyError, TypeError):
+        raise ProfileError(f"{shown(path)}: is damaged. Run autotune search again.") from None
+
+
+def _results(config: Config) -> Iterator[tuple[Outcome | course.Course, Machine]]:
+    for run in runs.newest_first(config):
+        if (path := run / "result.json").exists():
+            outcome = _stored(_Result, path, FORMAT).outcome
+            yield outcome, outcome.profile.machine
+        elif (path := run / course.FILE).exists():
+            followed = _stored(course.Course, path, course.FORMAT)
+            yield followed, followed.machine
+
+
+def latest_result(config: Config) -> Outcome | course.Course:
+    """The last finished search, live run or watched run: on this kind of machine, if it has one."""
     newest = None
-    for path in (run / "result.json" for run in _runs(config)):
-        if not path.exists():
-            continue
-        try:
-            if json.loads(path.read_bytes())["format"] > FORMAT:
-                raise ProfileError(f"{shown(path)}: is of a newer format. Upgrade loader-autotune.")
-            outcome = _load(_Result, path.read_bytes()).outcome
-        except (ValueError, KeyError, TypeError):
-            raise ProfileError(f"{shown(path)}: is damaged. Run autotune search again.") from None
-        searched_on = outcome.profile.machine
-        if searched_on == detect(searched_on.ranks_per_node):
-            return outcome
-        newest = newest or outcome
+    for result, machine in _results(config):
+        if machine == detect(machine.ranks_per_node):
+            return result
+        newest = newest or result
     if newest is None:
         raise ProfileError(f"There are no records of a finished search here. Run: autotune search {config.shown}")
     return newest

@@ -13,6 +13,7 @@ from autotune.profile import (
     NewerProfile,
     Profile,
     all_profiles,
+    free_path,
     profile_folder,
     seen_loaders,
     stale_keys,
@@ -44,7 +45,7 @@ def committed_profile(config: Config, machine: Machine, backups: Path, progress:
 
 
 def is_fresh(profile: Profile, config: Config, workload: Workload) -> bool:
-    if stale_keys(profile, config) or profile.measured.cut_short:
+    if stale_keys(profile, config) or profile.measured.cut_short or profile.measured.live:
         return False
     if not (workload.stage and (recorded := seen_loaders(profile))):
         return True
@@ -57,17 +58,10 @@ def commit(config: Config, outcome: Outcome, machine: Machine, committed: Profil
     """Write this node's profile, unless the one that is there stays."""
     if outcome.kept and committed and fresh and _trains_alike(committed, outcome.profile):
         return dataclasses.replace(outcome, profile=committed)
-    path = committed.path if committed else _free_path(config, machine)
+    path = committed.path if committed else free_path(config, machine)
     write_profile(profile := dataclasses.replace(outcome.profile, path=path, machine=machine))
     return dataclasses.replace(outcome, profile=profile, kept=False)
 
 
 def _trains_alike(one: Profile, other: Profile) -> bool:
     return (one.settings, one.boost) == (other.settings, other.boost)
-
-
-def _free_path(config: Config, machine: Machine) -> Path:
-    """Two machines' names can shorten to the same."""
-    taken = {profile.path for profile in all_profiles(config)[0] if profile.machine != machine}
-    names = (f"{machine.name}{f'-{number}' if number > 1 else ''}.yaml" for number in range(1, len(taken) + 2))
-    return next(path for name in names if (path := profile_folder(config) / name) not in taken)

@@ -96,7 +96,7 @@ def _lead(
     study = new_study(evidence)
     plain = search_stage(runner, evidence, study, deadlines, journalled, committed, earlier)
     if plain.settings is None:
-        raise _nothing_ran(plain, ready - began, limit - ready)
+        raise nothing_ran(plain, ready - began, limit - ready)
     decision = search_boosts(runner, Boosting.after(plain, config.allowed_boosts), study, deadlines, journalled)
     rest = None
     if is_script and not decision.is_final:
@@ -116,7 +116,7 @@ def _gains(profile: Profile) -> set[str]:
     return loaders | (profile.boost.keys() & BOOSTS.keys())
 
 
-def _nothing_ran(decision: Decision, set_up_seconds: float, spent: float) -> WorkloadError:
+def nothing_ran(decision: Decision, set_up_seconds: float, spent: float) -> WorkloadError:
     records = decision.evidence.records
     failures = [record.failure for record in records if record.failure and record.request.kind != "inspect"]
     if decision.is_final and not failures:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gc
 import os
 import random
 import signal
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from autotune.boosts import applying
 from autotune.settings import Settings, changed
 
-WORKER_BOOSTS = {"handover": "pooled", "heap": "kept", "collector": "frozen", "priority": "low"}
+WORKER_BOOSTS = {"handover": "pooled", "heap": "kept", "collector": "frozen"}
 LARGE = 2**17  # floats that get a buffer of their own
 Pair = collections.namedtuple("Pair", ["left", "right"])
 
@@ -86,7 +87,7 @@ class Nosy(Images):
     """Its batches show whether they are boosted."""
 
     def __getitem__(self, index):
-        return os.nice(0) if get_worker_info() else 0
+        return bool(gc.get_freeze_count()) if get_worker_info() else 0
 
 
 class Nested(Images):

@@ -30,8 +30,8 @@ SETTINGS = st.builds(
 SWITCHES = st.dictionaries(st.integers(0, 12), SETTINGS, max_size=3)
 
 
-def feed_of(loader, folder, searching=True):
-    feed = Feed("loader", Source(Meter(), Workspace(folder), searching=searching))
+def feed_of(loader, folder):
+    feed = Feed("loader", Source(Meter(), Workspace(folder)))
     feed.bind(loader)
     return feed
 
@@ -47,22 +47,20 @@ def read(feed, switches):
 
 
 @settings(max_examples=20)
-@given(st.integers(1, 40), st.sampled_from([None, 1, 3]), st.booleans(), SWITCHES, st.booleans())
+@given(st.integers(1, 40), st.sampled_from([None, 1, 3]), st.booleans(), SWITCHES)
 def test_an_epoch_has_the_plain_loaders_batches_whatever_is_switched(
-    tmp_path_factory, length, size, drop_last, switches, searching
+    tmp_path_factory, length, size, drop_last, switches
 ):
     loader = DataLoader(torch.arange(length), size, shuffle=True, drop_last=drop_last and bool(size))
     torch.manual_seed(0)
     plain = [batch.tolist() for batch in loader]
     torch.manual_seed(0)
-    fed = read(feed := feed_of(loader, tmp_path_factory.mktemp("feed"), searching), switches)
+    fed = read(feed := feed_of(loader, tmp_path_factory.mktemp("feed")), switches)
     feed.stop()
     if 0 in switches:  # another engine's seed is drawn before the order is
         assert list(map(type, fed)) == list(map(type, plain))
-    elif searching:
-        assert sorted(fed) == sorted(plain) and fed[-1:] == plain[-1:]
     else:
-        assert fed == plain
+        assert sorted(fed) == sorted(plain) and fed[-1:] == plain[-1:]
 
 
 def test_a_search_keeps_a_long_shuffle_a_permutation(tmp_path):

@@ -1,6 +1,5 @@
 """Check on the user's own data that boosts leave a loader's batches as they are."""
 
-import functools
 import io
 import itertools
 import math
@@ -13,16 +12,14 @@ import torch
 from autotune.boosts import applying
 from autotune.engines.kinds import OwnLoader, engine_for
 from autotune.engines.stock import Engine
-from autotune.measure.check.reading import fetch_one
+from autotune.measure.check.draws import draws_at_all
 from autotune.measure.check.reference import Reference
 from autotune.measure.check.sandbox import offsets_kept
-from autotune.measure.repairs.reseeding import global_generators, held_generators, state_of
 from autotune.records import DataCheck
 from autotune.settings import Settings
 from autotune.threads import WorkerInit, own_init
 
 _BATCHES = 5  # enough for a buffer to be used again
-_SAMPLES = 4
 _SECONDS = 0.15  # fewer batches are read if they would take longer
 
 Parts = dict[str, object]
@@ -63,6 +60,7 @@ def _read(reference: Reference, settings: Settings, keys: list[Any] | None, most
             sampler=keys,
             num_workers=workers,
             prefetch_factor=workers or None,
+            timeout=workers * reference.workspace.patience,
             collate_fn=loader.collate_fn,
             worker_init_fn=WorkerInit(1, own_init(loader.worker_init_fn), boosts=settings.boosts),
             multiprocessing_context=engine_for(loader).processes(loader) if workers else None,
@@ -86,19 +84,9 @@ def _differing(some: list[Parts], others: list[Parts]) -> set[str]:
     return {part for one, other in pairs for part in one | other if one.get(part) != other.get(part)}
 
 
-def _draws(keys: list[Any], dataset: Any, workspace: object) -> bool:
-    """Whether reading moves a generator on. A few batches would not show an augmentation that is seldom applied."""
-    generators = [*global_generators(), *held_generators(dataset)]
-    before = list(map(state_of, generators))
-    for key in keys:
-        fetch_one(dataset, key, True)
-    return before != list(map(state_of, generators))
-
-
 def check_boosts(reference: Reference, settings: Settings) -> DataCheck:
     applying.install()
-    has_threads, some = "fetch_threads" in dict(settings.boosts), (reference.passes.keys or [])[:_SAMPLES]
-    if has_threads and some and reference.in_workers(1, functools.partial(_draws, some))[0]:
+    if "fetch_threads" in dict(settings.boosts) and draws_at_all(reference):
         return DataCheck("The dataset draws random numbers, and threads would draw them in no fixed order")
     size, reading = settings.batch_size or _BATCHES, reference.reading()
     most = max(1, min(_BATCHES, math.ceil(_SECONDS / max(1e-9, size * (reading.cpu + reading.blocked)))))

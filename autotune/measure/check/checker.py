@@ -46,43 +46,43 @@ class Checker:
         baseline: Settings,
         longest: float = _LONGEST_STREAM,
     ) -> None:
-        self._reference = reference = Reference(loader, workspace, keys)
+        self.reference = reference = Reference(loader, workspace, keys)
         self._baseline, self.is_stream = baseline, reference.is_stream
         self._draws = DrawCheck(reference, baseline)
         self._check_stream = StreamCheck(reference, self._draws, longest)
 
     def inspect(self) -> Reading:
-        return self._reference.reading()
+        return self.reference.reading()
 
     def failing_sample(self, keys: list[Any]) -> JobFailed | None:
         """The error of the first of these samples that also fails when it is read alone."""
         try:
-            self._reference.read_alone(self._reference.job(keys, 0, most=len(keys), least=len(keys)), 1)
+            self.reference.read_alone(self.reference.job(keys, 0, most=len(keys), least=len(keys)), 1)
         except JobFailed as error:
             return error if error.keys else None
         return None
 
     def check(self, settings: Settings) -> DataCheck:
         found = self._check(settings)
-        if found.problem and self._reference.forget_if_outdated():
+        if found.problem and self.reference.forget_if_outdated():
             found = self._check(settings)
-        holds = [_IN_A_WORKER] * self._reference.alone + [_HIDDEN_RACE] * self._could_hide_a_race()
+        holds = [_IN_A_WORKER] * self.reference.alone + [_HIDDEN_RACE] * self._could_hide_a_race()
         return dataclasses.replace(found, holds=(*found.holds, *holds))
 
     def check_sizes(self) -> DataCheck:
-        reference = self._reference
+        reference = self.reference
         job = SizeJob(reference.passes.keys, reference.loader.collate_fn)
         (varies,) = reference.in_workers(reference.alone, job)
         return DataCheck(holds=(UNEVEN,) * varies)
 
     def check_epochs(self) -> DataCheck:
-        return check_epochs(self._reference)
+        return check_epochs(self.reference)
 
     def check_boosts(self, settings: Settings) -> DataCheck:
-        return check_boosts(self._reference, settings)
+        return check_boosts(self.reference, settings)
 
     def _check(self, settings: Settings) -> DataCheck:
-        reference, keys = self._reference, self._reference.passes.keys
+        reference, keys = self.reference, self.reference.passes.keys
         workers = checked_workers(settings, self.is_stream)
         try:
             found = self._check_stream(settings) if keys is None else check_map(reference, keys, workers)
@@ -101,7 +101,7 @@ class Checker:
         repeats, reseed = self._draws.unrepaired.holds, self._draws.is_mended
         holds = () if reseed else repeats
         # A stream may shard by a shuffle that its workers share, which reseeding would tear apart.
-        repair = reseeding_for(self._reference.loader, self._baseline, repeats=reseed)
+        repair = reseeding_for(self.reference.loader, self._baseline, repeats=reseed)
         if repair and self.is_stream and self._check_stream(settings, repair).problem:
             holds, reseed = repeats if reseed else (*repeats, _SHARED_SEEDS), False
         checked = (*found.checked, "random draws")
@@ -109,7 +109,7 @@ class Checker:
 
     def _could_hide_a_race(self) -> bool:
         """Workers would share an open file's offset, and the samples are too random to show what that does."""
-        passes, dataset = self._reference.passes, self._reference.loader.dataset
+        passes, dataset = self.reference.passes, self.reference.loader.dataset
         held = (value for _, value in walk(dataset, code=True) if issubclass(type(value), _FILES))
         if not any(not file.closed and file.readable() and file.seekable() for file in held):
             return False

@@ -15,6 +15,7 @@ from autotune.measure.workspace import Workspace
 from autotune.settings import Settings
 
 _SAMPLES = 10
+_WATCHED_SAMPLES = 4
 _FIXED_SAMPLES = 2  # without randomness, a sample may still depend on how often it has been read
 _FIX = (
     "Draw from the global generators of torch, NumPy or Python, or seed your own in each worker from "
@@ -73,6 +74,20 @@ class DrawJob:
 def _by_part(samples: list[Any]) -> set[Any]:
     digests = list(map(digest, samples))
     return {(path, *(each.get(path) for each in digests)) for path in set().union(*digests)}
+
+
+def _moves_a_generator(keys: list[Any], batched: bool, dataset: Any, workspace: object) -> bool:
+    generators = [*global_generators(), *held_generators(dataset)]
+    before = list(map(state_of, generators))
+    for key in keys:
+        fetch_one(dataset, key, batched)
+    return before != list(map(state_of, generators))
+
+
+def draws_at_all(reference: Reference) -> bool:
+    """Whether reading a map dataset moves a generator on. Its samples would not show a rare augmentation."""
+    keys, batched = (reference.passes.keys or [])[:_WATCHED_SAMPLES], reference.loader.batch_sampler is not None
+    return bool(keys and reference.in_workers(1, functools.partial(_moves_a_generator, keys, batched))[0])
 
 
 class Repeats(NamedTuple):

@@ -64,12 +64,14 @@ class _Start:
 
 def _answers(start: _Start, workers: list[Any]) -> list[Any]:
     answers: dict[int, Any] = {}
+    start.workspace.pulse()
     while len(answers) < len(workers):
         try:
             answers.update([start.answers.get(timeout=0.1)])
         except queue.Empty:
             if dead := [worker for worker in workers if not worker.is_alive()]:
                 raise RuntimeError(f"DataLoader worker (pid {dead[0].pid}) exited unexpectedly") from None
+            start.workspace.require_progress()
     return [answers[number] for number in sorted(answers)]
 
 
@@ -113,6 +115,9 @@ def started(
         engine.start()
         try:
             yield results
+        except TimeoutError:
+            engine.kill()
+            raise
         finally:
             release()
             engine.stop()

@@ -35,26 +35,41 @@ def held_generators(*roots: Any) -> list[Any]:
     return [each for each in on_cpu if not isinstance(each, random.SystemRandom)]
 
 
+def saved(generator: Any) -> Any:
+    """Its state, for `restore`."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False)
+
+
+def restore(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
 def state_of(generator: Any) -> bytes:
     """A digest of what it will draw next."""
-    if isinstance(generator, torch.Generator):
-        state: Any = generator.get_state().numpy()
-    elif isinstance(generator, np.random.Generator):
-        state = generator.bit_generator.state
-    else:
-        state = generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False)
-    return hashlib.blake2b(pickle.dumps(state), digest_size=8).digest()
+    state = saved(generator)
+    return hashlib.blake2b(pickle.dumps(state.numpy() if torch.is_tensor(state) else state), digest_size=8).digest()
 
 
 def _reseed(generator: Any, *salts: int) -> None:
     words = np.random.SeedSequence([int.from_bytes(state_of(generator), "big"), *salts]).generate_state(2)
-    seed = int.from_bytes(words.tobytes(), "big")
+    seed_with(generator, words.tobytes())
+
+
+def seed_with(generator: Any, eight_bytes: bytes) -> None:
+    seed = int.from_bytes(eight_bytes, "big")
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     else:
-        generator.seed(seed if isinstance(generator, random.Random) else words)
+        generator.seed(seed if isinstance(generator, random.Random) else np.frombuffer(eight_bytes, np.uint32))
 
 
 @dataclasses.dataclass(frozen=True)

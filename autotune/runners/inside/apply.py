@@ -1,23 +1,25 @@
 """Under `autotune run`: give the script's loaders the profile's settings, and say what that changed."""
 
 import atexit
+import dataclasses
 import functools
 import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from autotune import safeguards
 from autotune.building import settings_of
-from autotune.config import Config, load_config
+from autotune.config import Config, config_or_blank
 from autotune.engines.internals import on_batches
 from autotune.engines.kinds import before_workers_start, engine_for
 from autotune.errors import ProfileError, warn_once
 from autotune.holds import has_other_workers
-from autotune.knobs import KNOBS, THREAD_KNOBS
+from autotune.knobs import THREAD_KNOBS
 from autotune.lookup import Lookup, look_up
 from autotune.measure.batches import sample_shape
 from autotune.measure.names import Names
@@ -25,7 +27,7 @@ from autotune.orders import Orders
 from autotune.profile import Profile, all_profiles, seen_loaders
 from autotune.records import Signs
 from autotune.seen import SeenLoader, recognise
-from autotune.settings import Settings, changed, describe
+from autotune.settings import changed, differences
 from autotune.threads import WorkerInit, inherited_worker_threads
 
 _STEPS_BEFORE_WARNING = 20
@@ -48,7 +50,7 @@ class _Applier:
 
     @functools.cached_property
     def _config(self) -> Config:
-        return load_config(self._orders.config)
+        return config_or_blank(Path(self._orders.config))
 
     @functools.cached_property
     def _profiles(self) -> list[Profile]:
@@ -126,11 +128,12 @@ class _Applier:
         settings = changed(settings, num_workers=loader.num_workers, persistent_workers=loader.persistent_workers)
         if is_first:
             settings.apply_threads()
-        changes = filter(None, [_changes(before, settings), describe(dict(loader.worker_init_fn.boosts))])
-        _say(f"{', '.join(changes) or 'changed nothing'} for {name} (from {found.source}{remark})")
+        changes = differences(before, dataclasses.replace(settings, boosts=loader.worker_init_fn.boosts))
+        _say(f"{changes or 'changed nothing'} for {name} (from {found.source}{remark})")
 
     def warn_if_idle(self, has_trained: bool) -> None:
-        if self._settled or not (self._names.order or has_trained):
+        is_live = "autotune.steering.hooks" in sys.modules  # the script has called live(), which takes its loader first
+        if self._settled or is_live or not (self._names.order or has_trained):
             return
         self._settled = True
         wanted = seen_loaders(self._profiles[0])[0].name if self._profiles else "a shuffled one"
@@ -139,12 +142,6 @@ class _Applier:
             f"warning: changed nothing, as no loader was tuned. The profile is for '{wanted}', and the script has "
             f"{has}. Search again with this command."
         )
-
-
-def _changes(before: Settings, after: Settings) -> str:
-    applied = (knob for knob, row in KNOBS.items() if after.num_workers or not row.needs_workers)
-    pairs = ((knob, getattr(before, knob), getattr(after, knob)) for knob in applied)
-    return ", ".join(f"{knob}={new} (was {old})" for knob, old, new in pairs if new not in (old, None))
 
 
 def _compare_shape(seen: SeenLoader, source: str, numbers: Iterator[int], batch: Any) -> None:

@@ -37,7 +37,8 @@ def _refuse_other_nodes() -> None:
             os._exit(1)
 
 
-def install() -> None:
+def install(follow: Callable[[ModuleType], None]) -> None:
+    """`follow` begins a live or a watched run."""
     _refuse_other_nodes()
     orders = own_orders()
     if orders.address:
@@ -50,4 +51,4 @@ def install() -> None:
         uploads.install()
         after_import("torch", _search)
     elif orders.config:
-        after_import("torch", _apply)
+        after_import("torch", follow if orders.mode else _apply)

@@ -6,6 +6,12 @@ import os
 import sys
 
 
+def _follow(torch: object) -> None:
+    from autotune.steering import hooks
+
+    hooks.install()
+
+
 def _boot() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     # This file hides the environment's own sitecustomize, if it has one.
@@ -18,7 +24,7 @@ def _boot() -> None:
         return
     from autotune.runners.inside.hooks import install
 
-    install()
+    install(_follow)
 
 
 _boot()

@@ -1,0 +1,118 @@
+"""The engine of a live run. Its workers may die or hang without the script hearing of it."""
+
+import multiprocessing.connection
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
+
+from autotune.engines.internals import ignore_deaths, index_sampler, wake_reader, workers_of
+from autotune.engines.kinds import engine_for
+from autotune.engines.stock import Engine, leaving_no_worker
+from autotune.settings import Settings
+
+_DYING = 0.5  # seconds; a worker's connections close before it is seen to have ended
+
+
+def can_steer(loader: Any) -> bool:
+    """Whether other workers can stand in for the loader's own unnoticed. A DataPipe's start with a collective."""
+    is_stock = engine_for(loader) is Engine and type(loader)._get_iterator is DataLoader._get_iterator
+    on_cpu = (loader.generator.device if loader.generator else torch.get_default_device()).type == "cpu"
+    is_pipe = isinstance(loader.dataset, IterDataPipe | MapDataPipe)
+    return is_stock and on_cpu and not is_pipe and getattr(loader, "in_order", True)
+
+
+class Seed(NamedTuple):
+    """What torch seeds a loader's workers from."""
+
+    value: int
+    state: torch.Tensor  # of the generator that it was drawn from, just before
+
+
+def open_pass(loader: Any, has_workers: bool, kept: Seed | None) -> tuple[Iterator[Any], Seed]:
+    """Do to the sampler and the random numbers what `iter(loader)` does. Persistent workers have `kept` their seed."""
+    items = iter(index_sampler(loader))
+    if kept:
+        return items, kept
+    state = (loader.generator or torch.default_generator).get_state()
+    seed = Seed(int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator)), state)
+    return iter(index_sampler(loader)) if has_workers else items, seed
+
+
+def stands_for_a_batch(error: Exception) -> bool:
+    """Whether a worker sent it in a batch's place. Any other error is of the way there."""
+    return any(frame.f_code.co_name == "_process_data" for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+class WorkersLost(RuntimeError):
+    pass
+
+
+class SteeredEngine(Engine):
+    def __init__(self, loader: Any, settings: Settings) -> None:
+        super().__init__(loader, settings)
+        self.is_stream, self.fault = isinstance(loader.dataset, IterableDataset), ""
+        self.asked_at = 0.0  # since when the loop has been waiting for it, if it is
+        if settings.num_workers != loader.num_workers:
+            self.loader.check_worker_number_rationality = lambda: None  # the script did not ask for so many
+
+    def begin(self, seed: Seed, indices: Iterator[Any] | None) -> None:
+        self.loader.generator = torch.Generator().set_state(seed.state)
+        self.start(indices)
+
+    def _iterate(self) -> Iterator[Any]:
+        # Past `__iter__`, where hooks would take the copy for another loader of the script's.
+        loader = self.loader
+        if loader._iterator is not None:
+            self._waiting_for(lambda: loader._iterator._reset(loader))
+            return self._iterator
+        with leaving_no_worker():
+            iterator: Iterator[Any] = loader._get_iterator()
+        ignore_deaths(iterator)
+        loader._iterator = iterator if loader.persistent_workers else None
+        return iterator
+
+    def __next__(self) -> Any:
+        return self._waiting_for(self._iterator.__next__)
+
+    def _waiting_for(self, answer: Any) -> Any:
+        self.asked_at = time.perf_counter()
+        try:
+            result = None if self.fault else answer()
+        except Exception as error:
+            may_be_dying = not (isinstance(error, StopIteration) or stands_for_a_batch(error))
+            if not (self.fault or (may_be_dying and self.has_lost_a_worker(_DYING))):
+                raise
+            self.fault = self.fault or "a worker died"
+        finally:
+            self.asked_at = 0.0
+        if self.fault:  # what came since may be made of zeros
+            raise WorkersLost(f"DataLoader worker exited unexpectedly: {self.fault}")
+        return result
+
+    def has_lost_a_worker(self, within: float = 0.0) -> bool:
+        """A stream's workers end by themselves, but without an error."""
+        workers = {worker.sentinel: worker for worker in self.workers()}
+        ended = [workers[each] for each in multiprocessing.connection.wait(workers, within)] if workers else []
+        for worker in ended:
+            worker.join(within)
+        return any(worker.exitcode or not self.is_stream for worker in ended)
+
+    def give_up(self, why: str) -> None:
+        """For another thread: kill the workers, and end the loop's wait for them."""
+        self.fault, iterator = why, self._iterator
+        for worker in workers_of(iterator):
+            worker.kill()
+        wake_reader(iterator, lambda: bool(self.asked_at))
+
+    def stop(self) -> None:
+        if self.fault or self.has_lost_a_worker():
+            self.kill()
+        pools, self._pools = self._pools, []  # first, or the watchdog would take their end for a death
+        for pool in pools:
+            getattr(pool(), "_shutdown_workers", int)()
+        self._iterator = iter(())
+        self.loader._iterator = None

@@ -1,0 +1,133 @@
+"""`tune_loader()`: a search of objects that exist only in this process, as in a notebook."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+import numbers
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from autotune import safeguards
+from autotune.boosts import indexing
+from autotune.config import DEFAULT_NAME, Config, blank_config
+from autotune.engines.kinds import engine_for
+from autotune.engines.stock import leaving_no_worker
+from autotune.errors import ConfigError
+from autotune.explain import terminal
+from autotune.explain.outcome import Outcome, conclude
+from autotune.holds import has_other_workers
+from autotune.measure.feed import Source
+from autotune.measure.meter import Meter
+from autotune.measure.repairs.reseeding import global_generators, restore, saved
+from autotune.measure.workspace import Workspace
+from autotune.runners.local import LocalRunner
+from autotune.search.boosting import Boosting
+from autotune.search.evidence import Evidence
+from autotune.search.loop import Deadlines, search_boosts, search_stage
+from autotune.search.space import build_space
+from autotune.search.study import Study
+from autotune.session.hosting import Options
+from autotune.session.search import nothing_ran
+from autotune.steering.samplers import generators_of
+from autotune.threads import Origin, WorkerInit, own_init, set_process_threads
+
+_PATIENCE = 60.0  # seconds after which a worker that gives nothing counts as hung
+_REALLY_CALLED = (
+    "The step is really called, hundreds of times and also on repeated batches. If it trains a model, build that "
+    "model anew afterwards."
+)
+
+
+def tuned_copy(loader: Any, step: Callable[[Any], object] | float | None, budget: float | str | None) -> Any:
+    if not isinstance(loader, DataLoader):
+        raise ConfigError(f"tune_loader() needs a DataLoader, not {type(loader).__name__}.")
+    config, take = _with_step(blank_config(Path.cwd() / DEFAULT_NAME), step)
+    seconds, own = Options.given(budget, 0, None).budget or config.budget, _copy(loader)
+    if callable(step):
+        print(_REALLY_CALLED, file=sys.stderr)
+    with _leaving_no_trace(loader):
+        outcome = _search(config, own, take, seconds)
+    # The advice is worded for the command line.
+    notes = tuple(note.replace("--budget", "the budget") for note in outcome.notes if "'search:'" not in note)
+    terminal.print_findings(dataclasses.replace(outcome, notes=notes))
+    return _tuned(own, outcome)
+
+
+def _copy(loader: Any) -> Any:
+    """Without the marks of an earlier tuning, and with no workers of the original's."""
+    twin = copy.copy(loader)
+    vars(twin).update(_iterator=None, worker_init_fn=own_init(loader.worker_init_fn))
+    return twin
+
+
+def _with_step(config: Config, step: Any) -> tuple[Config, Callable[[Any], object]]:
+    if step is None:
+        return config, lambda batch: None
+    if callable(step):
+        return dataclasses.replace(config, step=step), step
+    if isinstance(step, bool) or not isinstance(step, numbers.Real) or not 0 <= float(step) < math.inf:
+        raise ConfigError(f"step: expected a function of a batch, or a time in seconds such as 0.03, not {step!r}.")
+    return dataclasses.replace(config, step=1000 * float(step)), lambda batch: time.sleep(float(step))
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(loader: Any) -> Iterator[None]:
+    """The thread count and the random numbers are afterwards as they were, however it ends."""
+    generators = [*global_generators(), *generators_of(loader), *filter(None, [loader.generator])]
+    states, threads = list(map(saved, generators)), torch.get_num_threads()
+    try:
+        with leaving_no_worker():
+            yield
+    finally:
+        set_process_threads(threads)
+        for generator, state in zip(generators, states, strict=True):
+            restore(generator, state)
+
+
+def _search(config: Config, loader: Any, step: Callable[[Any], object], seconds: float) -> Outcome:
+    began, meter = time.monotonic(), Meter()
+    deadlines = Deadlines(began + seconds, began + seconds)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        meter.watching(),
+        terminal.TerminalProgress(is_script=False).shown() as progress,
+    ):
+        runner = LocalRunner(loader, step, Source(meter, Workspace(folder, min(seconds, _PATIENCE))))
+        progress.ready(workload := runner.start())
+        space = build_space({}, workload)
+        if loader.num_workers and not indexing.fits(loader.dataset, loader.collate_fn):
+            # Loading here could leave a file open, which the user's own workers would then share.
+            space.options["num_workers"] = tuple(filter(None, space.options["num_workers"]))
+        study = Study(space, 0)
+        plain = search_stage(runner, Evidence(workload, space), study, deadlines, progress)
+        if plain.settings is None:
+            raise nothing_ran(plain, 0.0, seconds)
+        decision = search_boosts(runner, Boosting.after(plain, config.allowed_boosts), study, deadlines, progress)
+        runner.close()
+    return conclude(config, decision)
+
+
+def _tuned(loader: Any, outcome: Outcome) -> Any:
+    before, settings, (seen,) = outcome.evidence.baseline, outcome.settings, outcome.profile.workload["loaders"]
+    if settings != before:
+        engine_for(loader).retune(loader, settings)
+        settings.apply_threads()
+    if has_other_workers(before, settings) or settings.boosts:
+        # What loading here has left in the dataset came after the checks, so they are made again.
+        is_checked = not any(record.traced for record in outcome.evidence.records)
+        name = type(loader.dataset).__name__ if is_checked else None
+        origin = Origin(before.num_workers, before.persistent_workers, name, is_checked, bool(seen.get("reseed")))
+        init: WorkerInit = loader.worker_init_fn
+        loader.worker_init_fn = safeguards.guarded(init, origin, outcome.profile.settings, settings)
+        if remark := safeguards.prepare(loader):
+            print(f"\nIt keeps num_workers={loader.num_workers} after all: {remark}")
+    print(f"\nThe returned loader has {'these' if settings != before else 'the same'} settings. Yours is as it was.")
+    return loader

@@ -1,0 +1,1 @@
+"""Follow a real run, and tune its loaders while it trains."""

@@ -1,0 +1,199 @@
+"""A pass over a map dataset, whose settings can change at any batch."""
+
+import collections
+import dataclasses
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from autotune.engines.steered import stands_for_a_batch
+from autotune.measure import state
+from autotune.settings import Settings
+from autotune.steering.faults import is_from_a_signal, own_code
+from autotune.steering.feed import LiveFeed, in_flight, of_loading
+from autotune.steering.order import Order
+from autotune.steering.passes import Pass
+from autotune.steering.samplers import generators_of
+from autotune.steering.seeding import Salts, Ticket, salted, salts_here
+
+_PAUSE = 200  # times what a look at the dataset costs, until the next
+_FIRST_LOOKS = 3  # batches after a change of settings, before each of which there is a look
+
+
+@dataclasses.dataclass
+class _Loan:
+    """Lends an engine the order's items from `number` on, until it is closed."""
+
+    order: Order
+    number: int
+    salts: Salts | None
+    is_open: bool = True
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        if not (self.is_open and self.order.has(number := self.number)):
+            raise StopIteration
+        self.number += 1
+        return Ticket(self.order[number], self.salts, number) if self.salts else self.order[number]
+
+
+class MapPass(Pass):
+    """New workers start on the next items while the old ones finish theirs, so that a change loses no work."""
+
+    def __init__(self, feed: LiveFeed, loader: Any) -> None:
+        self._loans: collections.deque[_Loan] = collections.deque()
+        self._order = Order(iter(()), 0, [])
+        super().__init__(feed, loader)
+        own, salts = feed.own, feed.salts
+        if feed.is_seeded and not own.num_workers:
+            salts = self._carefully(lambda: salts_here(loader.dataset, loader.collate_fn), salts)
+        self._salts = salted(salts, self._seed.value, self._lasting.passes)
+        self._order = Order(self._items, in_flight(own), self._carefully(lambda: generators_of(loader), []))
+        self._state: dict[str, object] | None = None
+        self._look_at, self._looks = float("inf"), 0
+        if own.num_workers:  # they start now, and not at the first batch
+            self._start()
+
+    def _changes(self) -> list[str]:
+        """What the script has changed in this pass. A sampler that has ended may count its epochs as it likes."""
+        assert self._state is not None
+        paths = state.differences(self._state, self._fingerprint())
+        paths = [path for path in paths if not (self._order.is_exhausted and path.startswith("sampler"))]
+        return self._read(paths)
+
+    def _start(self) -> None:
+        self._feed.first_draw_seconds = self._order.first_draw_seconds
+        self._state = self._fingerprint()
+        self._would_differ(_of_dataset(self._state))
+        self._start_crew(self._feed.wanted)
+
+    def _start_crew(self, settings: Settings) -> None:
+        feed, order = self._feed, self._order
+        assert self._state is not None
+        self._wanted, first = settings, self._loans[-1].number if self._loans else order.delivered
+        try:
+            crew = self._crew(settings, _of_dataset(self._state))
+            loan = _Loan(order, first, self._salts if feed.seeds(settings) else None)
+            self._crews.append(crew)
+            self._loans.append(loan)
+            crew.engine.begin(self._seed, loan)
+            if loan.salts and not settings.num_workers:
+                with own_code():
+                    crew.seed_in_place()
+        except Exception as error:
+            self._start_again(error, settings)
+            return
+        self._lead_with(crew) if len(self._crews) == 1 else feed.pace.runs_with(None)
+        sees_less = bool(settings.num_workers and not feed.own.num_workers)
+        draws_early = bool(self._more) and in_flight(settings) > in_flight(feed.own)
+        self._look_at, self._looks = 0.0 if sees_less or draws_early else float("inf"), 0
+
+    def _start_again(self, error: Exception, settings: Settings) -> None:
+        if not self._is_put_right(error, settings):
+            raise error
+        self._drop_crews()
+        self._start_crew(self._feed.wanted)
+
+    def _drop_crews(self) -> None:
+        self._dismiss(at_once=any(crew.engine.fault for crew in self._crews))
+        self._loans.clear()
+
+    def _switch(self) -> None:
+        feed, last = self._feed, self._crews[-1]
+        self._wanted = wanted = feed.wanted
+        if of_loading(wanted) == of_loading(last.settings):
+            last.settings = wanted
+            feed.pace.runs_with(wanted if len(self._crews) == 1 else None, last.tally)
+            return
+        paths = self._changes()
+        if of_sampler := [path for path in paths if path.startswith("sampler")]:
+            self._keep_own(of_sampler[0])
+        elif paths and feed.own.num_workers:
+            return  # the script's workers would not see that before the next pass, so it waits for that
+        if not last.settings.num_workers:  # loading in place may have changed the dataset
+            self._state = self._fingerprint()
+        if of_loading(feed.wanted) == of_loading(last.settings):
+            self._wanted = feed.wanted
+            return
+        self._loans[-1].is_open = False
+        if not feed.may_draw_early or not last.settings.num_workers:
+            self._drop_crews()
+        self._start_crew(feed.wanted)
+
+    def _keep_own(self, path: str) -> None:
+        self._feed.fall_back(f"{path} changes during an epoch, which other workers would see too late", for_good=True)
+
+    def _look(self) -> None:
+        """Without workers, the next sample shows a change to the dataset, and the next draw one to the sampler."""
+        began, has_workers = time.perf_counter(), self._feed.own.num_workers
+        if paths := [path for path in self._changes() if not has_workers or path.startswith("sampler")]:
+            self._keep_own(paths[0])
+            self._drop_crews()
+            self._start_crew(self._feed.wanted)
+            return
+        self._looks += 1
+        self._look_at = began + _PAUSE * (time.perf_counter() - began) * (self._looks >= _FIRST_LOOKS)
+
+    def _fetch(self) -> Any:
+        feed, order = self._feed, self._order
+        if not order.ask():
+            self.close()
+            raise StopIteration
+        if not self._crews:
+            self._start() if self._state is None else self._start_crew(feed.wanted)
+        elif feed.wanted is not self._wanted:
+            self._switch()
+        elif time.perf_counter() >= self._look_at:
+            self._look()
+        order.expect_delivery()
+        batch = self._load()
+        feed.recent.append(order.deliver())
+        if self._crews[0].settings.num_workers and not feed.own.num_workers:
+            feed.keeping(batch)
+        self._has_retried = False
+        return batch
+
+    def _load(self) -> Any:
+        while True:
+            while not self._loans[0].is_open and self._loans[0].number == self._order.delivered:
+                self._loans.popleft()
+                self._crews.popleft().engine.stop()
+                if len(self._crews) == 1:
+                    self._lead_with(self._crews[0])
+            crew = self._crews[0]
+            try:
+                return next(crew.engine)
+            except Exception as error:
+                if self._is_put_right(error, crew.settings):
+                    self._drop_crews()
+                    self._start_crew(self._feed.wanted)
+                    continue
+                if is_from_a_signal(error) or (crew.settings.num_workers and not stands_for_a_batch(error)):
+                    self._interrupt()
+                else:
+                    self._pass_on(error)
+                    self._order.deliver()  # as in torch, the loop may go on with the next batch
+                raise
+            except BaseException:
+                self._interrupt()
+                raise
+
+    def _interrupt(self) -> None:
+        """The batch may be half read. If the loop goes on, it is fetched again."""
+        self._dismiss(at_once=True)
+        self._loans.clear()
+
+    def give_way(self) -> None:
+        self._order.leave()
+        super().give_way()
+
+    def close(self) -> None:
+        self._order.leave()
+        super().close()
+        self._loans.clear()
+
+
+def _of_dataset(found: dict[str, object]) -> dict[str, object]:
+    return {path: token for path, token in found.items() if not path.startswith("sampler")}

@@ -1,0 +1,148 @@
+"""Time a loop's batches, at a cost that neither shows nor grows with the length of the run."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any
+
+from autotune.explain.course import Point
+from autotune.measure.usage import usage
+from autotune.settings import Settings
+from autotune.steering.stretch import Stretch
+from autotune.steering.worker import Tally
+
+_TICK = 0.25  # seconds in a stretch, at the least
+_PAUSE = 200  # times what closing a stretch costs, until the next
+_LATE = 0.008  # seconds; a batch that is ready comes sooner, even where hand-overs are slow
+_INTERLUDE = 8  # batches of other loaders between two of this one: a validation, and no step
+_MOST_POINTS = 400
+
+
+@dataclasses.dataclass
+class Shared:
+    """What all loaders of a process add to."""
+
+    began: float = dataclasses.field(default_factory=time.perf_counter)
+    waited: float = 0.0
+    batches: int = 0
+
+
+class Pace:
+    """Of one loader. It cuts the run into stretches of whole rounds of the workers, and puts them on `closed`.
+
+    `after_batch` is called with a batch in hand, when there are new stretches. Its time counts as no step.
+    """
+
+    def __init__(self, shared: Shared, after_batch: Callable[[Any], None]) -> None:
+        self._shared, self._after_batch = shared, after_batch
+        self.closed: list[tuple[Settings | None, Stretch]] = []  # None: the settings changed in it
+        self.total, self.points, self._span = Stretch(), list[Point](), 1.0
+        self.batch_samples, self.pass_batches = 0, 0  # the second of the last pass that has ended
+        self.settings: Settings | None = None
+        self.tally: Tally | None = None
+        self.worker_ids: Callable[[], list[int]] = list  # of those that keep no tally
+        self.is_open, self._is_mixed, self._has_stepped = False, False, False
+        self._count, self._left, self._waited, self._seen, self._every = 0, 0.0, 0.0, 0, _TICK
+        self._open()
+
+    def _open(self) -> None:
+        self._batches = self._steps = self._starts = self._cold = 0
+        self._wait = self._wait_cpu = self._late = self._step = self._restart = 0.0
+        self._usage = usage(self.worker_ids())
+        self._due = self._usage.time + self._every
+
+    def begin(self, start: Callable[[], Any]) -> Any:
+        """Call what starts a pass."""
+        self.end()
+        self._open()
+        self.is_open, self._count, self._left, began = True, 0, 0.0, time.perf_counter()
+        try:
+            return start()
+        finally:
+            self._restart = time.perf_counter() - began
+            self._shared.waited += self._restart
+
+    def runs_with(self, settings: Settings | None, tally: Tally | None = None, *, is_cold: bool = False) -> None:
+        """From the batch that is being fetched. None while one engine takes over from another."""
+        self.settings, self.tally, self._cold = settings, tally, self._cold + is_cold
+        if self._count:
+            self._is_mixed, self._due = True, 0.0
+
+    def take(self, fetch: Callable[[], Any]) -> Any:
+        """Fetch the next batch. This is all that a loop pays for each, so it is kept flat."""
+        asked, cpu, shared = time.perf_counter(), time.thread_time(), self._shared
+        if self._left and shared.batches - self._seen <= _INTERLUDE:
+            self._step += max(0.0, asked - self._left - (shared.waited - self._waited))
+            self._steps += 1
+        try:
+            batch = fetch()
+        except StopIteration:
+            self._restart += time.perf_counter() - asked
+            self.end()
+            raise
+        cpu, came = time.thread_time() - cpu, time.perf_counter()
+        wait = came - asked
+        if self._count:
+            self._batches += 1
+            self._wait += wait
+            self._wait_cpu += cpu
+            if wait - cpu > _LATE:
+                self._late += wait - cpu
+        else:
+            self._starts, self._restart = 1, self._restart + wait
+        if came >= self._due or not self._count:
+            came = self._look_up(batch, came)
+        self._count += 1
+        shared.batches = self._seen = shared.batches + 1
+        shared.waited = self._waited = shared.waited + came - asked
+        # A run's first step may compile for minutes, and says nothing of the others.
+        self._left, self._has_stepped = came * self._has_stepped, True
+        return batch
+
+    def _look_up(self, batch: Any, came: float) -> float:
+        workers = self.settings.num_workers if self.settings and not self._is_mixed else 1
+        if self._count and self._count % max(1, workers):
+            return came
+        if self._count:
+            self._close()
+            self._every = max(_TICK, _PAUSE * min(0.01, time.perf_counter() - came))
+        self._after_batch(batch)
+        if self._count:
+            self._open()
+        return time.perf_counter()
+
+    def cut(self) -> None:
+        """Close the stretch that is under way."""
+        if self.is_open:
+            self._close()
+            self._open()
+            self._left = 0.0
+
+    def end(self) -> None:
+        if self.is_open:
+            self._close()
+            self.is_open, self._left, self.pass_batches = False, 0.0, self._count
+
+    def _close(self) -> None:
+        used = usage(self.worker_ids()) - self._usage
+        of_workers = self.tally.take() if self.tally else {"worker_cpu": max(0.0, used.tree - used.host)}
+        stretch = Stretch(
+            *(self._batches, self._wait, self._wait_cpu, self._late, self._steps, self._step),
+            *(self._starts, self._restart, self._cold, (self._batches + self._starts) * self.batch_samples),
+            *(used.time, used.host, used.machine),
+            **of_workers,
+        )
+        self.closed.append((None if self._is_mixed else self.settings, stretch))
+        self.total, self._is_mixed = self.total + stretch, False
+        self._plot(Point(self._usage.time - self._shared.began, used.time, stretch.samples, self._wait + self._restart))
+
+    def _plot(self, point: Point) -> None:
+        """Points grow wider as the run goes on, so that there are never many."""
+        points = [point]
+        if len(self.points) >= _MOST_POINTS:
+            points, self.points, self._span = [*self.points, point], [], 2 * self._span
+        for each in points:
+            if self.points and each.at - self.points[-1].at < self._span:
+                self.points[-1] = self.points[-1].joined(each)
+            else:
+                self.points.append(each)

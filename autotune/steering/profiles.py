@@ -1,0 +1,169 @@
+"""The profile that a live run starts from, and the one that it writes."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+from autotune import limits, machine, safeguards
+from autotune.config import HASH_VERSION, Config, shown
+from autotune.errors import ProfileError
+from autotune.lookup import MB, Lookup
+from autotune.profile import (
+    Measured,
+    Profile,
+    all_profiles,
+    allowed_boost,
+    chosen_profile,
+    free_path,
+    seen_loaders,
+    stale_keys,
+    tuned_knobs,
+    write_profile,
+)
+from autotune.records import Signs
+from autotune.seen import SeenLoader, command_terms, recognise, without_blanks
+from autotune.settings import Settings, beyond, changed
+from autotune.steering.diagnosis import diagnose
+from autotune.steering.follower import LiveFollower
+from autotune.steering.tuner import Gain
+
+_ALWAYS = ("num_workers", "prefetch_factor", "persistent_workers", "worker_threads")
+
+
+class Start(NamedTuple):
+    settings: Settings
+    plain: Settings
+    found: Lookup
+    seen: SeenLoader | None
+    is_checked: bool = False  # its data, with these workers
+    gain: Gain | None = None
+
+
+def _entry(profile: Profile, signs: Signs) -> SeenLoader | None:
+    return recognise(seen_loaders(profile), signs.name, signs.items, signs.twin)
+
+
+def _is_for(profile: Profile, signs: Signs) -> bool:
+    """A profile that names no loaders is for the shuffled one."""
+    return bool(_entry(profile, signs)) if seen_loaders(profile) else ", shuffled, no." in signs.name
+
+
+def start_for(config: Config, signs: Signs, own: Settings) -> Start | None:
+    """This machine's profile, or else the nearest machine's, scaled to these cores."""
+    here = (names := machine.known_as())[0]
+
+    def distance(other: Profile) -> tuple[bool, float]:
+        return other.machine.gpu != here.gpu, abs(math.log(other.machine.cpus_per_rank / here.cpus_per_rank))
+
+    profile = chosen_profile(config, names)
+    if not (is_here := bool(profile and _is_for(profile, signs))):
+        profile = min((each for each in all_profiles(config)[0] if _is_for(each, signs)), key=distance, default=None)
+    if not profile:
+        return None
+    seen, scale = _entry(profile, signs), 1.0 if is_here else here.cpus_per_rank / profile.machine.cpus_per_rank
+    is_first = not seen or seen.tuned
+    is_fresh = not stale_keys(profile, config) and not (
+        seen and seen.changes(items=signs.items, batch_size=signs.batch_size)
+    )
+    if not _fits(profile, scale * here.ranks_per_node / profile.machine.ranks_per_node):
+        return None
+    knobs = dict(seen.settings or {}) if seen and not is_first else tuned_knobs(profile, config)
+    source = shown(profile.path) + ("" if is_here else ", scaled to this machine")
+    found = Lookup(
+        knobs, profile, source, not is_fresh, allowed_boost(profile, config) if is_first and is_fresh else {}
+    )
+    plain = changed(own, **_scaled(knobs, scale, is_here))
+    settings = changed(plain, **_scaled(safeguards.usable_boost(found), scale, is_here))
+    is_checked = bool(is_fresh and seen and seen.checked and seen.num_workers == own.num_workers)
+    rates = profile.measured.samples_per_sec, profile.measured.baseline_samples_per_sec
+    gain = (
+        Gain(max(1.0, rates[0] / rates[1])) if is_here and is_first and is_checked and rates[0] and rates[1] else None
+    )
+    return Start(settings, plain, found, seen, is_checked, gain)
+
+
+def _scaled(knobs: dict[str, Any], scale: float, is_here: bool) -> dict[str, Any]:
+    knobs = {name: value for name, value in knobs.items() if name != "batch_size" and (is_here or name != "pin_memory")}
+    counts = (name for name in ("num_workers", "intra_op_threads") if knobs.get(name))
+    return knobs | {name: max(1, round(knobs[name] * scale)) for name in counts}
+
+
+def _fits(profile: Profile, scale: float) -> bool:
+    """No batch has been seen yet, so the budget is the profile's own."""
+    shared, memory = (scale * MB * profile.requires.get(name, 0) for name in ("shared_memory_mb", "memory_mb"))
+    free = limits.shared_memory_free()
+    return (free is None or shared <= free) and memory <= limits.Memory().free()
+
+
+def write(config: Config, followers: list[LiveFollower]) -> Profile:
+    """The first follower is the training loader's. Raises ProfileError where a profile must stay as it is."""
+    first, here = followers[0], machine.detect()
+    profiles, broken = all_profiles(config)
+    earlier = next((each for each in profiles if each.machine == here), None)
+    path = earlier.path if earlier else free_path(config, here)
+    if path in broken:
+        raise broken[path]
+    if earlier and not any(_is_for(earlier, each.signs) for each in followers if each.trains):
+        raise ProfileError(f"{shown(path)} is for another loader. To keep both, give this script a config of its own.")
+    tuner = first.tuner
+    plain = changed(tuner.plain, **dict.fromkeys(dict(tuner.plain.boosts)))
+    searched = list(_knobs(first, plain))
+    if earlier and "batch_size" in earlier.searched and earlier.settings.batch_size == plain.batch_size:
+        searched.append("batch_size")
+    loaders = [_seen(first, tuned=True)]
+    loaders += [
+        _seen(each, settings=_knobs(each, each.tuner.plain)) for each in followers[1:] if each.tuner.gain.ratio > 1
+    ]
+    names = {each.name for each in loaders}
+    loaders += [each for each in (seen_loaders(earlier)[1:] if earlier else ()) if each.name not in names]
+    workload: dict[str, Any] = {"hash_version": HASH_VERSION, "hashes": config.hashes}
+    if config.command:
+        workload["command_terms"] = command_terms(config.command, {plain.batch_size or 0})
+    needs = [first.clearance.memory(tuner.best).needs(each, spare=False) for each in (plain, tuner.best)]
+    profile = Profile(
+        path,
+        plain,
+        tuple(searched),
+        _measured(first),
+        here,
+        workload | {"loaders": list(map(without_blanks, loaders))},
+        {
+            "shared_memory_mb": math.ceil(max(each.shared_memory for each in needs) / MB),
+            "memory_mb": math.ceil(max(each.memory for each in needs) / MB),
+        },
+        beyond(plain, tuner.best) if tuner.best.boosts else {},
+    )
+    write_profile(profile)
+    return profile
+
+
+def _knobs(follower: LiveFollower, settings: Settings) -> dict[str, Any]:
+    differing = beyond(follower.own, dataclasses.replace(settings, boosts=()))
+    return {knob: getattr(settings, knob) for knob in _ALWAYS} | differing
+
+
+def _seen(follower: LiveFollower, **more: Any) -> SeenLoader:
+    found = follower.clearance.found
+    signs = vars(dataclasses.replace(follower.signs, num_workers=follower.own.num_workers))
+    return SeenLoader(**signs, checked=bool(found) or None, reseed=(found and found.reseed) or None, **more)
+
+
+def _measured(follower: LiveFollower) -> Measured:
+    tuner = follower.tuner
+    gain, window = tuner.gain, tuner.reference
+
+    def rate(period: float) -> float | None:
+        return float(f"{machine.world_size() * follower.pace.batch_samples / period:.3g}") if period else None
+
+    period = window.period if window else 0.0
+    return Measured(
+        "faster",
+        samples_per_sec=rate(period),
+        baseline_samples_per_sec=rate(period * gain.ratio),
+        speedup_interval=(round(gain.ratio / gain.margin, 2), round(gain.ratio * gain.margin, 2)),
+        data_wait=round(window.waiting / period, 2) if window else None,
+        bottleneck=diagnose(tuner.best, window.seen, follower.room()).kind if window else None,
+        step="real",
+        plain_samples_per_sec=rate(tuner.plain_period),
+        live=True,
+    )

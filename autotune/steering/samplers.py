@@ -1,0 +1,47 @@
+"""Whether a sampler's items may be drawn sooner than the script's own loader would draw them."""
+
+import dataclasses
+import itertools
+import time
+from typing import Any
+
+from torch.utils.data import BatchSampler
+
+from autotune.engines.internals import index_sampler
+from autotune.measure.repairs.reseeding import global_generators, held_generators, state_of
+from autotune.measure.workspace import Workspace
+
+_SECONDS = 0.3
+
+
+def _innermost(sampler: Any) -> Any:
+    return sampler.sampler if type(sampler) is BatchSampler else sampler
+
+
+def is_torchs(sampler: Any) -> bool:
+    """Those take all that they need from the script at an epoch's first draw."""
+    return type(_innermost(sampler)).__module__.startswith("torch.utils.data.")
+
+
+def generators_of(loader: Any) -> list[Any]:
+    """Those that last from one epoch to the next, and that the sampler may draw from."""
+    sampler = _innermost(index_sampler(loader))
+    if is_torchs(sampler):
+        return [generator] if (generator := getattr(sampler, "generator", None)) else []
+    of_dataset = set(map(id, held_generators(loader.dataset)))
+    return [each for each in held_generators(sampler) if id(each) not in of_dataset]
+
+
+@dataclasses.dataclass(frozen=True)
+class DrawsAsItGoes:
+    """A job that tells whether an epoch's later items come from the random numbers that the loop also draws from."""
+
+    sampler: Any
+
+    def __call__(self, dataset: Any, workspace: Workspace) -> bool:
+        items = iter(self.sampler)
+        next(items, None)
+        before, until = list(map(state_of, global_generators())), time.perf_counter() + _SECONDS
+        for _ in itertools.takewhile(lambda _: time.perf_counter() < until, items):
+            pass
+        return before != list(map(state_of, global_generators()))

@@ -1,0 +1,83 @@
+"""What a live or a watched run has to say at its end."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from autotune.explain.course import FORMAT, Course, Track
+from autotune.explain.finding import Finding, duration
+from autotune.machine import Machine
+from autotune.measure import accelerator
+from autotune.steering.diagnosis import diagnose
+from autotune.steering.follower import Follower, LiveFollower
+
+_WORTH_A_LINE = 0.05  # of the time that all loaders' passes took
+
+
+def _finding(follower: Follower, command: str, is_watched: bool) -> Finding:
+    finding = diagnose(follower.now, follower.recent if follower.recent.steps else follower.pace.total, follower.room())
+    if not finding.next_step:
+        return finding
+    if finding.kind == "habit":
+        return finding  # no setting mends that
+    if isinstance(follower, LiveFollower):
+        return dataclasses.replace(finding, next_step=" ".join(follower.reasons) or finding.next_step)
+    if is_watched and follower.can_be_tuned:
+        return dataclasses.replace(finding, next_step=f"To tune it as it trains: autotune run --live -- {command}")
+    return dataclasses.replace(finding, next_step=f"It cannot be tuned as it trains. Run: autotune search -- {command}")
+
+
+def _headline(followers: list[Follower], seconds: float, is_watched: bool) -> str:
+    waited = sum(each.pace.total.wait + each.pace.total.restart for each in followers)
+    waiting = f"{duration(waited)} of this run's {duration(seconds)} went to waiting for data"
+    if is_watched:
+        return f"Nothing was changed. {waiting} ({waited / seconds:.0%})."
+    tuned = [each for each in followers if isinstance(each, LiveFollower)]
+    saved = sum(each.tuner.saved - each.clearance.seconds for each in tuned)
+    if any(each.tuner.gain.ratio > 1 for each in tuned) and saved > 0:
+        return f"Tuning saved about {duration(saved)}. {waiting}."
+    cost = f", and looking for one took about {duration(-saved)}" * (saved < -0.1)
+    is_gain = any(each.tuner.gain.ratio > 1 for each in tuned)
+    return f"{'The run was too short for the gain to pay' if is_gain else 'No gain was confirmed'}{cost}. {waiting}."
+
+
+def course_of(
+    followers: list[Follower],
+    seconds: float,
+    command: str,
+    machine: Machine,
+    world: int,
+    *,
+    is_watched: bool,
+    has_ended: bool,
+) -> Course:
+    """The followers are in the order of their weight."""
+    whole = sum(each.pace.total.seconds for each in followers)
+    shown = [each for each in followers if each is followers[0] or each.pace.total.seconds > _WORTH_A_LINE * whole]
+    tracks = tuple(
+        Track(each.name, _finding(each, command or "CMD", is_watched), tuple(each.pace.points), tuple(each.marks))
+        for each in shown
+    )
+    notes = list[str]()
+    if any(track.finding.next_step for track in tracks):
+        if accelerator.step_uuid() is not None:
+            notes.append("A GPU works on while the loop waits, so the loss may be less. 'autotune search' measures it.")
+        if any(each.is_on_a_thread for each in shown):
+            notes.append("A thread of the script's reads ahead, so the loop itself may have waited less.")
+    if world > 1:
+        notes.append("These are the figures of this node's first rank.")
+    return Course(FORMAT, machine, _headline(followers, seconds, is_watched), has_ended, tracks, tuple(notes))
+
+
+def lines_of(course: Course) -> Iterator[str]:
+    yield course.headline
+    for track in course.tracks:
+        finding = track.finding
+        gain = f"Up to {finding.gain:.1f}x to gain." if finding.gain and finding.gain >= 1.05 else ""
+        words = (
+            f"{track.name}: {finding.title[0].lower()}{finding.title[1:]}.",
+            finding.evidence,
+            gain,
+            finding.next_step,
+        )
+        yield " ".join(filter(None, words))
+    yield from course.notes

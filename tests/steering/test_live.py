@@ -1,0 +1,168 @@
+"""`live()`, in the test's own process."""
+
+import functools
+import itertools
+import pickle
+import random
+import time
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import autotune
+from autotune import limits
+from autotune.config import optional_config
+from autotune.machine import Machine
+from autotune.profile import all_profiles
+from autotune.steering import hooks
+from tests.steering.loaders import Episodes, Fragile, Numbered, draws, seed_all, telling
+from tests.training import datasets
+
+
+@pytest.fixture(autouse=True)
+def own_run(project, forking):
+    yield
+    for run in runs():
+        run.report()
+    hooks._run.cache_clear()
+
+
+def runs():
+    return [hooks._run(str(optional_config(None).path), hooks.os.getpid())] * hooks._run.cache_info().currsize
+
+
+def until(loader, condition, step=0.005):
+    """Train until the condition holds for a batch. Returns the batches."""
+    batches, deadline = [], time.monotonic() + 60
+    for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
+        batches.append([each.clone() for each in batch] if isinstance(batch, list) else batch.clone())
+        time.sleep(step)
+        if condition(batch):
+            break
+        assert time.monotonic() < deadline
+    return batches
+
+
+def follower():
+    return runs()[0].followers[0]
+
+
+def profiles():
+    return all_profiles(optional_config(None))[0]
+
+
+def test_it_gains_keeps_the_order_writes_a_profile_and_starts_from_that(project, capsys):
+    def loader():
+        seed_all()
+        return telling(Numbered(4000, ms=5), 4, shuffle=True)
+
+    own = loader()
+    assert autotune.live(own) is own
+    batches = until(own, lambda batch: profiles())
+    plain = loader()
+    plain.dataset.ms = 0
+    assert [batch[0].tolist() for batch in batches] == [batch[0].tolist() for batch in plain][: len(batches)]
+    [profile] = profiles()
+    assert profile.measured.live and profile.measured.speedup_interval[0] > 1 and profile.settings.num_workers > 1
+    assert "a live run" in profile.path.read_text() and own.num_workers == 0
+    runs()[0].report()
+    assert "Commit it." in capsys.readouterr().err
+    hooks._run.cache_clear()
+    assert next(iter(autotune.live(loader())))[1][0] == profile.boost.get("num_workers", profile.settings.num_workers)
+
+
+def test_another_machines_profile_is_scaled_to_these_cores(project, capsys):
+    project.configure()
+    project.profile(machine=Machine("Other", 4 * limits.allowed_cpus(), None, 1), num_workers=12)
+    assert next(iter(autotune.live(telling(Numbered(), shuffle=True))))[1] == 3
+    assert "scaled to this machine" in capsys.readouterr().err
+
+
+def test_the_configs_limits_hold(project):
+    project.configure(search={"num_workers": [1, 2], "boost": False})
+    batches = until(autotune.live(telling(Numbered(ms=10), 4, shuffle=True)), lambda batch: profiles())
+    assert {int(batch[1][0]) for batch in batches} == {0, 2}
+
+
+def test_the_memory_budget_holds_before_anything_is_widened(project, monkeypatch):
+    monkeypatch.setattr(limits, "shared_memory_free", lambda: 0)
+    batches = until(autotune.live(telling(Numbered(ms=5), 4)), lambda batch: follower().reasons)
+    assert "--shm-size" in follower().reasons[0] and not any(batch[1].any() for batch in batches)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "reason"),
+    [
+        (functools.partial(datasets.make, datasets.Traits(handle=True)), "share a file"),
+        (datasets.Windows, "count"),
+        (functools.partial(datasets.make, datasets.Traits(split="unsharded")), "random"),
+    ],
+)
+def test_data_that_workers_would_spoil_keeps_its_settings(dataset, reason):
+    until(autotune.live(DataLoader(dataset(), 4)), lambda batch: follower().feed.final)
+    assert reason in follower().reasons[0] and follower().feed.wanted.num_workers == 0
+
+
+def test_a_dataset_that_hangs_in_a_worker_only_delays_the_run(monkeypatch):
+    class Hanging(Fragile):
+        def __getitem__(self, index):
+            time.sleep(600 if torch.utils.data.get_worker_info() else 0.005)
+            return index
+
+    monkeypatch.setattr("autotune.steering.feed._LEAST_PATIENCE", 1.0)
+    until(autotune.live(DataLoader(Hanging("hang"), 4)), lambda batch: follower().feed.final)
+    assert "hung" in follower().feed.final
+
+
+def test_a_sampler_that_shares_the_loops_random_numbers_is_not_drawn_from_early():
+    def run(loader, condition):
+        seed_all()
+        seen = []
+        until(loader, lambda batch: seen.append((batch[0].tolist(), random.random())) or condition(seen))
+        return seen
+
+    def loader(ms):
+        return telling(Numbered(ms=ms), batch_sampler=Episodes(), num_workers=1)
+
+    seen = run(autotune.live(loader(5)), lambda seen: profiles())
+    assert follower().tuner.best.num_workers == 2 and "sampler" in follower().reasons[0]
+    assert seen == run(loader(0), lambda plain: len(plain) == len(seen))
+
+
+def test_validation_keeps_its_own_random_numbers():
+    def epochs(loader):
+        with torch.no_grad():
+            seed_all()
+            return torch.cat([batch for _ in range(2) for batch in loader]).tolist(), draws()
+
+    def loader(ms):
+        return DataLoader(Numbered(160, ms, is_random=True), 4)
+
+    assert epochs(autotune.live(loader(8))) == epochs(loader(0))
+    assert "evaluate" in follower().feed.final
+
+
+def test_rows_in_memory_come_to_be_indexed_in_place():
+    loader = autotune.live(DataLoader(TensorDataset(torch.arange(100_000)), 512, num_workers=1))
+    batches = until(loader, lambda batch: "indexing" in dict(follower().now.boosts), step=0)
+    assert (rows := torch.cat([batch[0] for batch in batches])).equal(torch.arange(len(rows)) % 100_000)
+
+
+def test_a_fault_in_the_tuner_warns_once_and_training_goes_on(monkeypatch):
+    monkeypatch.setattr("autotune.steering.tuner.Tuner.see", lambda *arguments: 1 / 0)
+    loader = autotune.live(telling(Numbered(120, ms=4), 4))
+    with pytest.warns(autotune.AutotuneWarning, match="ZeroDivisionError") as warned:
+        assert [int(index) for _ in range(2) for batch in loader for index in batch[0]] == [*range(120)] * 2
+    assert len(warned) == 1
+
+
+def test_the_mark_survives_a_framework_and_a_pickle():
+    loader = pickle.loads(pickle.dumps(autotune.live(telling(Numbered()))))
+    next(iter(DataLoader(loader.dataset, 2, worker_init_fn=loader.worker_init_fn)))
+    assert follower().own.batch_size == 2
+
+
+def test_what_is_no_loader_is_refused():
+    with pytest.raises(autotune.ConfigError, match="not Numbered"):
+        autotune.live(Numbered())
