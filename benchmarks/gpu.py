@@ -77,6 +77,16 @@ class _Evidence:
         pinned, plain = self._rate(*flags), self._rate(*flags, "--no-pin")
         yield f"Pinning, with {self._workers} workers: {pinned:,.0f} samples/s on, {plain:,.0f} off"
 
+    def live(self) -> Iterator[str]:
+        (folder := self._folder / "live").mkdir()
+        flags = "--workers", 2, "--batch-size", self._size, "--seconds", 0.5 if self._dry else 20
+        rate = self._python(
+            "-m", "autotune", "run", "--live", "--", sys.executable, *self._script, *flags, folder=folder
+        )
+        course = json.loads(next(folder.glob(".autotune/*/*/course.json")).read_text())
+        yield f"Live, from 2 workers: {float(rate):,.0f} samples/s with its tuning. {course['headline']}"
+        yield from (f"  {mark['at']:.1f} s: {mark['text']}" for mark in course["tracks"][0]["marks"])
+
     def batch_size(self) -> Iterator[str]:
         flags: list[object] = ["--workers", self._workers, "--batch-size", "{batch_size}"]
         sizes = self._size if self._dry else "auto"  # which starts the script anew for each size
@@ -109,7 +119,7 @@ def gpu(*, dry: bool) -> Iterator[str]:
         evidence = _Evidence(Path(folder), dry)
         parts: list[Callable[[], Iterator[str]]] = [lambda: evidence.baseline(2)]
         parts += [lambda: evidence.baseline(32)] * (not dry)
-        for part in (*parts, evidence.pinning, evidence.tests, evidence.batch_size):
+        for part in (*parts, evidence.pinning, evidence.tests, evidence.live, evidence.batch_size):
             try:
                 yield from part()
             except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:

@@ -68,6 +68,20 @@ def test_a_trainer_is_tuned_in_its_real_output_folder_and_then_resumes(project, 
     assert "num_workers=4" in after.stderr and rate(after.stdout) > untuned
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("lightning", marks=needs("lightning")),
+        pytest.param("huggingface", marks=needs("transformers", "datasets")),
+        pytest.param("timm", marks=needs("timm")),
+    ],
+)
+def test_a_trainer_is_tuned_while_it_trains(project, name):
+    (own := recipe(project, name)).path.unlink()
+    assert "Commit it." in own.run("run", "--live", "--", "python", "train.py", "--epochs", "2").stderr
+    assert yaml.safe_load(own.profiles()[0].read_text())["settings"]["num_workers"] > 1
+
+
 @needs("webdataset")
 def test_a_webdataset_is_tuned(project):
     own = recipe(project, "webdataset")

@@ -49,7 +49,7 @@ class Pace:
         self._batches = self._steps = self._starts = self._cold = 0
         self._wait = self._wait_cpu = self._late = self._step = self._restart = 0.0
         self._usage = usage(self.worker_ids())
-        self._due = self._usage.time + self._every
+        self._opened, self._due = self._usage.time, self._usage.time + self._every
 
     def begin(self, start: Callable[[], Any]) -> Any:
         """Call what starts a pass."""
@@ -100,14 +100,14 @@ class Pace:
         return batch
 
     def _look_up(self, batch: Any, came: float) -> float:
-        workers = self.settings.num_workers if self.settings and not self._is_mixed else 1
-        if self._count and self._count % max(1, workers):
-            return came
-        if self._count:
+        """Close the stretch if a round has ended. Returns the time at which the loop gets the batch."""
+        if not self._count:
+            self._after_batch(batch)
+            self._usage = usage(self.worker_ids())  # without what starting the pass took
+        elif self._is_mixed or not self.settings or not self._batches % max(1, self.settings.num_workers):
             self._close()
             self._every = max(_TICK, _PAUSE * min(0.01, time.perf_counter() - came))
-        self._after_batch(batch)
-        if self._count:
+            self._after_batch(batch)
             self._open()
         return time.perf_counter()
 
@@ -134,7 +134,8 @@ class Pace:
         )
         self.closed.append((None if self._is_mixed else self.settings, stretch))
         self.total, self._is_mixed = self.total + stretch, False
-        self._plot(Point(self._usage.time - self._shared.began, used.time, stretch.samples, self._wait + self._restart))
+        seconds = time.perf_counter() - self._opened
+        self._plot(Point(self._opened - self._shared.began, seconds, stretch.samples, self._wait + self._restart))
 
     def _plot(self, point: Point) -> None:
         """Points grow wider as the run goes on, so that there are never many."""

@@ -19,7 +19,7 @@ class Stretch:
     restart: float = 0.0  # waiting for their first batch, and for their end
     cold: int = 0  # starts of persistent workers, which will not come again
     samples: float = 0.0
-    wall: float = 0.0  # over which the next three were read
+    wall: float = 0.0  # over which the next three were read, which leaves out a pass's start
     host_cpu: float = 0.0
     machine_cpu: float = 0.0  # on the CPUs that this process may use
     worker_cpu: float = 0.0
@@ -62,16 +62,16 @@ class Stretch:
 
     @property
     def worker_cpu_each(self) -> float:
-        return self.worker_cpu / (self.loaded or self.batches + self.starts or 1)
+        return self.worker_cpu / (self.loaded or self.batches or 1)
 
     @property
     def host_cpu_each(self) -> float:
-        return self.host_cpu / max(1, self.batches + self.starts)
+        return self.host_cpu / max(1, self.batches)
 
     @property
     def cores_used(self) -> float:
         """By this process and the loader's workers."""
-        return (self.host_cpu + self.worker_cpu_each * (self.batches + self.starts)) / max(1e-9, self.wall)
+        return (self.host_cpu + self.worker_cpu_each * self.batches) / max(1e-9, self.wall)
 
     def cores_at_hand(self, share: float, allowed: int, ranks: int) -> float:
         """Those in use, and this rank's part of the idle ones, up to its `share` of the machine."""

@@ -161,7 +161,9 @@ class Tuner:
             self._is_shown = True
             self._tried -= {WIDER, DEEPER}
         self._around.tell("kept")
-        self._consider(window)
+        # One round may show that they are faster, but is too much of a start to show what is left to gain.
+        is_whole = window.seen.batches > 2 * self.best.num_workers
+        self._consider(window) if is_whole else self._account(window)
 
     def _account(self, window: Window) -> None:
         self.reference = window

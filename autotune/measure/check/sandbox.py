@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import multiprocessing
 import os
 import queue
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,6 +31,13 @@ class JobFailed(Exception):
         self.keys = keys
 
 
+def _end_with_parent() -> None:
+    """torch watches for that only after the `worker_init_fn`, and training may be killed during a check."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Start:
     """Does the whole job as the `worker_init_fn`, on the worker's own copy of the dataset."""
@@ -41,6 +50,7 @@ class _Start:
     go: Any  # a semaphore
 
     def __call__(self, worker_id: int) -> None:
+        threading.Thread(target=_end_with_parent, daemon=True).start()
         self.workspace.report_stacks()
         info = get_worker_info()
         assert info
