@@ -24,7 +24,7 @@ class Tally:
 
     def __init__(self, workers: int) -> None:
         self.cells: Any = multiprocessing.RawArray(ctypes.c_double, workers * len(_COLUMNS))
-        self._rows = np.frombuffer(self.cells).reshape(workers, len(_COLUMNS))
+        self._rows = np.ctypeslib.as_array(self.cells).reshape(workers, len(_COLUMNS))
         self._read = np.zeros(len(_COLUMNS))
 
     @property
