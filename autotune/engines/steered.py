@@ -42,6 +42,31 @@ def open_pass(loader: Any, has_workers: bool, kept: Seed | None) -> tuple[Iterat
     return iter(index_sampler(loader)) if has_workers else items, seed
 
 
+class StandIn:
+    """Is where a script or a framework expects one of torch's iterators, and may tell it to end its workers."""
+
+    def end_workers(self) -> None:
+        raise NotImplementedError
+
+    def _shutdown_workers(self) -> None:
+        self.end_workers()
+
+
+def kept_on(loader: Any) -> Any:
+    """What a loader keeps between its passes. Lightning takes it away to have new workers."""
+    return loader._iterator
+
+
+def keep_on(loader: Any, kept: StandIn | None) -> None:
+    loader._iterator = kept
+
+
+def take_over(iterator: Any) -> Seed:
+    """End torch's own persistent workers, and give their seed."""
+    iterator._shutdown_workers()
+    return Seed(iterator._base_seed, torch.Generator().manual_seed(iterator._base_seed).get_state())
+
+
 def stands_for_a_batch(error: Exception) -> bool:
     """Whether a worker sent it in a batch's place. Any other error is of the way there."""
     return any(frame.f_code.co_name == "_process_data" for frame, _ in traceback.walk_tb(error.__traceback__))
@@ -58,6 +83,8 @@ class SteeredEngine(Engine):
         self.asked_at = 0.0  # since when the loop has been waiting for it, if it is
         if settings.num_workers != loader.num_workers:
             self.loader.check_worker_number_rationality = lambda: None  # the script did not ask for so many
+        if not loader.num_workers:
+            self.start_workers_by(self.loader, self.processes(loader).get_start_method())
 
     def begin(self, seed: Seed, indices: Iterator[Any] | None) -> None:
         self.loader.generator = torch.Generator().set_state(seed.state)

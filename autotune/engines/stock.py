@@ -120,7 +120,9 @@ class Engine:
     @staticmethod
     def processes(loader: Any) -> Any:
         """The multiprocessing context in which to read the loader's dataset apart from this process."""
-        return loader.multiprocessing_context or multiprocessing.get_context()
+        # By name, as asking for the default would fix it, and the script may still want to set it.
+        method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+        return loader.multiprocessing_context or multiprocessing.get_context(method)
 
     def _copy(self, loader: Any, settings: Settings | None) -> Any:
         twin = copy.copy(loader)

@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import dis
+import functools
 import gc
 import io
 import itertools
@@ -37,12 +39,20 @@ def names_in(code: types.CodeType) -> list[str]:
     return [*code.co_names, *inner]
 
 
+@functools.lru_cache(maxsize=4096)
+def _globals_in(code: types.CodeType) -> tuple[str, ...]:
+    """Unlike `names_in`, without attributes: `self.data` is not the `data` of a script's loop."""
+    own = (each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    inner = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in _globals_in(each))
+    return tuple(dict.fromkeys((*own, *inner)))
+
+
 def _used_by(function: types.FunctionType) -> list[tuple[Any, Any]]:
     # Only what it names: a script's module also holds the model and its counters.
-    names, spaces = names_in(function.__code__), [function.__globals__]
-    modules = (function.__globals__.get(name) for name in names)
-    spaces += [vars(module) for module in modules if isinstance(module, types.ModuleType) and is_users(module)]
-    parts = [(name, space[name]) for space in spaces for name in names if name in space]
+    space, code = function.__globals__, function.__code__
+    parts = [(name, space[name]) for name in _globals_in(code) if name in space]
+    modules = [vars(part) for _, part in parts if isinstance(part, types.ModuleType) and is_users(part)]
+    parts += [(name, module[name]) for module in modules for name in names_in(code) if name in module]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # an empty cell
             parts.append((name, cell.cell_contents))

@@ -26,7 +26,7 @@ from autotune.explain.outcome import Outcome, conclude
 from autotune.holds import has_other_workers
 from autotune.measure.feed import Source
 from autotune.measure.meter import Meter
-from autotune.measure.repairs.reseeding import global_generators, restore, saved
+from autotune.measure.repairs.reseeding import global_generators, held_generators, kept_still
 from autotune.measure.workspace import Workspace
 from autotune.runners.local import LocalRunner
 from autotune.search.boosting import Boosting
@@ -36,7 +36,6 @@ from autotune.search.space import build_space
 from autotune.search.study import Study
 from autotune.session.hosting import Options
 from autotune.session.search import nothing_ran
-from autotune.steering.samplers import generators_of
 from autotune.threads import Origin, WorkerInit, own_init, set_process_threads
 
 _PATIENCE = 60.0  # seconds after which a worker that gives nothing counts as hung
@@ -54,7 +53,7 @@ def tuned_copy(loader: Any, step: Callable[[Any], object] | float | None, budget
     if callable(step):
         print(_REALLY_CALLED, file=sys.stderr)
     with _leaving_no_trace(loader):
-        outcome = _search(config, own, take, seconds)
+        outcome = _search(config, _with_own_samplers(own), take, seconds)
     # The advice is worded for the command line.
     notes = tuple(note.replace("--budget", "the budget") for note in outcome.notes if "'search:'" not in note)
     terminal.print_findings(dataclasses.replace(outcome, notes=notes))
@@ -65,6 +64,14 @@ def _copy(loader: Any) -> Any:
     """Without the marks of an earlier tuning, and with no workers of the original's."""
     twin = copy.copy(loader)
     vars(twin).update(_iterator=None, worker_init_fn=own_init(loader.worker_init_fn))
+    return twin
+
+
+def _with_own_samplers(loader: Any) -> Any:
+    """A sampler may count its epochs. One that cannot be copied is shared."""
+    twin, same = _copy(loader), {id(loader.dataset): loader.dataset}
+    with contextlib.suppress(TypeError):
+        vars(twin).update(copy.deepcopy({"sampler": loader.sampler, "batch_sampler": loader.batch_sampler}, same))
     return twin
 
 
@@ -81,15 +88,12 @@ def _with_step(config: Config, step: Any) -> tuple[Config, Callable[[Any], objec
 @contextlib.contextmanager
 def _leaving_no_trace(loader: Any) -> Iterator[None]:
     """The thread count and the random numbers are afterwards as they were, however it ends."""
-    generators = [*global_generators(), *generators_of(loader), *filter(None, [loader.generator])]
-    states, threads = list(map(saved, generators)), torch.get_num_threads()
+    held, threads = held_generators(loader.dataset, loader.collate_fn, loader.generator), torch.get_num_threads()
     try:
-        with leaving_no_worker():
+        with kept_still([*global_generators(), *held]), leaving_no_worker():
             yield
     finally:
         set_process_threads(threads)
-        for generator, state in zip(generators, states, strict=True):
-            restore(generator, state)
 
 
 def _search(config: Config, loader: Any, step: Callable[[Any], object], seconds: float) -> Outcome:

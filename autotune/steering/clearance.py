@@ -58,7 +58,7 @@ class Clearance:
     def __init__(self, feed: LiveFeed, config: Config, loader: Any, *, trains: bool) -> None:
         self._feed, self._config, self._trains = feed, config, trains
         self._passed = {*getattr(loader.worker_init_fn, "fixed", ()), "batch_size"}
-        self._fixed, self._is_start = {*self._passed, *config.fixed}, False  # the start may still set those
+        self._fixed = {*self._passed, *config.fixed}
         is_reproducible = torch.initial_seed() < _CHOSEN_SEED and "intra_op_threads" not in config.candidates
         if is_reproducible or not trains:  # another count changes the last bits of the step's sums
             self._fixed.add("intra_op_threads")
@@ -73,7 +73,8 @@ class Clearance:
         self, settings: Settings, now: Settings, *, is_checked: bool = False, is_start: bool = False
     ) -> Settings | None:
         """The nearest settings that are safe, if they are not those of `now`. A profile may say `is_checked`."""
-        self._is_start = is_start
+        fixed = self._passed if is_start else self._fixed  # a profile or the config may set what is then left alone
+        settings = changed(settings, **{knob: getattr(now, knob) for knob in fixed})
         if self._feed.final or self._feed.loader is None or (settings := self._narrowed(settings, now)) == now:
             return None
         # Loading in place could leave a file open, which later workers would share. Indexing opens none.
@@ -103,9 +104,10 @@ class Clearance:
     def _narrowed(self, settings: Settings, now: Settings) -> Settings:
         """All that can be said without running anything."""
         feed, own = self._feed, self._feed.own
-        length = None if self._feed.is_stream else length_of(index_sampler(feed.loader))
         knobs: dict[str, Any] = {name: None for name, _ in settings.boosts if name not in self.boosts}
-        knobs["num_workers"] = min(settings.num_workers, max(now.num_workers, min(self.most_workers, length or 2**31)))
+        knobs["num_workers"] = min(
+            settings.num_workers, max(now.num_workers, min(self.most_workers, feed.length or 2**31))
+        )
         for knob, listed in self._config.candidates.items():
             if listed and (value := knobs.get(knob, getattr(settings, knob))) not in (None, getattr(now, knob)):
                 knobs[knob] = min(listed, key=lambda each: abs(each - value))
@@ -113,8 +115,7 @@ class Clearance:
             knobs["persistent_workers"] = own.persistent_workers
         if self._feed.is_stream and knobs["num_workers"] != max(1, own.num_workers):
             knobs["num_workers"], self.reasons["stream"] = max(1, own.num_workers), _STREAM_ORDER
-        fixed = self._passed if self._is_start else self._fixed
-        settings = changed(settings, **knobs | {knob: getattr(now, knob) for knob in fixed})
+        settings = changed(settings, **knobs)
         return self._within_memory(settings, now) if in_flight(settings) > in_flight(now) else settings
 
     def _within_memory(self, settings: Settings, now: Settings) -> Settings:
@@ -182,8 +183,8 @@ class Clearance:
         if self._feed.is_stream or self._feed.may_draw_early or in_flight(settings) <= lead:
             return settings
         self.reasons["sampler"] = (
-            "Its sampler draws from the global random numbers all through an epoch, so loading further ahead would "
-            "change the order. Give it a generator of its own."
+            "Its sampler draws from the global random numbers or from a lasting iterator all through an epoch, so "
+            "loading further ahead would change the order."
         )
         workers = min(lead, settings.num_workers)
         return changed(settings, num_workers=workers, prefetch_factor=lead // workers) if workers else now

@@ -7,6 +7,7 @@ from autotune.steering.stretch import Stretch
 
 _WAITING = 0.1  # of the time
 _COMPETING = 0.25  # loading's share of the CPU time, on full cores
+_MOST = 100  # a larger gain only says that the loop has no step
 _FEW = 3  # steps
 _STALL = 3  # times the usual load
 
@@ -16,6 +17,7 @@ def diagnose(settings: Settings, seen: Stretch, room: Room) -> Finding:
     waits = f"With {workers(settings)}, the loop waited for data {seen.lost:.0%} of the time."
 
     def finding(kind: str, title: str, evidence: str, gain: float | None, next_step: str | None) -> Finding:
+        gain = gain if gain and gain < _MOST else None
         return Finding(kind, "tuned", title, f"{waits} {evidence}", gain, next_step)
 
     if seen.steps < seen.starts and seen.starts > _FEW:

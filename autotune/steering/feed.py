@@ -12,12 +12,13 @@ from typing import Any
 
 from autotune.boosts import applying
 from autotune.engines.fetching import fetcher_of
-from autotune.engines.steered import Seed, SteeredEngine
+from autotune.engines.steered import Seed, StandIn, SteeredEngine, keep_on, kept_on, take_over
 from autotune.measure.repairs.keeping import Keeping
 from autotune.settings import Settings
 from autotune.steering.faults import warn_of_own_fault
 from autotune.steering.pace import Pace
-from autotune.steering.seeding import UNSALTED, Seeder
+from autotune.steering.samplers import batches_in
+from autotune.steering.seeding import UNSALTED, Salts, Seeder, salted
 from autotune.steering.watchdog import watchdog
 from autotune.steering.worker import Tally, WorkerStart
 
@@ -51,16 +52,36 @@ class Crew:
         fetcher.fetch = functools.partial(Seeder(fetcher.dataset, fetcher.collate_fn).fetch_in_place, fetcher.fetch)
 
 
-@dataclasses.dataclass
-class Lasting:
-    """What one loader object keeps between its passes."""
+class Lasting(StandIn):
+    """What one loader object keeps between its passes. It lies on the loader, and so ends with it."""
 
-    crew: Crew | None = None  # of persistent workers
-    # Where the script's own workers are persistent: their seed, their passes, and the dataset as they would have it.
-    seed: Seed | None = None
-    passes: int = 0
-    state: dict[str, object] | None = None
-    open_pass: Callable[[], Any] = lambda: None
+    def __init__(self, loader: Any) -> None:
+        self.owner = weakref.ref(loader)
+        self.crew: Crew | None = None  # of persistent workers
+        self.open_pass: Callable[[], Any] = lambda: None
+        # Where the script's own workers are persistent: their seed, their passes, and the dataset as they have it.
+        self.seed: Seed | None = None
+        self.passes = 0
+        self.state: dict[str, object] | None = None
+
+    @classmethod
+    def of(cls, loader: Any) -> "Lasting":
+        if isinstance(kept := kept_on(loader), cls) and kept.owner() is loader:
+            return kept
+        keep_on(loader, lasting := cls(loader))
+        if kept is not None and not isinstance(kept, cls):  # it was read before it became live
+            lasting.seed = take_over(kept)
+        return lasting
+
+    def end_workers(self) -> None:
+        if (open_pass := self.open_pass()) is not None:
+            open_pass.close()
+        if self.crew:
+            self.crew.engine.stop()
+        self.crew = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the loader starts afresh
 
 
 class LiveFeed:
@@ -80,7 +101,8 @@ class LiveFeed:
         self.data_errors: set[type] = set()  # the kinds that the script's own settings have raised too
         self.recent: collections.deque[Any] = collections.deque(maxlen=_REMEMBERED)
         self.first_draw_seconds, self.keeping = 0.0, Keeping()
-        self.lasting: weakref.WeakKeyDictionary[Any, Lasting] = weakref.WeakKeyDictionary()
+        self.length: int | None = None  # of the latest pass, in batches
+        self._loaders, self._last_salts, self._repeats = weakref.WeakSet[Any](), UNSALTED, 0
         self._loader: Callable[[], Any] | None = None
         self._crews = weakref.WeakSet[Crew]()
 
@@ -88,10 +110,15 @@ class LiveFeed:
     def loader(self) -> Any:
         return self._loader and self._loader()
 
-    def bind(self, loader: Any) -> Lasting:
-        self.rebuilt |= self._loader is not None and loader is not self.loader and loader not in self.lasting
-        self._loader = weakref.ref(loader)
-        return self.lasting.setdefault(loader, Lasting())
+    def bind(self, loader: Any) -> None:
+        self.rebuilt |= self._loader is not None and loader not in self._loaders
+        self._loaders.add(loader)
+        self._loader, self.length = weakref.ref(loader), None if self.is_stream else batches_in(loader)
+
+    def going_on(self, salts: Salts) -> Salts:
+        """Without workers the draws go on from pass to pass, even if each has the same seed."""
+        self._repeats, self._last_salts = (self._repeats + 1) * (salts == self._last_salts), salts
+        return salted(salts, self._repeats)
 
     def seeds(self, settings: Settings) -> bool:
         """On another thread, seeding in place would disturb the loop's own random numbers."""

@@ -15,7 +15,7 @@ from autotune.config import Config
 from autotune.engines.internals import around_batches, workers_of
 from autotune.explain.course import Mark
 from autotune.measure import accelerator
-from autotune.measure.batches import count_samples, length_of, size_of
+from autotune.measure.batches import count_samples, size_of
 from autotune.measure.names import WITHOUT_GRADIENTS
 from autotune.records import Signs
 from autotune.settings import Settings, differences
@@ -61,7 +61,6 @@ class Follower:
         self.marks: collections.deque[Mark] = collections.deque(maxlen=_MOST_MARKS)
         self.can_be_tuned = self.is_on_a_thread = False
         self._loaders = weakref.WeakSet[Any]()
-        self._length: int | None = None
         self._timed = weakref.WeakSet[Any]()
         ranks = machine.ranks_per_node()
         self._room = Room(machine.cpus_per_rank(ranks), limits.allowed_cpus(), ranks)
@@ -71,7 +70,7 @@ class Follower:
 
     def room(self) -> Room:
         seen = self.pace.pass_batches
-        return dataclasses.replace(self._room, length=seen if seen > _GLIMPSE else self._length)
+        return dataclasses.replace(self._room, length=seen if seen > _GLIMPSE else None)
 
     def is_of(self, loader: Any) -> bool:
         return loader in self._loaders
@@ -153,12 +152,16 @@ class LiveFollower(Follower):
 
     def begin(self, loader: Any, real: Callable[[], Any]) -> Any:
         self._loaders.add(loader)
-        self._length = None if self.feed.is_stream else length_of(loader)
         return self.pace.begin(lambda: (StreamPass if self.feed.is_stream else MapPass)(self.feed, loader))
 
     def room(self) -> Room:
-        known = {"batch_bytes": self.clearance.size.total, "first_draw": self.feed.first_draw_seconds}
-        return dataclasses.replace(super().room(), **known)  # type: ignore[arg-type]
+        room, feed = super().room(), self.feed
+        return dataclasses.replace(
+            room,
+            length=room.length or feed.length,
+            batch_bytes=self.clearance.size.total,
+            first_draw=feed.first_draw_seconds,
+        )
 
     def permit(self, settings: Settings, now: Settings) -> Settings | None:
         return self.clearance.permit(settings, now)

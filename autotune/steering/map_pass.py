@@ -28,12 +28,14 @@ class _Loan:
     number: int
     salts: Salts | None
     is_open: bool = True
+    has_run_dry: bool = False
 
     def __iter__(self) -> Iterator[Any]:
         return self
 
     def __next__(self) -> Any:
         if not (self.is_open and self.order.has(number := self.number)):
+            self.has_run_dry = True
             raise StopIteration
         self.number += 1
         return Ticket(self.order[number], self.salts, number) if self.salts else self.order[number]
@@ -50,7 +52,10 @@ class MapPass(Pass):
         if feed.is_seeded and not own.num_workers:
             salts = self._carefully(lambda: salts_here(loader.dataset, loader.collate_fn), salts)
         self._salts = salted(salts, self._seed.value, self._lasting.passes)
-        self._order = Order(self._items, in_flight(own), self._carefully(lambda: generators_of(loader), []))
+        if not own.num_workers:
+            self._salts = feed.going_on(self._salts)
+        generators = self._carefully(lambda: generators_of(loader), [])
+        self._order = Order(self._items, in_flight(own), generators, feed.length)
         self._state: dict[str, object] | None = None
         self._look_at, self._looks = float("inf"), 0
         if own.num_workers:  # they start now, and not at the first batch
@@ -87,7 +92,7 @@ class MapPass(Pass):
             return
         self._lead_with(crew) if len(self._crews) == 1 else feed.pace.runs_with(None)
         sees_less = bool(settings.num_workers and not feed.own.num_workers)
-        draws_early = bool(self._more) and in_flight(settings) > in_flight(feed.own)
+        draws_early = in_flight(settings) > in_flight(feed.own)
         self._look_at, self._looks = 0.0 if sees_less or draws_early else float("inf"), 0
 
     def _start_again(self, error: Exception, settings: Settings) -> None:
@@ -141,6 +146,8 @@ class MapPass(Pass):
         if not order.ask():
             self.close()
             raise StopIteration
+        if self._loans and self._loans[-1].has_run_dry and self._loans[-1].number == order.delivered:
+            self._drop_crews()  # the sampler has more items than its length said
         if not self._crews:
             self._start() if self._state is None else self._start_crew(feed.wanted)
         elif feed.wanted is not self._wanted:
@@ -185,9 +192,9 @@ class MapPass(Pass):
         self._dismiss(at_once=True)
         self._loans.clear()
 
-    def give_way(self) -> None:
+    def give_way(self, successor: Pass) -> None:
         self._order.leave()
-        super().give_way()
+        super().give_way(successor)
 
     def close(self) -> None:
         self._order.leave()

@@ -13,11 +13,12 @@ class Order:
 
     The script's own loader draws `lead` items ahead of the loop. More workers need items sooner than that, so what
     those early draws do to the sampler's `generators` is undone if the loop leaves the epoch before they were due.
+    Nothing is drawn early beyond its `length`, as a sampler may count its epochs at its end.
     """
 
-    def __init__(self, items: Iterator[Any], lead: int, generators: list[Any]) -> None:
+    def __init__(self, items: Iterator[Any], lead: int, generators: list[Any], length: int | None = None) -> None:
         self._rest: Iterator[Any] | None = items
-        self._lead, self._generators = lead, generators
+        self._lead, self._generators, self._length = lead, generators, length
         self._drawn: collections.deque[Any] = collections.deque()  # and not delivered
         self._before_early: collections.deque[list[Any]] = collections.deque()  # the generators' states
         self._after_early: list[bytes] = []
@@ -28,10 +29,12 @@ class Order:
 
     @property
     def is_exhausted(self) -> bool:
-        return self._rest is None
+        return self._rest is None or self._draws == self._length
 
     def has(self, number: int) -> bool:
         while self._draws <= number and self._rest is not None:
+            if self._draws == self._length and self._draws >= self._due:
+                break
             self._draw(self._rest)
         return number - self.delivered < len(self._drawn)
 

@@ -8,33 +8,34 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from autotune.engines.internals import index_sampler
-from autotune.engines.steered import WorkersLost, open_pass
+from autotune.engines.steered import StandIn, WorkersLost, open_pass
 from autotune.measure import state
 from autotune.measure.failures import failure_from
 from autotune.settings import Settings
 from autotune.steering.faults import OwnFault, is_from_a_signal, own_code
-from autotune.steering.feed import Crew, LiveFeed, of_loading
-from autotune.steering.samplers import is_torchs
+from autotune.steering.feed import Crew, Lasting, LiveFeed, of_loading
 
 _Found = TypeVar("_Found")
 
 
-class Pass:
+class Pass(StandIn):
     """What `iter(loader)` gives. A subclass fetches the batches."""
 
     def __init__(self, feed: LiveFeed, loader: Any) -> None:
         self._is_over, self._pid = True, os.getpid()
-        self._feed, self._loader, self._lasting = feed, loader, feed.bind(loader)
+        self._feed, self._loader, self._lasting = feed, loader, Lasting.of(loader)
+        self._successor: Pass | None = None
+        feed.bind(loader)
         own, lasting = feed.own, self._lasting
         if (earlier := lasting.open_pass()) is not None:
-            earlier.give_way()
+            earlier.give_way(self)
         lasting.open_pass = weakref.ref(self)
         self._items, self._seed = open_pass(loader, bool(own.num_workers), lasting.seed)
         if own.persistent_workers:
             lasting.seed, lasting.passes = self._seed, lasting.passes + 1
         self._crews: collections.deque[Crew] = collections.deque()  # the first gives the next batch
         self._wanted: Settings | None = None
-        self._more = {} if is_torchs(sampler := index_sampler(loader)) or feed.is_stream else {"sampler": sampler}
+        self._more = {} if feed.is_stream else {"sampler": index_sampler(loader)}
         self._has_retried, self._is_over = False, False
         self._take = feed.pace.take
 
@@ -45,6 +46,8 @@ class Pass:
         return len(index_sampler(self._loader))
 
     def __next__(self) -> Any:
+        if self._successor is not None:
+            return next(self._successor)
         if self._is_over:
             raise StopIteration
         return self._take(self._fetch)
@@ -129,10 +132,15 @@ class Pass:
                 engine.kill()
             engine.stop()
 
-    def give_way(self) -> None:
+    def give_way(self, successor: "Pass") -> None:
         """A new pass begins, while the script still holds this one."""
         if self._feed.own.persistent_workers:  # torch has one iterator for such a loader, and rewinds it
             self.close()
+            self._successor = successor
+
+    def end_workers(self) -> None:
+        self.close()
+        self._lasting.end_workers()
 
     def close(self) -> None:
         self._is_over, lasting = True, self._lasting

@@ -48,6 +48,13 @@ def _is_for(profile: Profile, signs: Signs) -> bool:
     return bool(_entry(profile, signs)) if seen_loaders(profile) else ", shuffled, no." in signs.name
 
 
+def _is_replaced_by(profile: Profile, signs: Signs) -> bool:
+    """Another script in the folder may read a dataset of the same class, and a search may have found a batch size."""
+    seen = _entry(profile, signs)
+    has_other_size = "batch_size" in profile.searched and profile.settings.batch_size != signs.batch_size
+    return _is_for(profile, signs) and not (has_other_size or (seen and seen.changes(items=signs.items)))
+
+
 def start_for(config: Config, signs: Signs, own: Settings) -> Start | None:
     """This machine's profile, or else the nearest machine's, scaled to these cores."""
     here = (names := machine.known_as())[0]
@@ -103,12 +110,14 @@ def write(config: Config, followers: list[LiveFollower]) -> Profile:
     path = earlier.path if earlier else free_path(config, here)
     if path in broken:
         raise broken[path]
-    if earlier and not any(_is_for(earlier, each.signs) for each in followers if each.trains):
-        raise ProfileError(f"{shown(path)} is for another loader. To keep both, give this script a config of its own.")
+    if earlier and not any(_is_replaced_by(earlier, each.signs) for each in followers if each.trains):
+        raise ProfileError(
+            f"{shown(path)} is for another workload. Delete it, or give this script a config of its own."
+        )
     tuner = first.tuner
     plain = changed(tuner.plain, **dict.fromkeys(dict(tuner.plain.boosts)))
     searched = list(_knobs(first, plain))
-    if earlier and "batch_size" in earlier.searched and earlier.settings.batch_size == plain.batch_size:
+    if earlier and "batch_size" in earlier.searched:
         searched.append("batch_size")
     loaders = [_seen(first, tuned=True)]
     loaders += [

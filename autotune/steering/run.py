@@ -19,7 +19,7 @@ from autotune import machine, runs, safeguards
 from autotune.building import settings_of
 from autotune.config import Config, shown
 from autotune.engines.kinds import engine_for
-from autotune.engines.steered import can_steer
+from autotune.engines.steered import StandIn, can_steer, keep_on, kept_on
 from autotune.errors import ProfileError, warn_once
 from autotune.explain import course
 from autotune.files import write_atomically
@@ -39,9 +39,9 @@ class Run:
     def __init__(self, config: Config, command: str, *, is_watched: bool) -> None:
         self._config, self._command, self._is_watched = config, command, is_watched
         self.shared, self._names, self._lock = Shared(), Names(), threading.RLock()
-        self._followers: dict[tuple[str, Settings], Follower] = {}
+        self._followers: dict[tuple[str, Settings, bool], Follower] = {}
         self._folder, self._record_at, self._reported = runs.new_path(config), _RECORD_SECONDS, 0
-        self._has_failed, self._about_profile = False, ""
+        self._has_failed, self._written, self._about_profile = False, "", ""
         self._speaks = machine.local_rank() == 0
         self._machine, self._world = machine.detect(), machine.world_size()  # the ranks may have parted by the end
         # Unlike `atexit`, this also runs in a rank that the script has spawned.
@@ -59,6 +59,8 @@ class Run:
         follower = None
         with self._lock, self._own_faults():
             follower = self._follower(loader)
+        if not isinstance(follower, LiveFollower) and isinstance(kept_on(loader), StandIn):
+            keep_on(loader, None)  # torch takes the loader back
         return follower.begin(loader, real) if follower else real()
 
     @contextlib.contextmanager
@@ -84,7 +86,7 @@ class Run:
         signs, own = self._names.of(loader), _own_settings(loader)
         if known and known.signs.name == signs.name and not isinstance(known, LiveFollower):
             return known  # its settings may now be the profile's
-        if (key := (signs.name, own)) not in self._followers:
+        if (key := (signs.name, own, can_steer(loader))) not in self._followers:
             self._followers[key] = self._new_follower(
                 loader, signs, changed(own, intra_op_threads=torch.get_num_threads())
             )
@@ -159,7 +161,8 @@ class Run:
         tuned = [each for each in self.followers if isinstance(each, LiveFollower)]
         if tuned[0] is self.followers[0] and not os.environ.get("AUTOTUNE_PROFILE"):
             try:
-                self._about_profile = f"Wrote {shown(profiles.write(self._config, tuned).path)}. Commit it."
+                self._written = shown(profiles.write(self._config, tuned).path)
+                self._about_profile = f"Wrote {self._written}. Commit it."
             except ProfileError as error:
                 self._about_profile = f"No profile was written: {error}"
 
@@ -187,6 +190,9 @@ class Run:
                 follower.pace.cut()
                 follower.catch_up(is_ending=True)
             record, path = self._write_course(has_ended=True)
+            has_gain = any(each.tuner.gain.ratio > 1 for each in self.followers if isinstance(each, LiveFollower))
+            if self._written and not has_gain:
+                self._about_profile = f"{self._written} has settings that were dropped later. Do not commit it."
             named = f" {self._config.shown}" * (self._config.shown != "train_cfg.yaml")
             closing = self._about_profile, f"For the run over time: autotune report{named}" if path else ""
             for line in (*summary.lines_of(record), " ".join(filter(None, closing))):

@@ -3,12 +3,15 @@
 import dataclasses
 import itertools
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import BatchSampler
 
 from autotune.engines.internals import index_sampler
-from autotune.measure.repairs.reseeding import global_generators, held_generators, state_of
+from autotune.measure.batches import length_of
+from autotune.measure.objects import walk
+from autotune.measure.repairs.reseeding import global_generators, held_generators, kept_still, state_of
 from autotune.measure.workspace import Workspace
 
 _SECONDS = 0.3
@@ -23,6 +26,13 @@ def is_torchs(sampler: Any) -> bool:
     return type(_innermost(sampler)).__module__.startswith("torch.utils.data.")
 
 
+def batches_in(loader: Any) -> int | None:
+    """A sampler may find its length by drawing an epoch, which must not move the script's random numbers on."""
+    sampler = index_sampler(loader)
+    with kept_still([] if is_torchs(sampler) else [*global_generators(), *generators_of(loader)]):
+        return length_of(sampler)
+
+
 def generators_of(loader: Any) -> list[Any]:
     """Those that last from one epoch to the next, and that the sampler may draw from."""
     sampler = _innermost(index_sampler(loader))
@@ -34,11 +44,14 @@ def generators_of(loader: Any) -> list[Any]:
 
 @dataclasses.dataclass(frozen=True)
 class DrawsAsItGoes:
-    """A job that tells whether an epoch's later items come from the random numbers that the loop also draws from."""
+    """A job that tells whether an epoch's later items come from a source that outlasts the epoch."""
 
     sampler: Any
 
     def __call__(self, dataset: Any, workspace: Workspace) -> bool:
+        of_dataset = {id(value) for _, value in walk(dataset, code=False)}
+        if any(isinstance(each, Iterator) and id(each) not in of_dataset for _, each in walk(self.sampler, code=False)):
+            return True
         items = iter(self.sampler)
         next(items, None)
         before, until = list(map(state_of, global_generators())), time.perf_counter() + _SECONDS

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from autotune.measure.repairs.reseeding import global_generators, held_generators, restore, saved, seed_with, state_of
+from autotune.measure.repairs.reseeding import global_generators, held_generators, kept_still, seed_with, state_of
 
 Salts = tuple[bytes, ...]  # one for each global generator, and one for all that the dataset holds
 UNSALTED: Salts = (b"",) * 4
@@ -40,10 +40,6 @@ class Seeder:
 
     def fetch_in_place(self, fetch: Callable[[Any], Any], ticket: Ticket) -> Any:
         """In the training process, whose own random numbers must not notice."""
-        states = list(map(saved, self._generators))
-        try:
+        with kept_still(self._generators):
             self.seed(ticket)
             return fetch(ticket.item)
-        finally:
-            for generator, state in zip(self._generators, states, strict=True):
-                restore(generator, state)

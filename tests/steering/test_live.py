@@ -19,17 +19,7 @@ from autotune.steering import hooks
 from tests.steering.loaders import Episodes, Fragile, Numbered, draws, seed_all, telling
 from tests.training import datasets
 
-
-@pytest.fixture(autouse=True)
-def own_run(project, forking):
-    yield
-    for run in runs():
-        run.report()
-    hooks._run.cache_clear()
-
-
-def runs():
-    return [hooks._run(str(optional_config(None).path), hooks.os.getpid())] * hooks._run.cache_info().currsize
+pytestmark = pytest.mark.usefixtures("runs")
 
 
 def until(loader, condition, step=0.005):
@@ -44,15 +34,16 @@ def until(loader, condition, step=0.005):
     return batches
 
 
-def follower():
-    return runs()[0].followers[0]
+@pytest.fixture
+def follower(runs):
+    return lambda: runs[0].followers[0]
 
 
 def profiles():
     return all_profiles(optional_config(None))[0]
 
 
-def test_it_gains_keeps_the_order_writes_a_profile_and_starts_from_that(project, capsys):
+def test_it_gains_keeps_the_order_writes_a_profile_and_starts_from_that(project, capsys, runs):
     def loader():
         seed_all()
         return telling(Numbered(4000, ms=5), 4, shuffle=True)
@@ -66,7 +57,7 @@ def test_it_gains_keeps_the_order_writes_a_profile_and_starts_from_that(project,
     [profile] = profiles()
     assert profile.measured.live and profile.measured.speedup_interval[0] > 1 and profile.settings.num_workers > 1
     assert "a live run" in profile.path.read_text() and own.num_workers == 0
-    runs()[0].report()
+    runs[0].report()
     assert "Commit it." in capsys.readouterr().err
     hooks._run.cache_clear()
     assert next(iter(autotune.live(loader())))[1][0] == profile.boost.get("num_workers", profile.settings.num_workers)
@@ -79,13 +70,21 @@ def test_another_machines_profile_is_scaled_to_these_cores(project, capsys):
     assert "scaled to this machine" in capsys.readouterr().err
 
 
+def test_a_searched_batch_size_is_not_written_over(project, capsys, follower, runs):
+    project.configure()
+    text = project.profile(batch_size=64, num_workers=0).path.read_text()
+    until(autotune.live(telling(Numbered(ms=10), 4, shuffle=True)), lambda batch: follower().tuner.gain.ratio > 1)
+    runs[0].report()
+    assert project.profiles()[0].read_text() == text and "another workload" in capsys.readouterr().err
+
+
 def test_the_configs_limits_hold(project):
     project.configure(search={"num_workers": [1, 2], "boost": False})
     batches = until(autotune.live(telling(Numbered(ms=10), 4, shuffle=True)), lambda batch: profiles())
     assert {int(batch[1][0]) for batch in batches} == {0, 2}
 
 
-def test_the_memory_budget_holds_before_anything_is_widened(project, monkeypatch):
+def test_the_memory_budget_holds_before_anything_is_widened(project, monkeypatch, follower):
     monkeypatch.setattr(limits, "shared_memory_free", lambda: 0)
     batches = until(autotune.live(telling(Numbered(ms=5), 4)), lambda batch: follower().reasons)
     assert "--shm-size" in follower().reasons[0] and not any(batch[1].any() for batch in batches)
@@ -99,12 +98,12 @@ def test_the_memory_budget_holds_before_anything_is_widened(project, monkeypatch
         (functools.partial(datasets.make, datasets.Traits(split="unsharded")), "random"),
     ],
 )
-def test_data_that_workers_would_spoil_keeps_its_settings(dataset, reason):
+def test_data_that_workers_would_spoil_keeps_its_settings(dataset, reason, follower):
     until(autotune.live(DataLoader(dataset(), 4)), lambda batch: follower().feed.final)
     assert reason in follower().reasons[0] and follower().feed.wanted.num_workers == 0
 
 
-def test_a_dataset_that_hangs_in_a_worker_only_delays_the_run(monkeypatch):
+def test_a_dataset_that_hangs_in_a_worker_only_delays_the_run(monkeypatch, follower):
     class Hanging(Fragile):
         def __getitem__(self, index):
             time.sleep(600 if torch.utils.data.get_worker_info() else 0.005)
@@ -115,7 +114,7 @@ def test_a_dataset_that_hangs_in_a_worker_only_delays_the_run(monkeypatch):
     assert "hung" in follower().feed.final
 
 
-def test_a_sampler_that_shares_the_loops_random_numbers_is_not_drawn_from_early():
+def test_a_sampler_that_shares_the_loops_random_numbers_is_not_drawn_from_early(follower):
     def run(loader, condition):
         seed_all()
         seen = []
@@ -130,7 +129,7 @@ def test_a_sampler_that_shares_the_loops_random_numbers_is_not_drawn_from_early(
     assert seen == run(loader(0), lambda plain: len(plain) == len(seen))
 
 
-def test_validation_keeps_its_own_random_numbers():
+def test_validation_keeps_its_own_random_numbers(follower):
     def epochs(loader):
         with torch.no_grad():
             seed_all()
@@ -143,7 +142,7 @@ def test_validation_keeps_its_own_random_numbers():
     assert "evaluate" in follower().feed.final
 
 
-def test_rows_in_memory_come_to_be_indexed_in_place():
+def test_rows_in_memory_come_to_be_indexed_in_place(follower):
     loader = autotune.live(DataLoader(TensorDataset(torch.arange(100_000)), 512, num_workers=1))
     batches = until(loader, lambda batch: "indexing" in dict(follower().now.boosts), step=0)
     assert (rows := torch.cat([batch[0] for batch in batches])).equal(torch.arange(len(rows)) % 100_000)
@@ -157,7 +156,7 @@ def test_a_fault_in_the_tuner_warns_once_and_training_goes_on(monkeypatch):
     assert len(warned) == 1
 
 
-def test_the_mark_survives_a_framework_and_a_pickle():
+def test_the_mark_survives_a_framework_and_a_pickle(follower):
     loader = pickle.loads(pickle.dumps(autotune.live(telling(Numbered()))))
     next(iter(DataLoader(loader.dataset, 2, worker_init_fn=loader.worker_init_fn)))
     assert follower().own.batch_size == 2

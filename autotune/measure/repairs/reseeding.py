@@ -1,9 +1,11 @@
 """Give each worker random numbers of its own, where copies or a seeding function would repeat them."""
 
+import contextlib
 import dataclasses
 import hashlib
 import pickle
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -49,6 +51,17 @@ def restore(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
     else:
         (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
+@contextlib.contextmanager
+def kept_still(generators: list[Any]) -> Iterator[None]:
+    """Undo what the block draws from them."""
+    states = list(map(saved, generators))
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            restore(generator, state)
 
 
 def state_of(generator: Any) -> bytes:
