@@ -5,8 +5,10 @@ import copy
 import dataclasses
 import math
 import numbers
+import signal
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -28,6 +30,7 @@ from autotune.measure.feed import Source
 from autotune.measure.meter import Meter
 from autotune.measure.repairs.reseeding import global_generators, held_generators, kept_still
 from autotune.measure.workspace import Workspace
+from autotune.records import Record, Request
 from autotune.runners.local import LocalRunner
 from autotune.search.boosting import Boosting
 from autotune.search.evidence import Evidence
@@ -96,16 +99,50 @@ def _leaving_no_trace(loader: Any) -> Iterator[None]:
         set_process_threads(threads)
 
 
+class _Interruptible:
+    """A runner that stops for every interrupt. One that lands in a finalizer, or among dying workers, would be lost."""
+
+    def __init__(self, loader: Any, step: Callable[[Any], object], source: Source) -> None:
+        self._step, self._was_interrupted = step, False
+        self.inner = LocalRunner(loader, self._take, source)
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        def interrupt(number: int, frame: object) -> None:
+            self._was_interrupted = True
+            raise KeyboardInterrupt
+
+        is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        with contextlib.ExitStack() as stack:
+            if is_usual and threading.current_thread() is threading.main_thread():
+                stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
+            yield
+
+    def _take(self, batch: Any) -> None:
+        self._stop_if_interrupted()
+        self._step(batch)
+
+    def run(self, request: Request, until: float | None = None) -> Record:
+        try:
+            return self.inner.run(request, until)
+        finally:
+            self._stop_if_interrupted()
+
+    def _stop_if_interrupted(self) -> None:
+        if self._was_interrupted:
+            raise KeyboardInterrupt
+
+
 def _search(config: Config, loader: Any, step: Callable[[Any], object], seconds: float) -> Outcome:
     began, meter = time.monotonic(), Meter()
     deadlines = Deadlines(began + seconds, began + seconds)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        meter.watching(),
-        terminal.TerminalProgress(is_script=False).shown() as progress,
-    ):
-        runner = LocalRunner(loader, step, Source(meter, Workspace(folder, min(seconds, _PATIENCE))))
-        progress.ready(workload := runner.start())
+    with contextlib.ExitStack() as stack:
+        workspace = Workspace(stack.enter_context(tempfile.TemporaryDirectory()), min(seconds, _PATIENCE))
+        runner = _Interruptible(loader, step, Source(meter, workspace))
+        stack.enter_context(runner.listening())
+        stack.enter_context(meter.watching())
+        progress = stack.enter_context(terminal.TerminalProgress(is_script=False).shown())
+        progress.ready(workload := runner.inner.start())
         space = build_space({}, workload)
         if loader.num_workers and not indexing.fits(loader.dataset, loader.collate_fn):
             # Loading here could leave a file open, which the user's own workers would then share.
@@ -115,7 +152,7 @@ def _search(config: Config, loader: Any, step: Callable[[Any], object], seconds:
         if plain.settings is None:
             raise nothing_ran(plain, 0.0, seconds)
         decision = search_boosts(runner, Boosting.after(plain, config.allowed_boosts), study, deadlines, progress)
-        runner.close()
+        runner.inner.close()
     return conclude(config, decision)
 
 

@@ -35,7 +35,7 @@ def diagnose(settings: Settings, seen: Stretch, room: Room) -> Finding:
         gain = seen.seconds / (seen.step + seen.wait)
         return finding("startup", "A stall at every epoch's start", evidence, gain, "Make passes longer.")
     loading = f"A batch takes {milliseconds(now.cpu)} of CPU to load, and a step {milliseconds(seen.step_each)}"
-    if now.is_full:
+    if now.is_full and now.cpu > _COMPETING * now.load:
         taken = room.cores - now.cores
         if taken > _COMPETING * room.cores:
             evidence = f"{loading}. Other programs took {taken:.1f} of {room.cores:g} cores."

@@ -54,7 +54,7 @@ class MapPass(Pass):
         self._salts = salted(salts, self._seed.value, self._lasting.passes)
         if not own.num_workers:
             self._salts = feed.going_on(self._salts)
-        generators = self._carefully(lambda: generators_of(loader), [])
+        generators: list[Any] = self._carefully(lambda: generators_of(loader), [])
         self._order = Order(self._items, in_flight(own), generators, feed.length)
         self._state: dict[str, object] | None = None
         self._look_at, self._looks = float("inf"), 0

@@ -1,7 +1,9 @@
 """`tune_loader()` here, and it and `live()` in a real Jupyter kernel."""
 
+import contextlib
 import json
 import multiprocessing
+import signal
 import time
 
 import psutil
@@ -32,6 +34,17 @@ def test_what_the_step_raises_leaves_no_worker_and_no_other_trace(project, capsy
         autotune.tune_loader(telling(Numbered(ms=2), 4, shuffle=True, num_workers=2), step)
     assert not multiprocessing.active_children() and (draws(), torch.get_num_threads()) == (expected, threads)
     assert "really called" in capsys.readouterr().err and not list(project.folder.iterdir())
+
+
+def test_an_interrupt_that_is_swallowed_still_ends_the_search(project):
+    def step(batch):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        autotune.tune_loader(telling(Numbered(ms=2), 4, num_workers=1), step)
+    assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler and not multiprocessing.active_children()
 
 
 class Kernel:

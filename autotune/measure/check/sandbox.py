@@ -125,7 +125,7 @@ def started(
         engine.start()
         try:
             yield results
-        except TimeoutError:
+        except (TimeoutError, KeyboardInterrupt):
             engine.kill()
             raise
         finally:
