@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import boosts, compare, gpu, live, simulated, targets, watching
 
 _BY_CASE = {part.__name__: part for part in (boosts.boosts, boosts.each_boost, live.live, live.slowing)}
-_OF_WATCHING = {part.__name__: part for part in (watching.watching, watching.leaks)}
+_OF_WATCHING = {part.__name__: part for part in (watching.watching, watching.long_run, watching.leaks)}
 PARTS = ("compare", *_BY_CASE, *_OF_WATCHING, *targets.TARGETS, "simulated", "calibration", "simulator_check")
 
 

@@ -38,6 +38,9 @@ def watching(seed: int) -> Iterator[str]:
         for name, command in commands.items():
             costs[name].append(_figures(command)[0] - plain)
     yield "For each batch: " + ", ".join(f"{name} {statistics.median(each):.1f} µs" for name, each in costs.items())
+
+
+def long_run(seed: int) -> Iterator[str]:
     _, early, late = _figures(["autotune", "run", "--watch", "--", "python", _SCRIPT, str(_LONG_RUN)])
     yield f"Memory after a tenth of {_LONG_RUN:,} batches: {early:.1f} MB; after all: {late:.1f} MB"
 
