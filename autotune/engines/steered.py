@@ -1,6 +1,9 @@
 """The engine of a live run. Its workers may die or hang without the script hearing of it."""
 
+import contextlib
 import multiprocessing.connection
+import signal
+import threading
 import time
 import traceback
 from collections.abc import Iterator
@@ -72,6 +75,30 @@ def stands_for_a_batch(error: Exception) -> bool:
     return any(frame.f_code.co_name == "_process_data" for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
+@contextlib.contextmanager
+def keeping_interrupts() -> Iterator[None]:
+    """For a block that forks. Python drops what is raised in a fork's own handlers, and so would drop a Ctrl-C."""
+    handler, raised = signal.getsignal(signal.SIGINT), list[BaseException]()
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def noting(number: int, frame: Any) -> None:
+        try:
+            handler(number, frame)
+        except BaseException as error:
+            raised.append(error)
+            raise
+
+    signal.signal(signal.SIGINT, noting)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if raised:
+            raise raised.pop()
+
+
 class WorkersLost(RuntimeError):
     pass
 
@@ -96,7 +123,7 @@ class SteeredEngine(Engine):
         if loader._iterator is not None:
             self._waiting_for(lambda: loader._iterator._reset(loader))
             return self._iterator
-        with leaving_no_worker():
+        with leaving_no_worker(), keeping_interrupts():
             iterator: Iterator[Any] = loader._get_iterator()
         ignore_deaths(iterator)
         loader._iterator = iterator if loader.persistent_workers else None

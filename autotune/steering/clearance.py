@@ -16,6 +16,7 @@ from autotune import machine
 from autotune.boosts.applying import usable_for
 from autotune.config import Config
 from autotune.engines.internals import index_sampler
+from autotune.engines.steered import keeping_interrupts
 from autotune.engines.stock import Engine, leaving_no_worker
 from autotune.holds import NO_WORKERS, has_other_workers, restarts
 from autotune.knobs import KNOBS, Room
@@ -192,7 +193,7 @@ class Clearance:
     @contextlib.contextmanager
     def _checker(self) -> Iterator[Checker]:
         feed = self._feed
-        with tempfile.TemporaryDirectory() as folder, leaving_no_worker():
+        with tempfile.TemporaryDirectory() as folder, leaving_no_worker(), keeping_interrupts():
             workspace = Workspace(folder, feed.patience(feed.loader))
             yield Checker(lambda: feed.loader, workspace, self._keys, feed.own, STREAM_SECONDS)
 

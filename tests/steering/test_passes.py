@@ -169,6 +169,20 @@ def test_what_a_signal_handler_raises_reaches_the_script_and_loses_no_batch(erro
     assert [int(batch[0]) for batch in (*batches, *iterator)] == [0, 1, 2] and not steered.feed.failures
 
 
+def test_an_interrupt_that_is_dropped_while_workers_are_forked_still_reaches_the_script(monkeypatch):
+    def fork(real=os.fork):
+        with contextlib.suppress(KeyboardInterrupt):  # as Python does in a fork's handlers
+            signal.raise_signal(signal.SIGINT)
+        return real()
+
+    (steered := ByHand(DataLoader(Numbered(), None))).want(num_workers=2)
+    monkeypatch.setattr(os, "fork", fork)
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        next(iter(steered))
+    assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler and not multiprocessing.active_children()
+
+
 @pytest.mark.parametrize("own", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}])
 @pytest.mark.parametrize("midway", [False, True])
 def test_a_change_to_the_dataset_shows_when_it_would_have(own, midway):
