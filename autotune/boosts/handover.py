@@ -21,6 +21,7 @@ from autotune.boosts.buffers import Borrower, Buffer, Loan, Pool, lending_works
 from autotune.boosts.memory import bytes_at, when_gone
 from autotune.engines.fetching import Fetcher
 from autotune.engines.internals import can_share_through, sharing_through
+from autotune.engines.orphans import end_with_parent
 
 _LARGE = 2**18  # bytes from which mapping a tensor is cheaper than copying it
 _PIPE = 2**15  # bytes that go through the pipe without filling it
@@ -29,6 +30,10 @@ _VIEW = 4  # a tensor whose memory is this many times its size is a view of some
 
 def is_supported() -> bool:
     return can_share_through() and lending_works()
+
+
+def start(_: object) -> None:
+    end_with_parent()  # small batches fill the pipe
 
 
 def attend(iterator: object) -> None:

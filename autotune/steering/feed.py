@@ -147,9 +147,8 @@ class LiveFeed:
         self._crews.add(crew)
         if crew.settings.num_workers and not self.is_bare:
             is_own = of_loading(crew.settings) == of_loading(self.fallback)
-            is_wider = crew.settings.num_workers > self.own.num_workers or in_flight(crew.settings) > in_flight(
-                self.own
-            )
+            has_more = crew.settings.num_workers > self.own.num_workers
+            is_wider = has_more or in_flight(crew.settings) > in_flight(self.own)
             watchdog().watch(crew.engine, math.inf if is_own else self.patience(crew.engine.loader), is_wider)
 
     def fall_back(self, why: str, *, for_good: bool = False) -> None:

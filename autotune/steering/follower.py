@@ -19,6 +19,7 @@ from autotune.measure.batches import count_samples, size_of
 from autotune.measure.names import WITHOUT_GRADIENTS
 from autotune.records import Signs
 from autotune.settings import Settings, differences
+from autotune.steering.checks import worker_salts
 from autotune.steering.clearance import Clearance
 from autotune.steering.faults import is_from_a_signal
 from autotune.steering.feed import LiveFeed
@@ -34,6 +35,7 @@ _MOST_MARKS = 60
 _GLIMPSE = 3  # batches; a pass of no more was only a look at the data
 _MOST_FAILURES = 3
 _BACK_OFF = 2 / 3  # of the workers that failed
+_MARKS = {"kept": "kept", "dropped": "no gain: back to those before", "compared": "comparing again"}
 
 
 class Whole(Protocol):
@@ -131,7 +133,7 @@ class LiveFollower(Follower):
         can_index = "indexing" in clearance.boosts
         feed.is_seeded &= not (feed.is_stream or can_index)  # rows of tensors draw nothing
         if feed.is_seeded and own.num_workers and machine.world_size() > 1:
-            feed.salts = clearance.salts()
+            feed.salts = worker_salts(feed)
         self._room = dataclasses.replace(self._room, can_index=can_index, can_pin=accelerator.can_pin())
         self.tuner = Tuner(own, self, self.clock, Gain())
         self.can_be_tuned, self._failures, self._applied = True, 0, own
@@ -225,9 +227,7 @@ class LiveFollower(Follower):
         elif event == "gained":
             self._run.keep_record(has_gained=True)
         else:
-            self.mark(
-                {"kept": "kept", "dropped": "no gain: back to those before", "compared": "comparing again"}[event]
-            )
+            self.mark(_MARKS[event])
 
     @property
     def reasons(self) -> list[str]:

@@ -43,6 +43,7 @@ class Pace:
         self.worker_ids: Callable[[], list[int]] = list  # of those that keep no tally
         self.is_open, self._is_mixed, self._has_stepped = False, False, False
         self._count, self._left, self._waited, self._seen, self._every = 0, 0.0, 0.0, 0, _TICK
+        self._first = 0
         self._open()
 
     def _open(self) -> None:
@@ -64,6 +65,8 @@ class Pace:
 
     def runs_with(self, settings: Settings | None, tally: Tally | None = None, *, is_cold: bool = False) -> None:
         """From the batch that is being fetched. None while one engine takes over from another."""
+        if tally is not self.tally or not self._count:
+            self._first = self._count  # the batch at which these workers took over
         self.settings, self.tally, self._cold = settings, tally, self._cold + is_cold
         if self._count:
             self._is_mixed, self._due = True, 0.0
@@ -87,7 +90,7 @@ class Pace:
             self._wait += wait
             self._wait_cpu += cpu
             if wait - cpu > _LATE:
-                self._late += wait - cpu
+                self._late += self._lateness(asked, wait - cpu)
         else:
             self._starts, self._restart = 1, self._restart + wait
         if came >= self._due or not self._count:
@@ -98,6 +101,10 @@ class Pace:
         # A run's first step may compile for minutes, and says nothing of the others.
         self._left, self._has_stepped = came * self._has_stepped, True
         return batch
+
+    def _lateness(self, asked: float, wait: float) -> float:
+        """The part of a wait in which the batch was still being loaded. The rest is a slow hand-over."""
+        return max(0.0, min(wait, self.tally.ended(self._count - self._first) - asked)) if self.tally else wait
 
     def _look_up(self, batch: Any, came: float) -> float:
         """Close the stretch if a round has ended. Returns the time at which the loop gets the batch."""
@@ -127,9 +134,19 @@ class Pace:
         used = usage(self.worker_ids()) - self._usage
         of_workers = self.tally.take() if self.tally else {"worker_cpu": max(0.0, used.tree - used.host)}
         stretch = Stretch(
-            *(self._batches, self._wait, self._wait_cpu, self._late, self._steps, self._step),
-            *(self._starts, self._restart, self._cold, (self._batches + self._starts) * self.batch_samples),
-            *(used.time, used.host, used.machine),
+            batches=self._batches,
+            wait=self._wait,
+            wait_cpu=self._wait_cpu,
+            late=self._late,
+            steps=self._steps,
+            step=self._step,
+            starts=self._starts,
+            restart=self._restart,
+            cold=self._cold,
+            samples=(self._batches + self._starts) * self.batch_samples,
+            wall=used.time,
+            host_cpu=used.host,
+            machine_cpu=used.machine,
             **of_workers,
         )
         self.closed.append((None if self._is_mixed else self.settings, stretch))

@@ -25,6 +25,7 @@ from autotune.seen import SeenLoader, command_terms, recognise, without_blanks
 from autotune.settings import Settings, beyond, changed
 from autotune.steering.diagnosis import diagnose
 from autotune.steering.follower import LiveFollower
+from autotune.steering.memory import memory_of
 from autotune.steering.tuner import Gain
 
 _ALWAYS = ("num_workers", "prefetch_factor", "persistent_workers", "worker_threads")
@@ -128,7 +129,8 @@ def write(config: Config, followers: list[LiveFollower]) -> Profile:
     workload: dict[str, Any] = {"hash_version": HASH_VERSION, "hashes": config.hashes}
     if config.command:
         workload["command_terms"] = command_terms(config.command, {plain.batch_size or 0})
-    needs = [first.clearance.memory(tuner.best).needs(each, spare=False) for each in (plain, tuner.best)]
+    memory = memory_of(first.feed, tuner.best, first.clearance.size)
+    needs = [memory.needs(each, spare=False) for each in (plain, tuner.best)]
     profile = Profile(
         path,
         plain,

@@ -16,7 +16,7 @@ from autotune.steering.faults import OwnFault
 from autotune.steering.seeding import Seeder, Ticket
 from autotune.threads import WorkerInit
 
-_FETCHED, _LOADED, _CPU, _BLOCKED, _WHOLE_CPU, _LONGEST = _COLUMNS = range(6)
+_FETCHED, _LOADED, _CPU, _BLOCKED, _WHOLE_CPU, _LONGEST, _ENDED = _COLUMNS = range(7)
 
 
 class Tally:
@@ -30,6 +30,10 @@ class Tally:
     @property
     def fetched(self) -> int:
         return int(self._rows[:, _FETCHED].sum())
+
+    def ended(self, batch: int) -> float:
+        """When the worker of a pass's batch last finished loading one. torch deals batches out in turn."""
+        return float(self._rows[batch % len(self._rows), _ENDED])
 
     def take(self) -> dict[str, Any]:
         """What has been added since the last call, as fields of a `Stretch`."""
@@ -83,13 +87,10 @@ class _Loading:
     def _count(self, cpu: float, blocked: float) -> None:
         cells, row, so_far = self._cells, self._row, time.process_time()
         if cells[row + _FETCHED]:  # a worker's first batch also pays for lazy set-up
-            for column, value in (
-                (_LOADED, 1),
-                (_CPU, cpu),
-                (_BLOCKED, blocked),
-                (_WHOLE_CPU, so_far - self._cpu_so_far),
-            ):
-                cells[row + column] += value
+            cells[row + _LOADED] += 1
+            cells[row + _CPU] += cpu
+            cells[row + _BLOCKED] += blocked
+            cells[row + _WHOLE_CPU] += so_far - self._cpu_so_far
             cells[row + _LONGEST] = max(cells[row + _LONGEST], cpu + blocked)
         cells[row + _FETCHED] += 1
-        self._cpu_so_far = so_far
+        cells[row + _ENDED], self._cpu_so_far = self._watch.stopped, so_far

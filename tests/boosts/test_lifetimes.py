@@ -122,6 +122,21 @@ def test_a_killed_worker_is_reported_as_ever_and_its_batches_stay_good():
     kept.clear()
 
 
+def test_workers_with_a_full_pipe_end_with_a_killed_training_process():
+    program = (
+        "import time; from tests.boosts.batches import *\n"
+        "batches = iter(boosted(Images(200, 3000), 2, prefetch_factor=8, multiprocessing_context='fork'))\n"
+        "next(batches); time.sleep(0.5); print(*(each.pid for each in batches._workers), flush=True); time.sleep(60)"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, stdout=subprocess.PIPE) as training:
+        workers = [psutil.Process(int(pid)) for pid in training.stdout.readline().split()]
+        training.kill()
+    left = [each for each in psutil.wait_procs(workers, 8)[1] if each.status() != psutil.STATUS_ZOMBIE]
+    for each in left:
+        each.kill()
+    assert workers and not left
+
+
 def test_the_pinning_thread_gets_whole_batches_and_frees_their_buffers(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))

@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-import multiprocessing
 import os
 import queue
-import threading
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from autotune.engines.internals import hide_worker
 from autotune.engines.kinds import OwnLoader, engine_for
+from autotune.engines.orphans import end_with_parent
 from autotune.engines.stock import Engine
 from autotune.measure.state import files_being_read
 from autotune.measure.workspace import Workspace
@@ -31,13 +30,6 @@ class JobFailed(Exception):
         self.keys = keys
 
 
-def _end_with_parent() -> None:
-    """torch watches for that only after the `worker_init_fn`, and training may be killed during a check."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
 @dataclasses.dataclass(frozen=True)
 class _Start:
     """Does the whole job as the `worker_init_fn`, on the worker's own copy of the dataset."""
@@ -50,7 +42,7 @@ class _Start:
     go: Any  # a semaphore
 
     def __call__(self, worker_id: int) -> None:
-        threading.Thread(target=_end_with_parent, daemon=True).start()
+        end_with_parent()
         self.workspace.report_stacks()
         info = get_worker_info()
         assert info
