@@ -139,7 +139,7 @@ class Situation:
             yield Move("boosted", self._with(num_workers=count, **_WORKER_BOOSTS))
 
     def trimmed(self) -> Move | None:
-        """Fewer workers, where a guess has overshot."""
-        if self.workers > _CROWD * self._needed and self.seen.longest < _STALL * self.load:
+        """Fewer workers, where a guess has overshot. A rank cannot tell, as its step may be a wait for the others."""
+        if self._room.ranks == 1 and self.workers > _CROWD * self._needed and self.seen.longest < _STALL * self.load:
             return Move(LEANER, changed(self.settings, num_workers=max(1, self._needed)))
         return None

@@ -13,6 +13,7 @@ _OUTLIER = 3  # times the usual step: a checkpoint, or a rank that waits for ano
 _TIMER_NOISE, _CPU_DRIFT = 0.005, 0.035  # as in a search
 _CLEAR_GAIN, _AS_FAST = 1.02, 0.97
 _MOST_PAIRS = 3
+_SPARE = 0.8  # of the cores
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Window:
     restart: float  # seconds for each pass
     period: float  # seconds for each batch, with its share of that
     error: float  # relative
+    use: float  # the share of this rank's cores that were busy
 
     @classmethod
     def of(cls, stretches: list[Stretch], restart: float, length: int | None, cores: float) -> "Window":
@@ -30,8 +32,8 @@ class Window:
         # Weighted by their batches, as the stretch at a pass's end may have very few.
         spread = sum((each.batches * (each.period - seen.period)) ** 2 for each in kept)
         error = math.sqrt(spread * len(kept) / max(1, len(kept) - 1)) / max(1, seen.batches) / seen.period
-        drift = _CPU_DRIFT * min(1.0, seen.cores_used / cores) ** 2
-        return cls(seen, restart, seen.period + restart / (length or math.inf), math.hypot(error, _TIMER_NOISE, drift))
+        use, period = min(1.0, seen.cores_used / cores), seen.period + restart / (length or math.inf)
+        return cls(seen, restart, period, math.hypot(error, _TIMER_NOISE, _CPU_DRIFT * use**2), use)
 
     @property
     def waiting(self) -> float:
@@ -68,7 +70,8 @@ class Trial:
             return FASTER
         # A rank that no longer waits for its own batches waits for the others, until they too have more workers.
         is_relieved = has_ranks and self.move.kind in (WIDER, DEEPER) and new.waiting < old.waiting / 2
-        if is_relieved and ratio * margin > 1:
+        # With cores to spare, a step that has slowed was held up by another rank, such as by its check.
+        if is_relieved and (ratio * margin > 1 or new.use < _SPARE):
             return KEPT
         least = _AS_FAST if self.move.kind == LEANER else _CLEAR_GAIN
         if self.move.kind == LEANER and _AS_FAST < ratio < _CLEAR_GAIN * margin:

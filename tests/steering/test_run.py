@@ -16,7 +16,7 @@ SCRIPT = """
 
     if __name__ == "__main__":
         torch.manual_seed(0)
-        data, weight = Numbered(4000, ms=5), torch.zeros(1, requires_grad=True)
+        data, weight = Numbered(40_000, ms=5), torch.zeros(1, requires_grad=True)
         if "RANK" in os.environ:
             dist.init_process_group("gloo")
         order = {"sampler": DistributedSampler(data)} if dist.is_initialized() else {"shuffle": True}
@@ -24,7 +24,9 @@ SCRIPT = """
             weight.sum().backward()
             time.sleep(0.005)
             if dist.is_initialized():
-                dist.all_reduce(weight.grad)
+                dist.all_reduce(pending := torch.tensor(int(workers[0] < 2 or not os.path.exists("tuned"))))
+                if not pending:
+                    break
             if step == int(sys.argv[1]):
                 break
         print("workers", int(workers[0]), flush=True)

@@ -117,6 +117,15 @@ def test_storage_that_comes_and_goes_does_not_make_it_flap():
     assert loop.events.count("trying") <= 3
 
 
+def test_a_rank_keeps_workers_that_end_its_wait_while_another_rank_holds_up_the_step():
+    loop = Loop(1, blocked=0.04, ranks=2)
+    while not loop.tuner.trial:
+        loop.run(0.1)
+    loop.step = 0.08
+    loop.run(5).step = 0.01
+    assert loop.run(5).share > 0.95
+
+
 def test_a_crowd_on_full_cores_is_thinned():
     assert Loop(32, cpu=0.2, blocked=0, cores=4).run(40).tuner.best.num_workers <= 8
 
