@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from autotune import references, values
+from autotune.choices import Choice, Combination, filled, named_in
+from autotune.choices import parse as parse_choices
 from autotune.errors import ConfigError
 from autotune.knobs import BOOSTS, KNOBS
 from autotune.settings import parse_knob
@@ -40,6 +42,7 @@ _OPTIONS: dict[str, Callable[[Any], Any]] = {
     "allow_writes": values.flag,
     "writable": values.texts,
     "trust_stream": values.flag,
+    "choices": parse_choices,
     "boost": lambda value: _is_auto(value) or values.flag(value),
 }
 _ON_REQUEST = tuple(name for name, row in BOOSTS.items() if row.on_request)
@@ -69,6 +72,11 @@ class Config:
     trust_stream: bool = False
     boost: bool = True
     named_boosts: dict[str, tuple[int, ...] | None] = dataclasses.field(default_factory=dict)  # None is `auto`
+    choices: dict[str, Choice] = dataclasses.field(default_factory=dict)
+    combination: Combination = ()  # of the choices, for the references that it builds
+
+    def choosing(self, combination: Combination) -> "Config":
+        return dataclasses.replace(self, combination=combination)
 
     @property
     def folder(self) -> Path:
@@ -106,6 +114,7 @@ class Config:
 
     def build(self, key: str, spec: Any, dataset: Any = None, *, call: bool = True) -> Any:
         """The object for a reference. Without `call`, a bare reference is the function itself."""
+        spec = filled(spec, self.choices, self.combination)
         with self.blame(key):
             if isinstance(spec, str) and not call:
                 return references.resolve(spec, self.folder)
@@ -122,16 +131,21 @@ class Config:
                 built[name] = self.build(f"loader.{name}", spec, dataset, call=name in _OBJECTS)
             else:
                 with self.blame(f"loader.{name}"):
+                    spec = filled(spec, self.choices, self.combination)
                     built[name] = references.instantiate(spec, self.folder, dataset)
         return built
 
-    def check_references(self) -> None:
-        """Find missing files, functions and variables before any process starts."""
+    @property
+    def specs(self) -> dict[str, Any]:
+        """Its references, by their keys."""
         specs = {"dataset": self.dataset, "step": self.step, "count_samples": self.count_samples}
         specs |= {"loader._target_": self.loader_target}
-        bare = {*specs, *(f"loader.{name}" for name in _FUNCTIONS + _OBJECTS)}
-        specs |= {f"loader.{name}": spec for name, spec in self.arguments.items()}
-        for key, spec in specs.items():
+        return specs | {f"loader.{name}": spec for name, spec in self.arguments.items()}
+
+    def check_references(self) -> None:
+        """Find missing files, functions and variables before any process starts."""
+        bare = {*_WORKLOAD_KEYS, *(f"loader.{name}" for name in (*_FUNCTIONS, *_OBJECTS, "_target_"))}
+        for key, spec in filled(self.specs, self.choices, self.combination).items():
             with self.blame(key):
                 references.expand(json.dumps(spec, default=str), self.folder)
                 for target in [spec] if isinstance(spec, str) and key in bare else references.targets(spec):
@@ -245,6 +259,8 @@ def _parse(path: Path, document: Any) -> Config:
                     options[key] = tuple(os.path.abspath(os.path.join(path.parent, each)) for each in listed)
                 elif value is not None:
                     options[key] = _OPTIONS[key](references.expand(value, path.parent))
+    if options.get("choices"):
+        hashed["search.choices"] = {name: vars(choice) for name, choice in options["choices"].items()}
     target = loader.pop("_target_", None)
     hashes = {key: _hash(value) for key, value in sorted(hashed.items())}
     return Config(path, name, baseline, loader, target, candidates, hashes, **workload, **options)
@@ -373,6 +389,11 @@ def _check_combinations(config: Config) -> None:
         faults.append((idle, f"loader.{knob}", "needs workers. Remove it, or raise num_workers."))
         idle = config.fixed.get("num_workers") == 0 and config.fixed.get(knob)
         faults.append((idle, f"search.{knob}", "needs workers. Remove it, or raise search.num_workers."))
+    for key, spec in config.specs.items():
+        for name in named_in(spec):
+            faults.append((name not in config.choices, key, f"names the choice '{name}', which search.choices lacks."))
+    for name in named_in(config.command):
+        faults.append((True, "command", f"takes a choice as {{{name}}}, without the $ and 'choice:'."))
     for found, key, problem in faults:
         if found:
             raise Invalid(problem, key)

@@ -8,9 +8,10 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from autotune import choices
 from autotune.building import build_loader, inner_loader
 from autotune.config import Config, load_config
-from autotune.errors import ConfigError
+from autotune.errors import ConfigError, warn_once
 from autotune.holds import has_other_workers
 from autotune.knobs import KNOBS
 from autotune.lookup import Lookup, look_up
@@ -31,6 +32,7 @@ _log = logging.getLogger("autotune")
 
 # A search may vary a script's batch size only if the script asked for it.
 consulted = False
+_has_read_choices = False
 
 
 def load_tuned_loader(
@@ -50,6 +52,9 @@ def load_tuned_loader(
     """
     parsed = load_config(config)
     found = _look_up(parsed, strict, kwargs, train)
+    parsed = parsed.choosing(found.combination)
+    if dataset is not None and train and not _has_read_choices:
+        _warn_of_lost_choices(parsed)
     passed = {knob: kwargs[knob] for knob in KNOBS if knob in kwargs}
     knobs = parsed.baseline | found.tuned | ({} if train else {"persistent_workers": False})
     plain = changed(Settings(), **knobs | passed)
@@ -71,7 +76,7 @@ def tuned_settings(config: str | os.PathLike[str] | None = None, *, strict: bool
     parsed = load_config(config)
     found = _look_up(parsed, strict, {})
     settings = changed(Settings(), **parsed.baseline | found.tuned)
-    return _Configured(**knob_values(settings), _config=parsed, _found=found)
+    return _Configured(**knob_values(settings), _config=parsed.choosing(found.combination), _found=found)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -83,6 +88,12 @@ class _Configured(Settings):
 
     def __post_init__(self, _config: Config | None, _found: Lookup | None) -> None:
         vars(self).update(_config=_config, _found=_found)
+
+    @property
+    def choices(self) -> Mapping[str, Any]:
+        global _has_read_choices
+        _has_read_choices, config = True, vars(self)["_config"]
+        return choices.picked(config.choices, config.combination) if config else {}
 
     def loader_kwargs(self, **overrides: Any) -> dict[str, Any]:
         config = vars(self)["_config"]
@@ -111,6 +122,14 @@ class _Configured(Settings):
 
     def __repr__(self) -> str:
         return f"Settings({describe(knob_values(self))})"
+
+
+def _warn_of_lost_choices(config: Config) -> None:
+    if lost := tuple(pick for pick in config.combination if pick[0] in choices.named_in(config.dataset)):
+        warn_once(
+            f"The profile picks {choices.describe(config.choices, lost)}, which cannot reach a dataset that is passed "
+            "in. Build yours from tuned_settings().choices, or pass none."
+        )
 
 
 def _boosted(plain: Settings, found: Lookup, passed: dict[str, Any]) -> Settings:

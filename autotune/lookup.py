@@ -7,10 +7,11 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from autotune import limits, machine
+from autotune.choices import Combination, combined, describe
 from autotune.config import Config, shown
 from autotune.errors import ProfileError, warn_once
 from autotune.orders import TRIAL, own_orders
-from autotune.profile import Profile, all_profiles, allowed_boost, chosen_profile, stale_keys
+from autotune.profile import Profile, all_profiles, allowed_boost, chosen_profile, picked_in, stale_keys
 from autotune.seen import SeenLoader
 from autotune.settings import Settings
 from autotune.threads import Origin
@@ -27,6 +28,7 @@ class Lookup:
     source: str
     is_stale: bool = False
     boost: dict[str, Any] = dataclasses.field(default_factory=dict)  # the profile's, if it may be used
+    combination: Combination = ()  # of the user's choices
 
     def origin(self, config: Config, untuned: Settings, seen: SeenLoader | None, *, is_searched: bool = True) -> Origin:
         """What the safeguards must know of a loader that had `untuned`, and that the search saw as `seen`."""
@@ -52,9 +54,12 @@ def look_up(
     changes: Callable[[Profile], list[str]] = lambda profile: [],
 ) -> Lookup:
     """`changes` tells how the loader at hand differs from the one that a profile was measured with."""
+    started = _started_with(config)
     if os.environ.get(TRIAL) == "1":  # the search decides, and not a profile
         size = own_orders().batch_size
-        return Lookup(config.fixed | ({"batch_size": size} if size else {}), None, "the search")
+        return Lookup(
+            config.fixed | ({"batch_size": size} if size else {}), None, "the search", combination=started or ()
+        )
 
     def complain(problem: str, consequence: str) -> None:
         if strict:
@@ -71,6 +76,9 @@ def look_up(
         complain(f"There is no profile for this machine ({here}).", "Using the baseline.")
     else:
         keys, differences = stale_keys(profile, config), changes(profile)
+        if not keys and started not in (None, picks := picked_in(profile, config) or ()):
+            then, now = (describe(config.choices, each or ()) for each in (picks, started))
+            differences = [f"it was tuned with {then}, and the command has {now}", *differences]
         tuned = _usable(profile, is_stale := bool(keys or differences))
         if is_stale:
             cause = f"{', '.join(keys)} changed in {config.shown}" if keys else f"for the loader, {differences[0]}"
@@ -83,7 +91,22 @@ def look_up(
         _require_one_batch_size(config, here, tuned)
     source = shown(profile.path) if profile else f"the baseline in {config.shown}"
     boost = allowed_boost(profile, config) if profile and not is_stale else {}
-    return Lookup(tuned | config.fixed, profile, source, is_stale, boost)
+    return Lookup(tuned | config.fixed, profile, source, is_stale, boost, running_with(config, profile))
+
+
+def running_with(config: Config, profile: Profile | None) -> Combination:
+    """The choices of this process: those that autotune started it with, or else the profile's."""
+    return picks_for(config, profile) if (started := _started_with(config)) is None else started
+
+
+def picks_for(config: Config, profile: Profile | None) -> Combination:
+    """A stale profile's were compared with other data, so today's stay."""
+    return (profile and not stale_keys(profile, config) and picked_in(profile, config)) or ()
+
+
+def _started_with(config: Config) -> Combination | None:
+    orders = own_orders()
+    return None if orders.choices is None or orders.config != str(config.path) else combined(orders.choices)
 
 
 def _usable(profile: Profile, is_stale: bool) -> dict[str, Any]:

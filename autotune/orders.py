@@ -21,6 +21,8 @@ class Orders:
     key: str = ""
     mode: str = ""  # LIVE or WATCH, for `autotune run` with that flag
     command: str = ""  # as it was typed then
+    # The number of each choice's value that the command was started with. None leaves that to the profile.
+    choices: dict[str, int] | None = None
 
     def as_environment(self) -> dict[str, str]:
         trial = {TRIAL: "1"} if self.address else {}

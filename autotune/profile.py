@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from autotune import values
+from autotune.choices import Combination, combination_of
 from autotune.config import HASH_VERSION, Config, shown
 from autotune.errors import ProfileError, warn_once
 from autotune.files import write_atomically
@@ -22,6 +23,19 @@ from autotune.values import Invalid, under
 from autotune.yamlfile import EXPONENT, read_yaml
 
 FORMAT = 2
+_SECTIONS = (
+    "format",
+    "settings",
+    "searched",
+    "boost",
+    "choices",
+    "measured",
+    "findings",
+    "requires",
+    "machine",
+    "workload",
+)
+_SHORT = 40  # characters
 _HEADER = "# Written by {}. Commit it. Training uses the settings named under `searched`.\n"
 
 
@@ -74,6 +88,8 @@ class Profile:
     workload: dict[str, Any]
     requires: dict[str, float]  # shared_memory_mb and memory_mb, for the node
     boost: dict[str, Any] = dataclasses.field(default_factory=dict)  # the boosts, and the knobs that differ with them
+    choices: dict[str, Any] = dataclasses.field(default_factory=dict)  # the value picked for each
+    findings: tuple[str, ...] = ()  # the best next steps, in words
 
 
 def tuned_knobs(profile: Profile, config: Config) -> dict[str, Any]:
@@ -87,6 +103,11 @@ def allowed_boost(profile: Profile, config: Config) -> dict[str, Any]:
     if not allowed or any(name in BOOSTS and name not in allowed for name in profile.boost):
         return {}
     return {name: value for name, value in profile.boost.items() if name not in config.fixed}
+
+
+def picked_in(profile: Profile, config: Config) -> Combination | None:
+    """None if it has a value that the config does not offer."""
+    return combination_of(config.choices, profile.choices)
 
 
 def as_trained(profile: Profile, config: Config, baseline: Settings) -> Settings:
@@ -115,7 +136,7 @@ def stale_keys(profile: Profile, config: Config) -> list[str]:
     terms = profile.workload.get("command_terms")
     if terms is not None and config.command and set(terms) <= set(command_terms(config.command)):
         keys.discard("command")  # what else it changes shows when the script runs
-    return sorted(keys)
+    return sorted(keys | ({"search.choices"} if picked_in(profile, config) is None else set()))
 
 
 def as_document(profile: Profile) -> dict[str, Any]:
@@ -129,7 +150,9 @@ def as_document(profile: Profile) -> dict[str, Any]:
         "settings": knob_values(profile.settings),
         "searched": list(profile.searched),
         **({"boost": profile.boost} if profile.boost else {}),
+        **({"choices": profile.choices} if profile.choices else {}),
         "measured": measured,
+        **({"findings": list(profile.findings)} if profile.findings else {}),
         "requires": profile.requires,
         "machine": dataclasses.asdict(profile.machine),
         "workload": profile.workload,
@@ -140,7 +163,8 @@ class _Dumper(yaml.SafeDumper):
     """Mappings one key to a line, for diffs, and short lists on one."""
 
     def represent_inline(self, items: Any) -> yaml.Node:
-        return self.represent_sequence("tag:yaml.org,2002:seq", items, not any(isinstance(i, dict) for i in items))
+        is_long = any(isinstance(each, dict) or len(str(each)) > _SHORT for each in items)
+        return self.represent_sequence("tag:yaml.org,2002:seq", items, not is_long)
 
     def represent_rounded(self, value: float) -> yaml.Node:
         return self.represent_int(int(value)) if value.is_integer() else self.represent_float(value)
@@ -188,7 +212,7 @@ def _knobs(document: object, known: Collection[str] = KNOBS) -> dict[str, Any]:
 
 
 def _parse(path: Path, document: dict[str, Any]) -> Profile:
-    values.section(document, ("format", "settings", "searched", "boost", "measured", "requires", "machine", "workload"))
+    values.section(document, _SECTIONS)
     with under("settings"):
         knobs = _knobs(document.get("settings"))
         if not knobs:
@@ -209,7 +233,12 @@ def _parse(path: Path, document: dict[str, Any]) -> Profile:
         with under("workload.loaders.settings"):
             loader.update({"settings": _knobs(loader["settings"])} if "settings" in loader else {})
     requires = without_blanks(parts["requires"])
-    return Profile(path, Settings(**knobs), searched, parts["measured"], parts["machine"], workload, requires, boost)
+    with under("choices"):
+        choices = values.section(document.get("choices"))
+    with under("findings"):
+        findings = tuple(values.texts(document.get("findings")))
+    measured, machine = parts["measured"], parts["machine"]
+    return Profile(path, Settings(**knobs), searched, measured, machine, workload, requires, boost, choices, findings)
 
 
 def all_profiles(config: Config) -> tuple[list[Profile], dict[Path, ProfileError]]:

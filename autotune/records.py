@@ -1,7 +1,9 @@
 """What a search asks of a runner, and what it gets back. These are also the stored trial records."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from autotune.choices import Combination
 from autotune.holds import Hold
 from autotune.machine import Machine
 from autotune.settings import Settings
@@ -12,7 +14,7 @@ class Request:
     # inspect: read samples without workers. check: compare the workers' data with that.
     # epochs: see whether set_epoch reaches persistent workers. probe: time the ceiling. trial: time a loader.
     # sizes: see whether batches vary in size. survey: go on to the next epoch, and see what else the script reads.
-    # boosts: compare batches with and without the boosts.
+    # boosts: compare batches with and without the boosts. specimens: read batches to compare choices by.
     kind: str
     settings: Settings
     purpose: str = ""
@@ -21,6 +23,7 @@ class Request:
     give_up_after: float | None = None  # seconds after which that goes even for a trial still warming up
     brief: bool = False  # the script has few epochs, so a trial makes do with a part of one
     shorten: bool = False  # a survey ends the epoch now
+    twice: bool = False  # specimens are read again, to show what stays random
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,16 @@ class Loads:
 
 
 @dataclass(frozen=True)
+class Sampler:
+    """What drawing indices costs the training process, in seconds."""
+
+    name: str
+    place: str
+    first: float  # at each epoch's start
+    each: float  # for a later batch
+
+
+@dataclass(frozen=True)
 class Measurement:
     """One timed run. Rates are of the whole job; the rest is per rank."""
 
@@ -147,6 +160,39 @@ class Measurement:
     burst: int = 1  # batches that the loop fetches at once, before it steps through them
     epoch_seconds: float | None = None  # of one real pass over the loader
     shape: tuple[int, ...] | None = None  # of a sample's largest tensor, if it never varied
+    sampler: Sampler | None = None
+    collecting: float = 0.0  # seconds of garbage collection in the training process, for each batch
+    collector: str = ""  # the user's line at which most full collections ran
+    pinning: float = 0.0  # seconds for a batch
+
+
+READING, DECODING, TRANSFORM, COLLATE = "reading", "decoding", "transform", "collate"
+
+
+@dataclass(frozen=True)
+class Spot:
+    """A part of loading, as the profiler saw it. Seconds are per sample."""
+
+    stage: str
+    name: str = ""  # a transform's
+    place: str = ""  # the user's file and line, if their code is on the way
+    package: str = ""  # what that line calls
+    call: str = ""  # the native function at the bottom
+    cpu: float = 0.0
+    blocked: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.cpu + self.blocked
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    spots: tuple[Spot, ...]
+    first: Spot | None = None  # a worker's first sample, under the name of its dearest spot
+    in_threads: float = 0.0  # the share of the CPU time that other threads took, with worker_threads at 1
+    hidden_bytes: float = 0.0  # for each sample: memory that is handed over behind views
+    source: str = ""  # where the user's code gives a sample
 
 
 @dataclass(frozen=True)
@@ -159,9 +205,9 @@ class Reading:
     cached_blocked: float
     read_bytes: float
     sample_bytes: float
-    functions: tuple[tuple[str, float], ...] = ()  # the dearest, with their share of the time
     epoch_samples: int | None = None  # of a stream that was read to its end
     kept: float | None = None  # what a sample takes the second time, if the dataset keeps what it has read
+    breakdown: Breakdown | None = None
 
 
 @dataclass(frozen=True)
@@ -190,6 +236,9 @@ class Failure:
     midway: bool = False  # loading had been going well, so the settings are unlikely to be the cause
 
 
+Specimens = tuple[list[dict[str, Any]], ...]  # for each reading, some batches, each as its parts by their paths
+
+
 @dataclass(frozen=True)
 class Record:
     """A request with its answer."""
@@ -204,6 +253,8 @@ class Record:
     drawn: int = 0  # samples that trials have used so far
     traced: bool = False  # the host now holds something that workers would inherit
     holds: tuple[Hold, ...] = ()  # from what the script has done to its dataset so far
+    combination: Combination = ()  # of the user's choices
+    specimens: Specimens | None = None  # they are the user's data, and are never stored
 
     @property
     def settings(self) -> Settings:

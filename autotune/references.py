@@ -16,7 +16,7 @@ from typing import Any
 from autotune.errors import suggest
 from autotune.values import Invalid, expected, under
 
-_REFERENCE = re.compile(r"(.+\.py|[\w.]+|.*\$\{.+\}.*):[^\W\d][\w.]*|[^\W\d]\w*(\.\w+)+|\$\{.+\}")
+_REFERENCE = re.compile(r"(.+\.py|[\w.]+|.*\$\{.+\}.*):[^\W\d][\w.]*|[^\W\d]\w*(\.\w+)+|.*\$\{.+\}[\w.]*")
 
 
 def expand(value: Any, folder: Path) -> Any:

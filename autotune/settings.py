@@ -25,6 +25,11 @@ class Settings:
     worker_threads: int | None = None
     boosts: Boosts = dataclasses.field(default=(), repr=False)  # a search's own; what users are given has none
 
+    @property
+    def choices(self) -> Mapping[str, Any]:
+        """The value of each of the config's `search.choices`, in what `tuned_settings()` returns."""
+        return {}
+
     def loader_kwargs(self, **overrides: Any) -> dict[str, Any]:
         """A valid set of DataLoader arguments, `worker_init_fn` included. `overrides` win."""
         return loader_arguments(self, unseen_class_arguments(), overrides)

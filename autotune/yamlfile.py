@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -14,6 +14,14 @@ MAX_VALUES = 50_000
 MAX_TEXT = 4 * MAX_BYTES
 
 _TAG = "tag:yaml.org,2002:"
+_AS_TYPED = "autotune as typed"
+
+
+class AsTyped(NamedTuple):
+    """One of a choice's values, with its text."""
+
+    value: Any
+    text: str
 
 
 class _Loader(yaml.SafeLoader):
@@ -32,6 +40,11 @@ class _Loader(yaml.SafeLoader):
         return int(node.value) if node.value.isdigit() else int(self.construct_yaml_int(node))
 
 
+def _as_typed(loader: _Loader, node: yaml.SequenceNode) -> list[AsTyped]:
+    return [AsTyped(loader.construct_object(each, deep=True), str(each.value)) for each in node.value]
+
+
+_Loader.add_constructor(_AS_TYPED, _as_typed)
 _Loader.add_constructor(_TAG + "int", _Loader.construct_whole)
 _Loader.add_constructor(_TAG + "timestamp", _Loader.yaml_constructors[_TAG + "str"])
 # YAML 1.1 reads 1e3 as text.
@@ -64,6 +77,7 @@ def read_yaml(path: Path, *, inside: str | None = None) -> Any:
         for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
             if key.value == "name" and isinstance(value, yaml.ScalarNode) and value.tag != _TAG + "null":
                 value.tag = _TAG + "str"  # `name: 1.10` and `name: no` are names
+        _keep_texts(node, ("search", "choices", None))
         return loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
@@ -72,6 +86,17 @@ def read_yaml(path: Path, *, inside: str | None = None) -> Any:
         raise Invalid("is not UTF-8 text. Save it as UTF-8, without control characters.") from None
     except (ValueError, KeyError) as error:
         raise Invalid(f"is not valid YAML: bad value {str(error)[:80]}.") from None
+
+
+def _keep_texts(node: yaml.Node, path: tuple[str | None, ...]) -> None:
+    """Have the lists under `path` read as `AsTyped`. None is any key."""
+    for number, (key, value) in enumerate(node.value if isinstance(node, yaml.MappingNode) else ()):
+        if path and path[0] not in (None, key.value):
+            continue
+        if len(path) <= 1 and isinstance(value, yaml.SequenceNode):
+            node.value[number] = key, yaml.SequenceNode(_AS_TYPED, value.value)  # a new one, as an alias may share it
+        elif path:
+            _keep_texts(value, path[1:])
 
 
 def _hint(problem: str, data: bytes) -> str:

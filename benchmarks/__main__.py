@@ -5,9 +5,12 @@ import functools
 import json
 from pathlib import Path
 
-from benchmarks import boosts, compare, gpu, live, simulated, targets, watching
+from benchmarks import boosts, causes, choices, compare, gpu, live, simulated, targets, watching
 
-_BY_CASE = {part.__name__: part for part in (boosts.boosts, boosts.each_boost, live.live, live.slowing)}
+_BY_CASE = {
+    part.__name__: part
+    for part in (boosts.boosts, boosts.each_boost, live.live, live.slowing, causes.diagnosis, choices.choices)
+}
 _OF_WATCHING = {part.__name__: part for part in (watching.watching, watching.long_run, watching.leaks)}
 PARTS = ("compare", *_BY_CASE, *_OF_WATCHING, *targets.TARGETS, "simulated", "calibration", "simulator_check")
 

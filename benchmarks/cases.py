@@ -205,27 +205,3 @@ def cases(seed: int) -> dict[str, Case]:
     step = "uploading_accelerator", {"fixed_ms": vary(15.0)}
     dear.append(Case("torchvision", ("image_folder", {"side": vary(400)}), step, _loader(4, 32), sweep=plain))
     return {case.name: case for case in (*listed, *(dataclasses.replace(each, for_boosts=True) for each in dear))}
-
-
-def planted(seed: int) -> list[tuple[Case, Case | None]]:
-    """Workloads with one planted cause, each beside the same with the advised fix made."""
-    scale = random.Random(seed).uniform(0.8, 1.25)
-
-    def case(name: str, dataset: Spec, step_ms: float, bottleneck: str, batch_size: int = 16, workers: int = 2) -> Case:
-        step = "accelerator", {"fixed_ms": round(step_ms * scale, 2)}
-        return Case(name, dataset, step, _loader(workers, batch_size), (bottleneck,), short_epochs=name == "restarts")
-
-    decoding = case("decoding", ("Jpegs", {"side": 400}), 12, "cpu", 32)
-    disk = case("bandwidth", ("Features", {"latency_ms": 1, "mb_per_sec": 8}), 10, "storage")
-    restarts = case("restarts", ("EpochFeatures", {"length": 480, "latency_ms": 2, "start_ms": 400}), 12, "startup")
-    large = case("large-batches", ("LargeImages", {}), 6, "transfer", 8)
-    stream = case("unsharded", ("FeatureStream", {"latency_ms": 2}), 10, "serial", workers=1)
-    healthy = case("healthy", ("Features", {"latency_ms": 0.5}), 40, "step", workers=1)
-    return [
-        (decoding, decoding.but(decoded=True)),
-        (disk, disk.but(latency_ms=0, mb_per_sec=0)),
-        (restarts, restarts.but(shared=True)),
-        (large, large.but(dtype="uint8")),
-        (stream, stream.but(sharded=True)),
-        (healthy, None),
-    ]

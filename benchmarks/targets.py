@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from benchmarks import tuners
-from benchmarks.cases import Case, cases, planted
+from benchmarks.cases import Case, cases
 from benchmarks.guard import guard
 from benchmarks.judge import Judge
 from benchmarks.real_trainers import trainers
@@ -58,24 +58,6 @@ def budget(seed: int) -> Iterator[str]:
         yield f"{name}, {seconds} s: {found['wall']:.1f} s, {found['verdict']}{cut}, {found['speedup'] or 1:.2f}x"
 
 
-def diagnosis(seed: int) -> Iterator[str]:
-    for case, fixed in planted(seed):
-        found = tuners.autotune(case.config())
-        named, limit = found["measured"]["bottleneck"], next(f for f in found["findings"] if f["about"] == "tuned")
-        line = f"{case.name}: {named} ({'right' if named in case.bottlenecks else 'WRONG'})"
-        if fixed is None:
-            yield f"{line}, {sum(bool(finding['next_step']) for finding in found['findings'])} pieces of advice"
-            continue
-        after = tuners.autotune(fixed.config())
-        if "Stream" in case.dataset[0]:  # the judge shuffles, so it cannot time a stream
-            gain = after["measured"]["samples_per_sec"] / found["measured"]["samples_per_sec"]
-        else:
-            pairs = [(Judge(each, 1.5), result["settings"]) for each, result in ((case, found), (fixed, after))]
-            rates = [[judge.rate(pick) for judge, pick in pairs] for _ in range(2)]
-            gain = statistics.geometric_mean(mended / before for before, mended in rates)
-        yield f"{line}, predicted {limit['gain']:.2f}x, the fix gave {gain:.2f}x ({limit['gain'] / gain - 1:+.0%})"
-
-
 def _script(seed: int, name: str) -> list[str]:
     return [tuners.SCRIPT, name, str(seed)]
 
@@ -120,6 +102,5 @@ def overhead(seed: int) -> Iterator[str]:
 
 
 TARGETS = {
-    each.__name__: each
-    for each in (false_claims, scale, slow, budget, diagnosis, script, ranks, overhead, guard, trainers)
+    each.__name__: each for each in (false_claims, scale, slow, budget, script, ranks, overhead, guard, trainers)
 }

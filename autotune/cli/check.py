@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from autotune.config import Config, shown
 from autotune.errors import workload_error
 from autotune.explain import team
-from autotune.lookup import is_for_here
+from autotune.lookup import is_for_here, picks_for
 from autotune.profile import all_profiles, allowed_boost, as_trained, seen_loaders
 from autotune.settings import changed
 
@@ -35,7 +35,7 @@ def check(config: Config, machines: Sequence[str], measure: bool, as_json: bool)
 
 def _measure(config: Config, verdicts: team.Verdicts) -> None:
     from autotune.explain import wording
-    from autotune.records import Request
+    from autotune.records import Failure, Request
     from autotune.search.runner import Progress
     from autotune.session.hosting import Options, hosted, set_up
 
@@ -46,8 +46,10 @@ def _measure(config: Config, verdicts: team.Verdicts) -> None:
         ranks = 1 if config.command else profile.machine.ranks_per_node
         with hosted(config, Options(ranks=ranks), Progress()) as (runner, _):
             deadline = time.monotonic() + config.budget
-            workload = set_up(runner, config.budget, deadline)
-            profile = next((each for each in own if each.machine == workload.machine), profile)
+            machine = set_up(runner, config.budget, deadline).machine
+            profile = next((each for each in own if each.machine == machine), profile)
+            if isinstance(workload := runner.choose(picks_for(config, profile), deadline), Failure):
+                raise workload_error(f"The choices of {shown(profile.path)} failed", workload)
             boost = allowed_boost(profile, config)
             settings = changed(as_trained(profile, config, workload.baseline), **boost)
             if workload.stream:

@@ -18,7 +18,7 @@ def export(config: Config, style: str, prefix: str, ranks: int | None, as_json: 
         del knobs["batch_size"]  # it is the script's own
     if "pin_memory" not in found.tuned:
         del knobs["pin_memory"]  # it was not measured
-    text, left = exports.export(knobs, style, prefix)
+    text, left = exports.export(knobs, style, prefix, config, found.combination)
     if as_json and style != "json":
         text = json.dumps({"arguments": text, "unsupported": left})
     print(text)

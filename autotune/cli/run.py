@@ -6,12 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from autotune.config import Config
+from autotune import machine
+from autotune.choices import Combination, describe
+from autotune.config import Config, shown
 from autotune.errors import ConfigError
-from autotune.lookup import look_up, own_ranks
-from autotune.orders import Orders
-from autotune.profile import profile_folder
-from autotune.runners.launch import expanded_command, script_command
+from autotune.lookup import look_up, own_ranks, picks_for
+from autotune.orders import WATCH, Orders
+from autotune.profile import chosen_profile, profile_folder
+from autotune.runners.launch import choice_texts, expanded_command, script_command
 
 
 def run(config: Config, words: list[str], mode: str) -> None:
@@ -28,16 +30,35 @@ def run(config: Config, words: list[str], mode: str) -> None:
         raise ConfigError(
             "{scratch} is only for a search. Give the real command: autotune run CONFIG -- python train.py ARGS"
         )
-    filled = {}
+    combination, size = _combination(config, words, mode), None
+    filled = choice_texts(config, combination)
     if any("{batch_size}" in word for word in words):
         knobs = config.baseline | look_up(config, strict=False, ranks=own_ranks(config)).tuned
         if "batch_size" not in knobs:
             raise ConfigError(f"{config.shown}: loader.batch_size: is missing, so {{batch_size}} has no value.")
-        filled["batch_size"] = knobs["batch_size"]
+        filled["batch_size"] = size = knobs["batch_size"]
     command, environment = script_command(words, filled, folder)
-    orders = Orders(str(config.path), filled.get("batch_size"), mode=mode, command=shlex.join(words) if mode else "")
+    typed = shlex.join(words) if mode else ""
+    started = dict(combination) if config.command else None  # a `dataset` config's are applied where it is built
+    orders = Orders(str(config.path), size, mode=mode, command=typed, choices=started)
     environment |= orders.as_environment()
     os.chdir(folder)
     if sys.platform == "win32":  # where exec does not keep the process
         sys.exit(subprocess.call(command, env=environment))
     os.execve(command[0], command, environment)
+
+
+def _combination(config: Config, words: list[str], mode: str) -> Combination:
+    """The profile's picks, as far as this command takes them. A watched run changes nothing."""
+    if mode == WATCH or not config.choices:
+        return ()
+    profile = chosen_profile(config, machine.known_as(own_ranks(config)))
+    picks = picks_for(config, profile)
+    # A choice that the config's command has no place for reaches the script through tuned_settings().
+    lost = [name for name, _ in picks if config.has_placeholder(name) and not any(f"{{{name}}}" in w for w in words)]
+    taken = tuple(pick for pick in picks if pick[0] not in lost)
+    for name in lost:
+        print(f"autotune: warning: the command has no {{{name}}}, so that choice is not applied.", file=sys.stderr)
+    if profile and taken and config.command:
+        print(f"autotune: {describe(config.choices, taken)} (from {shown(profile.path)})", file=sys.stderr)
+    return taken

@@ -70,6 +70,7 @@ def _dry_run(config: Config, ranks: int, budget: float, as_json: bool) -> None:
     space = build_space(config.candidates, Workload(here, has, baseline, tuple(KNOBS), can_pin=here.gpu is not None))
     memory = {"memory_free_mb": has.memory_free, "shared_memory_free_mb": has.shared_memory_free}
     free = {name: count and count // 2**20 for name, count in memory.items()}
+    offered = {name: choice.values for name, choice in config.choices.items()}
     if as_json:
         known = None if config.command else knob_values(baseline)
         document = {
@@ -78,7 +79,7 @@ def _dry_run(config: Config, ranks: int, budget: float, as_json: bool) -> None:
             "space": space.options,
             "budget": budget,
         }
-        print(json.dumps(document | free | {"searched": space.searched}, indent=2))
+        print(json.dumps(document | free | {"searched": space.searched, "choices": offered}, indent=2))
         return
     shared = "" if has.shared_memory_free is None else f", {free['shared_memory_free_mb']:,} MB of shared memory"
     print(f"Machine: {here}\nFree: {free['memory_free_mb']:,} MB of memory{shared}")
@@ -87,6 +88,8 @@ def _dry_run(config: Config, ranks: int, budget: float, as_json: bool) -> None:
     print(f"Budget: {budget:g} s\nSpace, before the dataset and the memory narrow it:")
     for knob, options in space.options.items():
         print(f"  {knob}: {_listed(options) if knob in space.searched or knob in config.fixed else 'not searched'}")
+    for name, listed in offered.items():
+        print(f"  choice {name}: {', '.join(map(str, listed))}")
 
 
 def _listed(options: tuple[Any, ...]) -> str:

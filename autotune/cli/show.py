@@ -36,13 +36,18 @@ def show(config: Config, as_json: bool) -> None:
         if changed := stale_keys(profile, config):
             out.print(f"  Stale: {', '.join(changed)} changed. Run: autotune search {config.shown}")
         document = as_document(profile)
-        for section in filter(document.get, ("settings", "boost", "measured")):
+        for section in filter(document.get, ("settings", "boost", "choices", "measured")):
             out.print(f"  {section}:")
             for name, value in document[section].items():
                 unused = "  (not searched)" if section == "settings" and name not in profile.searched else ""
                 out.print(f"    {name}: {wording.cell(value).removesuffix('.0')}{unused}")
     if not profiles:
         return
+    # A teammate without that machine still gets to read them.
+    for profile in filter(lambda each: each.findings, own or profiles):
+        out.print(f"\nFindings on {profile.path.stem}:", style="bold")
+        for finding in profile.findings:
+            terminal.print_indented(out, finding)
     rows = [
         [
             ("* " if profile in own else "  ") + profile.path.stem,

@@ -32,6 +32,16 @@ def fewer_cpus(ranking: Ranking, settings: Settings, found: Measurement) -> Iter
     yield Finding("cpus", "tuned", "Fewer CPUs than it seems", text, gain, advice)
 
 
+CUT_SHORT = Finding(
+    "doubt",
+    "measurement",
+    "The search was cut short",
+    "The findings are of the best settings that it had tried, in few runs. Others may yet cure some of them.",
+    None,
+    "Search again with a larger --budget.",
+)
+
+
 def doubts(ranking: Ranking, settings: Settings, tuned: list[Measurement]) -> Iterator[Finding]:
     evidence = ranking.evidence
     has, found = evidence.workload.resources, tuned[-1]

@@ -1,8 +1,11 @@
 """One thing that the diagnosis has to say."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from autotune.settings import Settings
+
+_MOST_STEPS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,6 +16,31 @@ class Finding:
     evidence: str
     gain: float | None  # the most that mending it could give, as a multiple of the rate
     next_step: str | None  # None: there is nothing to do
+    place: str = ""  # the user's file and line
+
+
+def next_steps(findings: Sequence[Finding]) -> list[Finding]:
+    """The few that come first, and the doubts. Without any to act on, what limits the run."""
+    left = [each for each in findings if each.about == "tuned"]
+    steps = [each for each in left if each.next_step][:_MOST_STEPS] or left[:1]
+    return [*steps, *(each for each in findings if each.about == "measurement")]
+
+
+def action(finding: Finding) -> str:
+    """The gain and the next step, where the headline has not already given them."""
+    if finding.about == "baseline" or not finding.next_step:
+        return ""
+    gain = finding.gain or 0
+    return (f"Up to {gain:.1f}x to gain. " if gain >= 1.05 else "") + finding.next_step
+
+
+def in_a_line(finding: Finding) -> str:
+    return f"{finding.title}. {finding.evidence} {action(finding)}".strip()
+
+
+def where(place: str, package: str = "") -> str:
+    """To follow a statement."""
+    return f", at {place}" * bool(place) + f", in {package}" * bool(package)
 
 
 def milliseconds(seconds: float) -> str:

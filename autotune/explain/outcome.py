@@ -7,9 +7,14 @@ import statistics
 from typing import TYPE_CHECKING, Any
 
 from autotune.config import HASH_VERSION, Config
-from autotune.explain.diagnosis import Finding, diagnose
+from autotune.explain.account import Account, account_for
+from autotune.explain.diagnosis import diagnose
+from autotune.explain.doubts import CUT_SHORT, doubts
 from autotune.explain.epoch import Part, WholeEpoch, whole_epoch
+from autotune.explain.finding import Finding, in_a_line, next_steps
+from autotune.explain.mistakes import mistakes
 from autotune.explain.notes import left_out, notes_on
+from autotune.explain.run import Run
 from autotune.profile import Measured, Profile, profile_folder
 from autotune.records import Measurement, Signs
 from autotune.search.boosting import Boosting
@@ -59,13 +64,16 @@ class Outcome:
     seconds: float = 0.0
     log: str = ""
     epoch: WholeEpoch | None = None
+    account: Account | None = None
+    chosen: tuple[str, ...] = ()  # the user's choices that it changed, in words
+    tried: dict[str, float | None] = dataclasses.field(default_factory=dict)  # each combination's first rate
 
 
-def _rounded(value: float | None, digits: int = 3) -> float | None:
+def rounded(value: float | None, digits: int = 3) -> float | None:
     return None if value is None else float(f"{value:.{digits}g}")
 
 
-def _rate(evidence: Evidence, runs: list[Measurement]) -> Rate:
+def rate_of(evidence: Evidence, runs: list[Measurement]) -> Rate:
     rates = [run.samples_per_sec for run in runs]
     mean = statistics.geometric_mean(rates)
     spread = statistics.stdev(rates) / mean if len(rates) > 1 else 0.0
@@ -87,14 +95,8 @@ def conclude(config: Config, decision: Decision, rest: "Rest | None" = None) -> 
     tuned, before = decision.runs(settings), [] if fault else decision.runs(evidence.baseline)
     ceiling = evidence.probe(settings.batch_size) if config.step_kind != "none" else None
     runs = {"baseline": before, "tuned": tuned, "ceiling": [ceiling] if ceiling else []}
-    rates = {name: _rate(evidence, each) for name, each in runs.items() if each}
-    bottleneck, findings = diagnose(decision.ranking, plain, decision.runs(plain), before, config.step_kind)
-    if settings.boosts:
-        bottleneck, limits_now = diagnose(decision.ranking_as_trained, settings, tuned, [], config.step_kind)
-        findings = [*(finding for finding in findings if finding.about == "baseline"), *limits_now]
-    if decision.is_final and decision.verdict == "unchanged" and decision.finalist not in (None, settings):
-        # Other settings may yet cure what limits the baseline.
-        findings = [finding for finding in findings if finding.about == "measurement"]
+    rates = {name: rate_of(evidence, each) for name, each in runs.items() if each}
+    run, findings = _diagnosed(config, decision, settings, before, epoch)
     speedup, interval = decision.gain or (None, None)
     if settings.boosts and interval:  # the rates that are shown were taken apart, so their ratio has the drift in it
         speedup = rates["tuned"].value / rates["baseline"].value
@@ -108,21 +110,21 @@ def conclude(config: Config, decision: Decision, rest: "Rest | None" = None) -> 
         )
     verdicts = {decision.verdict, *(part.verdict for part in others)}
     busy = [run.gpu_busy for run in tuned if run.gpu_busy is not None]
-    rounded = {name: _rounded(rate.value) for name, rate in rates.items()}
+    brief = {name: rounded(rate.value) for name, rate in rates.items()}
     measured = Measured(
         next(verdict for verdict in ("repaired", "faster", "leaner", "unchanged") if verdict in verdicts),
-        samples_per_sec=rounded["tuned"],
-        baseline_samples_per_sec=rounded.get("baseline"),
-        ceiling_samples_per_sec=rounded.get("ceiling"),
+        samples_per_sec=brief["tuned"],
+        baseline_samples_per_sec=brief.get("baseline"),
+        ceiling_samples_per_sec=brief.get("ceiling"),
         speedup_interval=(round(interval[0], 2), round(interval[1], 2)) if interval else None,
         gpu_busy=round(statistics.fmean(busy), 2) if busy else None,
         data_wait=round(statistics.fmean(evidence.lost(run, settings.batch_size) for run in tuned), 2),
-        bottleneck=bottleneck,
+        bottleneck=run.bottleneck,
         step=config.step_kind,
         cut_short=decision.is_final,
-        epoch_seconds=_rounded(epoch.seconds("after")) if epoch else None,
-        baseline_epoch_seconds=_rounded(epoch.seconds("before")) if epoch else None,
-        plain_samples_per_sec=_rounded(plain_share and plain_share * rates["tuned"].value),
+        epoch_seconds=rounded(epoch.seconds("after")) if epoch else None,
+        baseline_epoch_seconds=rounded(epoch.seconds("before")) if epoch else None,
+        plain_samples_per_sec=rounded(plain_share and plain_share * rates["tuned"].value),
     )
     machine = evidence.workload.machine
     profile = Profile(
@@ -134,6 +136,7 @@ def conclude(config: Config, decision: Decision, rest: "Rest | None" = None) -> 
         {"hash_version": HASH_VERSION, "hashes": config.hashes} | _seen(config, decision, settings, others),
         _requirements(decision, plain, settings),
         beyond(plain, settings),
+        findings=tuple(map(in_a_line, next_steps(findings))),
     )
     faults = (
         [other.decision.ranking.constraints.baseline_fault for other in rest.stages if other.decision] if rest else []
@@ -154,14 +157,29 @@ def conclude(config: Config, decision: Decision, rest: "Rest | None" = None) -> 
         (*_exclusions(decision, plain), *_excluded_boosts(decision)),
         tuple(dict.fromkeys([*remarks, *notes_on(config, decision, settings)])),
         epoch=epoch,
+        account=account_for(run, epoch),
     )
+
+
+def _diagnosed(
+    config: Config, decision: Boosting, settings: Settings, before: list[Measurement], epoch: WholeEpoch | None
+) -> tuple[Run, list[Finding]]:
+    """The run that the findings are of. Those on what is left come first, then the baseline's, then the doubts."""
+    ranking, baseline, plain = decision.ranking, decision.evidence.baseline, decision.plain.settings
+    if decision.is_final and decision.verdict == "unchanged":
+        settings = decision.finalist or settings  # it may have cured what limits the baseline
+    run = Run(decision.ranking_as_trained, settings, runs := decision.runs(settings))
+    findings = diagnose(run, epoch, has_step=config.step_kind != "none")
+    if before and plain and plain != baseline:
+        findings += mistakes(Run(ranking, baseline, before), Run(ranking, plain, decision.runs(plain)))
+    return run, [*findings, *doubts(run.ranking, settings, runs), *[CUT_SHORT] * decision.is_final]
 
 
 def _requirements(decision: Decision, *each: Settings) -> dict[str, float]:
     """Enough for any of these settings, as training may fall back to the plain ones."""
     needs = [decision.ranking.constraints.memory.needs(settings, spare=False) for settings in each]
     shared, memory = max(need.shared_memory for need in needs), max(need.memory for need in needs)
-    return {"shared_memory_mb": math.ceil(shared / MB), "memory_mb": _rounded(memory // MB, 2) or 0}
+    return {"shared_memory_mb": math.ceil(shared / MB), "memory_mb": rounded(memory // MB, 2) or 0}
 
 
 def _of_all_training(parts: list[Part], first: dict[str, Rate]) -> tuple[dict[str, Rate], float, tuple[float, float]]:
@@ -197,7 +215,7 @@ def _seen(config: Config, decision: Decision, settings: Settings, others: tuple[
         stage.loaders[0],
         batch_size=settings.batch_size,
         shape=shapes.pop() or None if len(shapes) == 1 else None,
-        samples_per_sec=_rounded(statistics.geometric_mean([run.samples_per_sec for run in decision.runs(settings)])),
+        samples_per_sec=rounded(statistics.geometric_mean([run.samples_per_sec for run in decision.runs(settings)])),
         tuned=True,
     )
     loaders = [first, *(entry(each, tuned=settings != decision.evidence.baseline) for each in stage.loaders[1:])]

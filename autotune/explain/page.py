@@ -5,8 +5,9 @@ from pathlib import Path
 import jinja2
 
 from autotune.explain import plots, wording
+from autotune.explain.account import WAITING, shortened
 from autotune.explain.course import Course
-from autotune.explain.finding import duration
+from autotune.explain.finding import action, duration, milliseconds
 from autotune.explain.outcome import Outcome
 from autotune.search.ranking import Ranking
 
@@ -14,7 +15,8 @@ from autotune.search.ranking import Ranking
 def _filled(template: str, **values: object) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    return environment.get_template(template).render(wording=wording, **values)
+    helpers = {"wording": wording, "action": action, "milliseconds": milliseconds, "shortened": shortened}
+    return environment.get_template(template).render(WAITING=WAITING, **helpers, **values)
 
 
 def render(outcome: Outcome | Course) -> str:

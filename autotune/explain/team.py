@@ -51,6 +51,9 @@ def check_profiles(config: Config, machines: Sequence[str] = ()) -> Verdicts:
     if len({profile.settings.batch_size for profile in profiles}) > 1:
         sizes = ", ".join(f"{profile.path.stem}: {profile.settings.batch_size}" for profile in profiles)
         verdicts.warnings.append(f"The machines disagree on the batch size, and so train differently ({sizes}).")
+    for name in (name for name, choice in config.choices.items() if choice.changes_data):
+        if len({profile.choices.get(name, config.choices[name].values[0]) for profile in profiles}) > 1:
+            verdicts.warnings.append(f"The machines disagree on the choice '{name}', and so train on different data.")
     return verdicts
 
 

@@ -15,14 +15,19 @@ from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
+from autotune.choices import named_in
 from autotune.config import DEFAULT_NAME, Config, shown
 from autotune.explain import wording
-from autotune.explain.finding import workers
+from autotune.explain.account import Account, shortened
+from autotune.explain.finding import action, milliseconds, next_steps, workers
 from autotune.explain.outcome import Outcome
 from autotune.profile import as_document
 from autotune.records import Record, Request, Workload
 from autotune.search.runner import Progress
 from autotune.settings import changed, describe, knob_values
+
+_NESTED = ("loads", "timeline", "sampler")
+_STAGES = 5  # rows for each lane
 
 
 def console(stderr: bool = False) -> Console:
@@ -51,6 +56,8 @@ def _activity(request: Request) -> str:
         return "checking set_epoch"
     if request.kind == "sizes":
         return "checking whether batches vary in size"
+    if request.kind == "specimens":
+        return "reading the batches that the choices are compared by"
     if request.kind == "boosts":
         return "comparing boosted batches with plain ones"
     if request.kind == "check":
@@ -92,6 +99,11 @@ class TerminalProgress(Progress):
         if self._is_script:
             self.say(f"Training loader: {names}. To take another, set train_loader.")
 
+    def choosing(self, choices: str) -> None:
+        self._spinner.update(self._task, description=f"setting up with {choices}")
+        if not self._err.is_terminal:
+            self.say(f"With {choices}:")
+
     def running(self, request: Request) -> None:
         best = f"best {wording.rate(self._best)}/s | " if self._best else ""
         self._spinner.update(self._task, description=best + _activity(request))
@@ -109,20 +121,29 @@ class TerminalProgress(Progress):
             self.say(f"{_activity(record.request)}: {result} ({record.seconds:.1f} s)")
 
 
+def _print_account(out: Console, account: Account) -> None:
+    rows = []
+    for name, lane in wording.lanes(account).items():
+        rows.append([name, milliseconds(sum(each.seconds for each in lane)), "", ""])
+        cells = (wording.entry_cells(entry, lane) for entry in shortened(lane, _STAGES))
+        rows += [[f"  {stage}", *rest] for stage, *rest in cells]
+    print_table(out, wording.STAGE_HEADINGS, rows, [0, 3])
+
+
+def print_indented(out: Console, text: str) -> None:
+    out.print(Padding.indent(Text(text), 2) if out.is_terminal else f"  {text}")
+
+
+def print_paragraph(out: Console, title: str, text: str) -> None:
+    out.print(title, style="bold")
+    print_indented(out, text)
+
+
 def print_findings(outcome: Outcome) -> None:
+    """The verdict, the stages and the best next steps. The trials and the other findings are on the page."""
     out, measured = console(), outcome.measured
-
-    def paragraph(title: str, text: str) -> None:
-        out.print(title, style="bold")
-        out.print(Padding.indent(Text(text), 2) if out.is_terminal else f"  {text}")
-
-    if outcome.baseline_fault:
-        out.print(wording.headline(outcome) + "\n", style="bold yellow")
-    trials = [record for record in outcome.evidence.records if record.request.kind == "trial"]
-    print_table(out, wording.TRIAL_HEADINGS, [wording.trial_cells(*each) for each in enumerate(trials, 1)], [1])
-    out.print()
-    if not outcome.baseline_fault:
-        out.print(wording.headline(outcome), style="bold green" if measured.verdict == "faster" else "bold")
+    colour = " yellow" if outcome.baseline_fault else " green" * (measured.verdict == "faster")
+    out.print(wording.headline(outcome), style=f"bold{colour}")
     for line in (
         *(f"  {change}" for change in wording.changes(outcome)),
         wording.ceiling_line(measured),
@@ -131,11 +152,23 @@ def print_findings(outcome: Outcome) -> None:
     ):
         if line:
             out.print(line)
-    out.print()
     for finding in outcome.findings:
-        paragraph(wording.finding_title(finding), f"{finding.evidence} {wording.finding_action(finding)}".strip())
+        if finding.about == "baseline":
+            print_paragraph(out, wording.finding_title(finding), finding.evidence)
+    if outcome.tried:
+        out.print()
+        rows = [[name, wording.rate(rate) if rate else "excluded"] for name, rate in outcome.tried.items()]
+        print_table(out, ("choices", "samples/s"), rows, [0])
+    if outcome.account:
+        out.print()
+        _print_account(out, outcome.account)
+    out.print()
+    for number, finding in enumerate(next_steps(outcome.findings), 1):
+        is_step = finding.about == "tuned" and finding.next_step
+        title = f"{number}. {finding.title}." if is_step else wording.finding_title(finding)
+        print_paragraph(out, title, f"{finding.evidence} {action(finding)}".strip())
     for exclusion in outcome.excluded:
-        paragraph(f"Excluded: {exclusion.scope}.", exclusion.reason)
+        print_paragraph(out, f"Excluded: {exclusion.scope}.", exclusion.reason)
     out.print()
     for note in outcome.notes:
         out.print(note, style="dim")
@@ -160,10 +193,12 @@ def print_outcome(config: Config, outcome: Outcome) -> None:
         tail = f" -- {shlex.join(words)}" if config.has_placeholder("scratch") else ""
         out.print(f"  autotune run {shlex.quote(config.shown)}{tail}", soft_wrap=True)
     else:
-        named = "" if config.path.name == DEFAULT_NAME else f", config={config.shown!r}"
+        # A dataset that is passed in would not have the choices.
+        arguments = ["dataset"] * (not named_in(config.dataset))
+        arguments += [f"config={config.shown!r}"] * (config.path.name != DEFAULT_NAME)
         out.print(
             "In your training code:\n  from autotune import load_tuned_loader\n  loader = "
-            f"load_tuned_loader(dataset{named})",
+            f"load_tuned_loader({', '.join(arguments)})",
             soft_wrap=True,
         )
 
@@ -174,9 +209,7 @@ def outcome_document(outcome: Outcome) -> dict[str, Any]:
 
     def trial(record: Record) -> dict[str, Any]:
         found, failure = record.measurement, record.failure
-        figures = (
-            {name: value for name, value in vars(found).items() if name not in ("loads", "timeline")} if found else {}
-        )
+        figures = {name: value for name, value in vars(found).items() if name not in _NESTED} if found else {}
         return {
             "purpose": record.request.purpose,
             "settings": knob_values(record.settings),
@@ -194,6 +227,8 @@ def outcome_document(outcome: Outcome) -> dict[str, Any]:
         "speedup": outcome.speedup,
         "epoch": epoch and {"speedup": epoch.speedup, "baseline": epoch.split("before"), "tuned": epoch.split("after")},
         "findings": [dataclasses.asdict(finding) for finding in outcome.findings],
+        "stages": outcome.account and dataclasses.asdict(outcome.account),
+        "combinations": outcome.tried,
         "excluded": [dataclasses.asdict(exclusion) for exclusion in outcome.excluded],
         "notes": [*filter(None, [wording.stand_in(outcome.measured)]), *outcome.notes],
         "trials": [trial(record) for record in evidence.records if record.request.kind == "trial"],

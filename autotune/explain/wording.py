@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from autotune.explain.account import Account, Entry
 from autotune.explain.epoch import WholeEpoch
 from autotune.explain.finding import Finding, milliseconds
 from autotune.explain.outcome import Outcome
@@ -13,6 +14,7 @@ from autotune.settings import Settings, describe
 
 SETTING_HEADINGS = tuple(dict.fromkeys(knob.heading for knob in KNOBS.values()))
 TRIAL_HEADINGS = ("#", "purpose", *SETTING_HEADINGS, "samples/s", "wait", "GPU")
+STAGE_HEADINGS = ("stage", "a batch", "share", "where")
 _SUBJECTS = {"baseline": "Baseline", "tuned": "Now", "measurement": "Doubt"}
 
 
@@ -86,7 +88,7 @@ def ceiling_line(measured: Measured) -> str | None:
 
 
 def changes(outcome: Outcome) -> list[str]:
-    lines, measured = _changes(outcome.evidence.baseline, outcome.settings), outcome.measured
+    lines, measured = [*outcome.chosen, *_changes(outcome.evidence.baseline, outcome.settings)], outcome.measured
     if measured.plain_samples_per_sec and measured.samples_per_sec:
         lines.append(
             f"boosts: {describe(dict(outcome.settings.boosts))}, for "
@@ -134,9 +136,12 @@ def finding_title(finding: Finding) -> str:
     return f"{_SUBJECTS[finding.about]}: {finding.title[0].lower()}{finding.title[1:]}."
 
 
-def finding_action(finding: Finding) -> str:
-    """The gain and the next step, where the headline has not already given them."""
-    if finding.about == "baseline" or not finding.next_step:
-        return ""
-    gain = finding.gain or 0
-    return (f"Up to {gain:.1f}x to gain. " if gain >= 1.05 else "") + finding.next_step
+def lanes(account: Account) -> dict[str, tuple[Entry, ...]]:
+    place = {0: "the loop's wait", 1: "the worker"}.get(account.workers, f"each of {account.workers} workers")
+    return {"The loop": account.loop, f"Loading, in {place}": account.loading}
+
+
+def entry_cells(entry: Entry, lane: Sequence[Entry]) -> list[str]:
+    whole = sum(each.seconds for each in lane)
+    place = ", ".join(filter(None, (entry.place, entry.package)))
+    return [entry.stage, milliseconds(entry.seconds), share(entry.seconds / whole), place]

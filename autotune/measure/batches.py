@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import math
+import timeit
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -143,6 +144,10 @@ class Replay:
             self._batch = pinned(self._batch)
         self._tensors = [leaf for leaf in leaves(self._batch) if isinstance(leaf, torch.Tensor)][:16]
         self._versions = [version(tensor) for tensor in self._tensors]
+
+    def pinning_seconds(self) -> float:
+        """Its second time, when the allocator has the blocks, as it does in training."""
+        return min(timeit.repeat(lambda: pinned(self._original), repeat=2, number=1)) if self._pin else 0.0
 
     def batch(self) -> Any:
         if self._versions != [version(tensor) for tensor in self._tensors]:

@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Generator
+from typing import Any
 
 from autotune.measure import state
 from autotune.measure.changes import Changes
 from autotune.measure.check.checker import Checker
 from autotune.measure.check.sandbox import JobFailed
+from autotune.measure.check.specimens import specimens_of
 from autotune.measure.failures import failure_from
 from autotune.measure.feed import Feed
 from autotune.measure.group import Group
@@ -81,9 +83,12 @@ class Bench:
         self._tell("first sample")
         checkers = [each for feed, each in self._checkers.items() if feed.loader is not None]
         if request.kind == "inspect":
-            reading = _summed([checker.inspect() for checker in checkers])
+            reading = _summed([checker.inspect(is_profiled=True) for checker in checkers])
             self._timer.epoch_samples = reading.epoch_samples or self._timer.epoch_samples
             return Record(request, reading=reading)
+        if request.kind == "specimens":
+            each_loader = [specimens_of(each.reference, twice=request.twice) for each in checkers]
+            return Record(request, specimens=tuple(map(_in_turn, zip(*each_loader, strict=True))))
         if request.kind == "check":
             return Record(request, check=together([each.check(request.settings) for each in checkers]))
         if request.kind == "boosts":
@@ -103,10 +108,18 @@ def together(checks: list[DataCheck]) -> DataCheck:
     return dataclasses.replace(worst, holds=holds, reseed=any(check.reseed for check in checks))
 
 
+def _in_turn(readings: tuple[list[dict[str, Any]], ...]) -> list[dict[str, Any]]:
+    """The batches of loaders that are read together, as the loop gets them."""
+    return [batch for batches in zip(*readings, strict=False) for batch in batches]
+
+
 def _summed(readings: list[Reading]) -> Reading:
     costs = ("cpu", "blocked", "cached_cpu", "cached_blocked", "read_bytes", "sample_bytes")
     sums = {name: sum(getattr(reading, name) for reading in readings) for name in costs}
-    dearest = max(readings, key=lambda reading: reading.cpu)
+    profiled = sorted((each for each in readings if each.breakdown), key=lambda reading: -reading.cpu)
+    breakdowns = [each.breakdown for each in profiled if each.breakdown]
+    spots = tuple(spot for each in breakdowns for spot in each.spots)
+    breakdown = dataclasses.replace(breakdowns[0], spots=spots) if breakdowns else None
     again = sum(each.cpu + each.blocked if each.kept is None else each.kept for each in readings)
     kept = again if any(each.kept is not None for each in readings) else None
-    return dataclasses.replace(readings[0], functions=dearest.functions, kept=kept, **sums)
+    return dataclasses.replace(readings[0], breakdown=breakdown, kept=kept, **sums)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import BatchSampler, IterableDataset
 
 from autotune.boosts import applying
 from autotune.building import settings_of
@@ -19,11 +19,13 @@ from autotune.engines.internals import index_sampler
 from autotune.engines.kinds import engine_for
 from autotune.engines.stock import Build, Engine
 from autotune.measure.batches import Replay, count_samples, length_of
-from autotune.measure.indices import Indices, compact
+from autotune.measure.indices import Draws, Indices, compact
 from autotune.measure.loads import LoadLog
 from autotune.measure.meter import BATCH, END, RESTART, START, Meter
+from autotune.measure.places import place_of
 from autotune.measure.repairs.keeping import Keeping
 from autotune.measure.workspace import Workspace
+from autotune.records import Sampler
 from autotune.settings import Settings
 
 _REMEMBERED = 128  # items of the sampler, for a check or a rehearsal when the epoch has no more
@@ -58,7 +60,7 @@ class Feed:
         self.rebuilt = False  # the script makes a new loader for each pass
         self.recent: collections.deque[Any] = collections.deque(maxlen=_REMEMBERED)
         self.failed: list[Any] = []  # the keys of the last batch that raised
-        self.keeping = Keeping()
+        self.keeping, self.draws = Keeping(), Draws()
         self.postponed = 0  # samples at the start of the order that the next engine leaves for the end
         # Weak, as the script decides how long its loaders and iterators live.
         self._loader: Callable[[], Any] = lambda: None
@@ -136,6 +138,15 @@ class Feed:
             # It took no indices, and goes on. Its queue is left to fill, or the next pass would wait for that.
             self.log.wait_until_quiet(workers)
 
+    def sampler(self) -> Sampler | None:
+        """What its draws have cost so far."""
+        if self.loader is None or not self.draws.count:
+            return None
+        sampler = index_sampler(self.loader)
+        kind = type(sampler.sampler if type(sampler) is BatchSampler else sampler)
+        place = place_of(getattr(kind, "__iter__", None))
+        return Sampler(kind.__name__, place, self.draws.first, self.draws.later / self.draws.count)
+
     def unread_keys(self, count: int) -> list[Any]:
         """Keys of a map dataset: unread ones, as far as the epoch has any."""
         loader, keys = self.loader, list[Any]()
@@ -162,7 +173,7 @@ class Epoch:
         self._draw_from(self.loader, index_sampler(self.loader))
 
     def _draw_from(self, loader: Any, sampler: Any) -> None:
-        self.indices = Indices(compact(sampler))
+        self.indices = Indices(self.feed.draws.timed(compact(sampler)))
         self._batch_size = settings_of(loader).batch_size
         self.length = length_of(loader if self.feed.stream else sampler)
 

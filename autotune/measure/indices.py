@@ -1,7 +1,10 @@
 """One epoch of a sampler, lent to one engine after another."""
 
 import collections
+import dataclasses
 import itertools
+import math
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,6 +14,25 @@ from torch.utils.data import BatchSampler, RandomSampler
 _LONG = 500_000
 
 
+@dataclasses.dataclass
+class Draws:
+    """What a sampler has taken, in seconds."""
+
+    first: float = math.inf  # the least of any epoch, as the very first may also set things up
+    later: float = 0.0
+    count: int = 0
+
+    def timed(self, sampler: Iterable[Any]) -> Iterator[Any]:
+        began = time.thread_time(), time.perf_counter()
+        for number, item in enumerate(sampler):
+            if number:  # by the CPU's clock, which leaves out waiting for a core beside the workers
+                self.later, self.count = self.later + time.thread_time() - began[0], self.count + 1
+            else:
+                self.first = min(self.first, time.perf_counter() - began[1])
+            yield item
+            began = time.thread_time(), 0.0
+
+
 class Indices:
     """An item is what a loader fetches at once. Each is delivered exactly once, whichever engine loads it."""
 
@@ -18,6 +40,7 @@ class Indices:
         self._rest: Iterator[Any] = itertools.chain(sampler)  # drawn no sooner than torch would
         self._recalled: collections.deque[Any] = collections.deque()
         self._lent: collections.deque[Any] = collections.deque()
+        self.has_begun = False
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -25,6 +48,7 @@ class Indices:
     def __next__(self) -> Any:
         """Lend the next item."""
         self._lent.append(item := self._recalled.popleft() if self._recalled else next(self._rest))
+        self.has_begun = True
         return item
 
     def delivered(self) -> Any:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from autotune.measure.garbage import Garbage
+
 # A pass over a loader starts, gives batches, perhaps restarts with other settings, and ends.
 START, RESTART, BATCH, END = "start", "restart", "batch", "end"
 # The loop computed gradients; it stepped an optimizer.
@@ -30,13 +32,14 @@ class Meter:
         self.events: list[Event] = []
         self.backwards = 0
         self.has_optimizer = False
+        self.garbage = Garbage()
 
     def note(self, kind: str, loader: str, asked: float, samples: int = 0, whole: bool = False) -> None:
         self.events.append(Event(kind, loader, asked, self.clock(), samples, whole))
 
     @contextlib.contextmanager
     def watching(self, on_backward: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Also log the loop's gradients and optimizer steps, which show its role and its period."""
+        """Also see the loop's garbage collections, and its gradients and updates, which show its role and period."""
 
         def after_backward() -> None:
             self.backwards += 1
@@ -44,6 +47,7 @@ class Meter:
             on_backward()
 
         with (
+            self.garbage.watching(),
             _followed(torch.autograd, "backward", after_backward),
             _followed(torch.autograd, "grad", after_backward),
             _followed(torch.optim.Optimizer, "__init__", lambda: setattr(self, "has_optimizer", True)),

@@ -212,6 +212,7 @@ class Timer:
             memory=psutil.Process().memory_info().rss,
             burst=period if usual < _BURST * seconds / count else 1,
             gpu_busy_before=self._busy_before,
+            pinning=sum(replays[0].pinning_seconds() for replays in self._replays.values() if replays),
             **self._gpu.figures(run.began, closed),
         )
 
@@ -263,7 +264,8 @@ class Timer:
         for feed in group.feeds:
             feed.tap = functools.partial(sizes.look, feed.name)
         marks, rehearsed = {0: usage(group.worker_ids())}, group.lead.log.count()
-        run = self._follow()
+        garbage, has_drawn = self._meter.garbage, bool(group.lead.current and group.lead.current.indices.has_begun)
+        run, collected = self._follow(), (0, garbage.seconds)
         group.start()
         line, size = run.line, request.settings.batch_size
         batches = -(-self.epoch_samples // size) if self.epoch_samples and size and not group.lead.stream else None
@@ -278,14 +280,17 @@ class Timer:
             if count and (len(marks) == 1 or window.opens_now(lambda: group.lead.log.count() - rehearsed)):
                 self._synchronize(line)
                 window.opened = count if len(marks) > 1 else None
-                marks[count] = usage(group.worker_ids())
+                marks[count], collected = usage(group.worker_ids()), (count, garbage.seconds)
                 self._tell("running")
             if count >= due or len(line.epoch_ends) > ends:
                 if group.ending or not (more := window.remaining(self._slowest_load)):
                     break
                 due, ends = count + more, len(line.epoch_ends)
         self._synchronize(line)
-        found = window.rates()
+        collecting = (garbage.seconds - collected[1]) / max(1, count - collected[0])
+        sampler = group.lead.sampler()
+        # A trial that begins in the middle of an epoch does not see what the sampler takes at its start.
+        found = window.rates(sampler.first if sampler and has_drawn else 0.0)
         used = usage(group.worker_ids()) - marks.get(found.first, marks[0])
         self._pace = found.batch_samples / found.steady
         samples = sum(line.samples[: line.epoch_ends[0][0]]) if line.epoch_ends else self.epoch_samples
@@ -301,6 +306,9 @@ class Timer:
             start_share=found.start_share,
             memory=psutil.Process().memory_info().rss + workers * private,
             timeline=line.rows(),
+            sampler=sampler,
+            collecting=collecting,
+            collector=garbage.place,
             epoch_seconds=samples / found.rate if samples else None,
             gpu_busy_before=self._busy_before,
             **fields | _of_usage(used) | self._gpu.figures(self._meter.clock() - used.time, self._meter.clock()),

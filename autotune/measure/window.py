@@ -160,7 +160,8 @@ class Window:
             return False  # one round rests on the luck of two batches
         return seconds >= shortest and (found.error <= _PRECISE or seconds >= _LONGEST * shortest)
 
-    def rates(self) -> Rates:
+    def rates(self, unseen_start: float = 0.0) -> Rates:
+        """`unseen_start` are seconds at each epoch's start that came before this timeline."""
         line = self._line
         if line.epoch_ends:
             return self._of_epochs()
@@ -177,7 +178,7 @@ class Window:
         # What the start adds to an epoch: how late the first round ends, against the steady pace.
         early = range(min(self._period, last), max(self._period, self._round if last >= self._round else 1) + 1)
         late = (done[count - 1] - count * pace for count in early[:: self._period] if count <= last)
-        overhead = max(0.0, min(late))
+        overhead = max(0.0, min(late)) + unseen_start
         share = overhead / (overhead + self._epoch_samples / steady) if self._epoch_samples else 0.0
         wait = share + (1 - share) * (1 - stepping / seconds)
         return Rates(

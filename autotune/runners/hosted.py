@@ -3,7 +3,8 @@
 import dataclasses
 import time
 
-from autotune.errors import WorkloadError, workload_error
+from autotune.choices import Combination
+from autotune.errors import ConfigError, WorkloadError, workload_error
 from autotune.records import Failure, Record, Request, Stage, Workload
 from autotune.runners.hosts import GUARD, Hosts
 from autotune.runners.messages import Focus, Relaunch
@@ -44,6 +45,19 @@ class HostRunner:
                 return found
         return self._greet()
 
+    def choose(self, combination: Combination, until: float) -> Workload | Failure:
+        hosts = self.hosts
+        if combination != hosts.start.combination:
+            hosts.close()
+            # Its loaders may have other names, and a crash was one of other code.
+            hosts.start = dataclasses.replace(hosts.start, combination=combination, focus=None, may_shorten=True)
+            hosts.batch_size, self.crash = hosts.batch_size and self._baseline_size, None
+        self._limit(until)
+        try:
+            return self._greet()
+        except ConfigError as error:  # of this value alone, as today's has run
+            return Failure("config", str(error), where="setup")
+
     def run(self, request: Request, until: float | None = None) -> Record:
         began = time.monotonic()
         self._limit(until)
@@ -56,8 +70,10 @@ class HostRunner:
                     raise WorkloadError("The script ends too soon to be measured. Give it more epochs or steps.")
                 self._brief |= attempt > 0 or 0 < self.hosts.passes <= _FEW_EPOCHS
         self.recall(record)
-        seconds = time.monotonic() - began
-        return dataclasses.replace(record, request=request, seconds=seconds, drawn=self.hosts.start.drawn)
+        seconds, start = time.monotonic() - began, self.hosts.start
+        return dataclasses.replace(
+            record, request=request, seconds=seconds, drawn=start.drawn, combination=start.combination
+        )
 
     def recall(self, record: Record) -> None:
         """Take from a record what later hosts and the watchdog need."""

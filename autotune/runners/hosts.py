@@ -22,7 +22,7 @@ class Hosts:
     def __init__(self, config: Config, log: Path, ranks: int, seed: int, say: Callable[[str], None]) -> None:
         self._config, self._log, self._ranks, self.say = config, log, ranks, say
         self.patience = Patience(config.timeout)
-        self.guard = None if is_off(config) else Guard(config, expanded_command(config))
+        self.guard = None if is_off(config) else Guard(config, [*expanded_command(config), *_values(config)])
         # What the next host is started with.
         self.start = Start(seed)
         self.batch_size: int | None = config.fixed.get("batch_size") if config.command else None
@@ -101,3 +101,8 @@ class Hosts:
             self.say(f"{reason}; starting it again.")
             return Failure(GUARD, reason)
         return failure
+
+
+def _values(config: Config) -> list[str]:
+    """Those of the choices, any of which may be a path."""
+    return [text for choice in config.choices.values() for text in choice.texts if text]

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from autotune.choices import Combination
 from autotune.records import Stage
 from autotune.settings import Settings
 
@@ -25,6 +26,7 @@ class Start:
     leads: bool | None = None  # whether this node's driver decides; None until the nodes have met
     focus: Focus | None = None
     may_shorten: bool = True
+    combination: Combination = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -54,6 +54,7 @@ class HostProcess:
             address = None if sys.platform == "win32" else str(self._folder / "driver")
             self._listener = Listener(address, backlog=64, authkey=self._key)
             orders = Orders(str(config.path), batch_size, str(self._folder), self._listener.address, self._key.hex())
+            orders = dataclasses.replace(orders, choices=dict(start.combination))
             command, environment = launch.host_command(config, orders, ranks, self._scratch / "output")
             plan = None
             if policy:

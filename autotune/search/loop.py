@@ -16,6 +16,7 @@ from autotune.search.study import Study
 from autotune.settings import Settings
 
 _WORTH_STARTING = 0.6  # of a trial's expected time: one that cannot finish only delays the result
+_MODELS_OWN = ("predicted", "persistent")
 _BOOST_TRIALS = 6  # as long as trying, checking and confirming boosts takes at the least
 
 
@@ -65,6 +66,28 @@ def search_stage(
             )
         if record.failure and record.failure.where == "setup":
             raise workload_error("The workload could not be set up again", record.failure)
+
+
+def first_trial(runner: Runner, evidence: Evidence, study: Study, deadlines: Deadlines, progress: Progress) -> Evidence:
+    """Search only until the model's own settings have run: enough to rank the workload among others."""
+    while request := Decision(evidence).next():
+        if evidence.trials and request.purpose not in _MODELS_OWN:
+            break
+        if not (record := run_told(runner, request, evidence, study, deadlines, progress)):
+            break
+        evidence = evidence.plus(record)
+        if record.failure and (record.failure.where != "load" or record.failure.kind == "data"):
+            break
+    return evidence
+
+
+def run_told(
+    runner: Runner, request: Request, evidence: Evidence, study: Study, deadlines: Deadlines, progress: Progress
+) -> Record | None:
+    """None if the budget ended it."""
+    if record := _run(runner, request, study, deadlines, progress):
+        progress.recorded(_told(study, evidence.plus(record)).records[-1])
+    return record
 
 
 def search_boosts(

@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from autotune.choices import Combination
 from autotune.records import Failure, Record, Request, Stage, Workload
 from autotune.settings import Settings
 
@@ -18,12 +19,19 @@ class ScriptRunner(Runner, Protocol):
         """Make later requests be about `stage`. Other loaders run with `settled`, and in full if they are `spared`."""
 
 
+class ChoosingRunner(Runner, Protocol):
+    def choose(self, combination: Combination, until: float) -> Workload | Failure:
+        """Make later requests run with these of the user's choices."""
+
+
 class Progress:
     """What a search tells as it goes. This one is silent."""
 
     def say(self, line: str) -> None: ...
 
     def ready(self, workload: Workload) -> None: ...
+
+    def choosing(self, choices: str) -> None: ...
 
     def running(self, request: Request) -> None: ...
 

@@ -2,26 +2,31 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import optuna
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
+from autotune.choices import Combination, combined
 from autotune.knobs import KNOBS
 from autotune.records import Request
 from autotune.search.space import Space
 from autotune.settings import Settings, changed, knob_values
 
 _PROPOSALS = 8  # in a row that may not run, before the sampler is taken to have no more
+_CHOICE_PROPOSALS = 16  # likewise; most have run already
 _NEARBY = 4  # the sampler's worker counts lie within this factor of the best one's
 _SAMPLED = ("num_workers", "prefetch_factor", "worker_threads")
 
 
 class Study:
-    def __init__(self, space: Space, seed: int, path: Path | None = None) -> None:
-        self._space = space
+    """`choices` has the number of values of each of the user's choices. Trials run with `combination` of them."""
+
+    def __init__(self, space: Space, seed: int, path: Path | None = None, choices: Mapping[str, int] = {}) -> None:
+        self._space, self._choices = space, choices
+        self.combination: Combination = ()
         self._trial: optuna.Trial | None = None
         storage = None
         if path:
@@ -48,6 +53,32 @@ class Study:
             self.tell(None)
         return None
 
+    def propose_choices(self, may_run: Callable[[Combination], bool]) -> Combination | None:
+        """Sample the user's choices, from all trials so far. Their knobs come later, from their own probes."""
+        for _ in range(_CHOICE_PROPOSALS):
+            combination = self._suggest_choices(trial := self.study.ask())
+            trial.set_user_attr("purpose", "proposal")
+            with _quiet():  # a failed trial teaches the sampler nothing, and the combination's own trials follow
+                self.study.tell(trial, state=optuna.trial.TrialState.FAIL)
+            if may_run(combination):
+                return combination
+        return None
+
+    def refuse(self, combination: Combination) -> None:
+        """It failed, or changed the data, before any trial had a score."""
+        self.study.enqueue_trial(self._choice_values(combination))
+        self._suggest_choices(trial := self.study.ask())
+        trial.set_user_attr("purpose", "refused")
+        self._trial = trial
+        self.tell(None)
+
+    def _choice_values(self, combination: Combination) -> dict[str, int]:
+        return {f"choice.{name}": dict(combination).get(name, 0) for name in self._choices}
+
+    def _suggest_choices(self, trial: optuna.Trial) -> Combination:
+        counts = self._choices.items()
+        return combined({name: trial.suggest_categorical(f"choice.{name}", range(count)) for name, count in counts})
+
     def tell(self, score: float | None) -> None:
         """None is a violated constraint: the sampler would ignore a failed trial, and return to it."""
         assert self._trial
@@ -66,8 +97,9 @@ class Study:
         known = {knob: value for knob, value in knob_values(settings).items() if value is not None}
         if not settings.num_workers:
             known = {knob: value for knob, value in known.items() if not KNOBS[knob].needs_workers}
-        self.study.enqueue_trial({knob: value for knob, value in known.items() if knob not in free})
-        trial = self.study.ask()
+        fixed = {knob: value for knob, value in known.items() if knob not in free}
+        self.study.enqueue_trial(fixed | self._choice_values(self.combination))
+        self._suggest_choices(trial := self.study.ask())
         trial.set_user_attr("boosts", dict(settings.boosts))
         values = {knob: self._suggest(trial, knob, value, knob in free) for knob, value in known.items()}
         sampled = {knob: self._space.nearest(knob, values[knob]) for knob in free if knob in values}

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import os
 import socket
@@ -116,7 +117,8 @@ class RunFolder:
                     return []
                 records = [_load(Record, line) for line in lines[:-1]]  # the last may be torn
                 # Pairs must be measured back to back, and the user may have changed what failed or was checked.
-                return [r for r in records if r.measurement and r.request.purpose not in _NOT_RESUMED]
+                today = itertools.takewhile(lambda r: r.request.kind != "specimens" and not r.combination, records)
+                return [r for r in today if r.measurement and r.request.purpose not in _NOT_RESUMED]
         return []
 
     def add(self, record: Record) -> None:

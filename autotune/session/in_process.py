@@ -38,7 +38,7 @@ from autotune.search.loop import Deadlines, search_boosts, search_stage
 from autotune.search.space import build_space
 from autotune.search.study import Study
 from autotune.session.hosting import Options
-from autotune.session.search import nothing_ran
+from autotune.session.nothing_ran import nothing_ran
 from autotune.threads import Origin, WorkerInit, own_init, set_process_threads
 
 _PATIENCE = 60.0  # seconds after which a worker that gives nothing counts as hung

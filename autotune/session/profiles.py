@@ -64,4 +64,4 @@ def commit(config: Config, outcome: Outcome, machine: Machine, committed: Profil
 
 
 def _trains_alike(one: Profile, other: Profile) -> bool:
-    return (one.settings, one.boost) == (other.settings, other.boost)
+    return (one.settings, one.boost, one.choices) == (other.settings, other.boost, other.choices)

@@ -4,10 +4,10 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-from autotune import limits, machine, safeguards
+from autotune import choices, limits, machine, safeguards
 from autotune.config import HASH_VERSION, Config, shown
 from autotune.errors import ProfileError
-from autotune.lookup import MB, Lookup
+from autotune.lookup import MB, Lookup, running_with
 from autotune.profile import (
     Measured,
     Profile,
@@ -15,6 +15,7 @@ from autotune.profile import (
     allowed_boost,
     chosen_profile,
     free_path,
+    picked_in,
     seen_loaders,
     stale_keys,
     tuned_knobs,
@@ -70,9 +71,8 @@ def start_for(config: Config, signs: Signs, own: Settings) -> Start | None:
         return None
     seen, scale = _entry(profile, signs), 1.0 if is_here else here.cpus_per_rank / profile.machine.cpus_per_rank
     is_first = not seen or seen.tuned
-    is_fresh = not stale_keys(profile, config) and not (
-        seen and seen.changes(items=signs.items, batch_size=signs.batch_size)
-    )
+    is_fresh = not stale_keys(profile, config) and running_with(config, profile) == picked_in(profile, config)
+    is_fresh &= not (seen and seen.changes(items=signs.items, batch_size=signs.batch_size))
     if not _fits(profile, scale * here.ranks_per_node / profile.machine.ranks_per_node):
         return None
     knobs = dict(seen.settings or {}) if seen and not is_first else tuned_knobs(profile, config)
@@ -143,6 +143,7 @@ def write(config: Config, followers: list[LiveFollower]) -> Profile:
             "memory_mb": math.ceil(max(each.memory for each in needs) / MB),
         },
         beyond(plain, tuner.best) if tuner.best.boosts else {},
+        choices.picked(config.choices, running_with(config, earlier)),
     )
     write_profile(profile)
     return profile

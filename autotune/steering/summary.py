@@ -19,6 +19,11 @@ def _finding(follower: Follower, command: str, is_watched: bool) -> Finding:
         return finding
     if finding.kind == "habit":
         return finding  # no setting mends that
+    if isinstance(follower, LiveFollower) and follower.tuner.is_harmless(follower.recent.wait_each):
+        evidence = (
+            "The loop waits for data, but a trial that ended the wait gained nothing: the step works on meanwhile."
+        )
+        return Finding("step", "tuned", "The step is the limit", evidence, None, None)
     if isinstance(follower, LiveFollower):
         return dataclasses.replace(finding, next_step=" ".join(follower.reasons) or finding.next_step)
     if is_watched and follower.can_be_tuned:

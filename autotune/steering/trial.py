@@ -60,6 +60,13 @@ class Trial:
     theirs: list[Window]
     ours: list[Window] = dataclasses.field(default_factory=list)
 
+    @property
+    def has_moved_the_wait(self) -> bool:
+        """The wait is now part of the step. A device had been working during it, so it was no loss."""
+        new, old = self.ours[-1], self.theirs[-1]
+        spared = old.waiting - new.waiting
+        return spared > old.waiting / 2 and old.period - new.period < spared / 3 and new.use < _SPARE
+
     def verdict(self, has_ranks: bool) -> str | None:
         """None while another pair of windows is needed."""
         (ratio, margin), pairs = gain(self.ours, self.theirs), len(self.ours)
@@ -73,6 +80,8 @@ class Trial:
         # With cores to spare, a step that has slowed was held up by another rank, such as by its check.
         if is_relieved and (ratio * margin > 1 or new.use < _SPARE):
             return KEPT
+        if self.has_moved_the_wait and not has_ranks and self.move.kind != LEANER:
+            return DROPPED
         least = _AS_FAST if self.move.kind == LEANER else _CLEAR_GAIN
         if self.move.kind == LEANER and _AS_FAST < ratio < _CLEAR_GAIN * margin:
             return KEPT

@@ -67,6 +67,7 @@ class Tuner:
         self.trial: Trial | None = None
         self.reference: Window | None = None  # the latest of the best settings
         self.plain_period, self.saved, self.lost = 0.0, 0.0, 0.0
+        self.harmless_wait = 0.0  # seconds for each batch, in which a device was found to work on
         self._stretches, self._unsettled = list[Stretch](), 0
         self._restarts: dict[Settings, tuple[float, int]] = {}
         self._doubts = collections.Counter[str]()
@@ -146,7 +147,9 @@ class Tuner:
         verdict = trial.verdict(self._around.room().ranks > 1)
         if trial.move is self._first and verdict == DROPPED:  # the script's own settings, against borrowed ones
             self._origin, self._is_shown = trial.ours, True
-        if verdict == DROPPED and math.prod(gain(trial.ours, trial.theirs)) > _IN_DOUBT:
+        if verdict == DROPPED and trial.has_moved_the_wait and self._around.room().ranks == 1:
+            self.harmless_wait = trial.theirs[-1].waiting
+        elif verdict == DROPPED and math.prod(gain(trial.ours, trial.theirs)) > _IN_DOUBT:
             self._doubts[trial.move.kind] += 1
         if verdict in (None, DROPPED):
             self.trial = None if verdict else trial
@@ -186,6 +189,8 @@ class Tuner:
             return
         situation = Situation(self.best, window.seen, window.restart, self._around.room())
         moves = list(situation.moves(is_curious=self._clock() > _CURIOUS))
+        if self.is_harmless(window.waiting):
+            moves = []
         if self.best.num_workers > self._began_with.num_workers and (trimmed := situation.trimmed()):
             moves.append(trimmed)
         if moves and self.lost < max(_LEAST_LOSS, _LEAST_SHARE * self._clock()) and not situation.is_full:
@@ -194,6 +199,9 @@ class Tuner:
             if move.kind not in self._tried and self._try(move, window):
                 return
         self._settle(window)
+
+    def is_harmless(self, waiting: float) -> bool:
+        return waiting < _SLOWED * self.harmless_wait
 
     def _try(self, move: Move, window: Window) -> bool:
         if not (settings := self._around.permit(move.settings, self.best)):

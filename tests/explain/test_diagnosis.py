@@ -75,13 +75,25 @@ def test_cores_that_other_programs_took_are_blamed_on_them(outcome):
     assert "Other programs took 3.0" in limit.evidence and "Free those" in limit.next_step
 
 
-def test_a_search_that_was_cut_short_names_its_candidate_and_gives_no_advice(project):
+def test_a_search_that_was_cut_short_names_its_candidate_and_diagnoses_that_with_a_doubt(project):
     evidence = run(World(cpu=0.0002, latency=0.0005)).evidence
     records = tuple(record for record in evidence.records if record.request.purpose != "confirm")
     cut = Decision(dataclasses.replace(evidence, records=records), is_final=True)
     found = conclude(project.configure(), cut)
-    assert (found.settings, found.findings) == (BASELINE, ())
+    assert found.settings == BASELINE and [each.kind for each in found.findings] == ["step", "doubt"]
+    assert "cut short" in found.findings[-1].title and found.account.workers == cut.finalist.num_workers
     assert f"num_workers={cut.finalist.num_workers}" in " ".join(found.notes)
+
+
+def test_persistent_workers_are_never_said_to_restart(outcome):
+    found = outcome(World(epoch=3000, worker_start=1.0, cpu=0.004), changed(BASELINE, persistent_workers=True))
+    assert not [each for each in found.findings if "workers again" in each.evidence or "to start" in each.evidence]
+
+
+def test_a_loop_that_hardly_waits_is_not_sent_for_cores(outcome):
+    host = Altered(FED, lambda found: {"data_wait": 0.07, "cpu_cores": 64.0, "step_seconds": 1.2 * found.step_seconds})
+    found = outcome(FED, changed(BASELINE, num_workers=1), host=host)
+    assert not [each for each in found.findings if "cores" in f"{each.title} {each.next_step}"]
 
 
 def test_latency_and_bandwidth_are_told_apart(outcome):

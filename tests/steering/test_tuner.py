@@ -126,6 +126,17 @@ def test_a_rank_keeps_workers_that_end_its_wait_while_another_rank_holds_up_the_
     assert loop.run(5).share > 0.95
 
 
+def test_a_wait_in_which_a_device_works_costs_one_trial():
+    loop = Loop(4, step=0.005, blocked=0.04, disk=0.01)
+    while not loop.tuner.trial:
+        loop.run(0.1)
+    loop.step = 0.0101  # it now waits for the step before
+    while loop.tuner.trial:
+        loop.run(0.1)
+    loop.step = 0.005
+    assert loop.run(600).events == ["trying", "dropped"] and loop.tuner.is_harmless(0.005)
+
+
 def test_a_crowd_on_full_cores_is_thinned():
     assert Loop(32, cpu=0.2, blocked=0, cores=4).run(40).tuner.best.num_workers <= 8
 

@@ -51,7 +51,8 @@ class Checker:
         self._draws = DrawCheck(reference, baseline)
         self._check_stream = StreamCheck(reference, self._draws, longest)
 
-    def inspect(self) -> Reading:
+    def inspect(self, *, is_profiled: bool = False) -> Reading:
+        self.reference.is_profiled = is_profiled
         return self.reference.reading()
 
     def failing_sample(self, keys: list[Any]) -> JobFailed | None:

@@ -1,18 +1,15 @@
 """The job that reads samples in a worker, hashes them and times them."""
 
-import cProfile
+import contextlib
 import dataclasses
 import itertools
 import math
-import pstats
 import random
-import re
 import statistics
 import sys
 import time
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,15 +18,18 @@ from torch.utils.data import get_worker_info
 
 from autotune.measure import state
 from autotune.measure.batches import length_of, size_of
+from autotune.measure.breakdown import Batching, Stacks, break_down, dearest, sampled
 from autotune.measure.check.digests import Digest, digest, rows_of
 from autotune.measure.check.sandbox import JobFailed
 from autotune.measure.loads import Stopwatch, bytes_read
 from autotune.measure.objects import walk
 from autotune.measure.workspace import Workspace
+from autotune.records import Breakdown
 
 # After these, another worker could get in between: a shared file offset, scratch file or buffer.
 _RACY_CALLS = frozenset({"seek", "lseek", "write", "flush", "close", "__exit__", "copy_", "fill_"})
 _READ_AGAIN = 7  # samples
+_SLOWEST_PROFILED = 2.0  # seconds for a sample
 _KEPT = 0.5  # of its first reading; a sample that takes less the second time comes from a cache
 
 
@@ -46,7 +46,7 @@ class Read:
     blocked: float = 0.0
     read_bytes: int = 0
     sample_bytes: int = 0
-    functions: tuple[tuple[str, float], ...] = ()
+    breakdown: Breakdown | None = None
     kept: float | None = None
 
 
@@ -60,30 +60,29 @@ class ReadJob:
     backwards: bool = False
     same_seed: bool = False  # for a stream; a map dataset's samples are always seeded alike
     race: bool = False
-    profile: bool = False
+    again: bool = False  # also see whether the dataset keeps what it has read
+    batching: Batching | None = None  # also profile some batches
 
     def __call__(self, dataset: Any, workspace: Workspace) -> Read:
         read, watch = Read(), Stopwatch()
         items, began, first_bytes = self._items(dataset, read), time.perf_counter(), 0
-        costs, before = list[float](), None
+        costs, before, starting, first_seconds = list[float](), None, Stacks(), 0.0
         for number in itertools.count():
             elapsed = time.perf_counter() - began
             if len(read.samples) >= self.most or (elapsed > self.seconds and number >= self.least):
                 break
             if self.keys is not None or (self.same_seed and not number):
                 seed_alike()
-            watch.start()
-            sys.setprofile(_dawdle if self.race and number < 64 else None)
             try:
-                item = next(items)
+                with sampled(starting) if self.batching and not number else _dawdling(self.race and number < 64):
+                    watch.start()
+                    item = next(items)
+                    cpu, blocked = watch.stop()
             except StopIteration:
                 read.complete = True
                 break
             except Exception:
                 raise JobFailed(traceback.format_exc(), self.keys and [self.keys[read.positions[-1]]]) from None
-            finally:
-                sys.setprofile(None)
-            cpu, blocked = watch.stop()
             rows = [item] if self.batched or self.keys is not None else rows_of(item)
             read.samples += map(digest, rows)
             if number:
@@ -94,16 +93,19 @@ class ReadJob:
                     read.blocked + blocked,
                 )
             else:
-                before = state.snapshot(dataset, code=True) if self.profile else None
-                began, first_bytes = time.perf_counter(), bytes_read()
+                before = state.snapshot(dataset, code=True) if self.again else None
+                began, first_bytes, first_seconds = time.perf_counter(), bytes_read(), cpu + blocked
                 read.sample_bytes = size_of(item).total // max(1, len(rows))
             workspace.pulse()
         read.seconds, read.read_bytes = time.perf_counter() - began, bytes_read() - first_bytes
-        if self.profile and costs and before != state.snapshot(dataset, code=True) and not _is_bounded(dataset):
+        if self.again and costs and before != state.snapshot(dataset, code=True) and not _is_bounded(dataset):
             share = _share_when_read_again(self._items(dataset, Read()), costs[:_READ_AGAIN])
             read.kept = share * (read.cpu + read.blocked) / read.timed if share < _KEPT else None
-        if self.profile and read.timed and read.cpu / read.timed < 1:
-            read.functions = _dearest(self._items(dataset, Read()))
+        if self.batching and costs and statistics.fmean(costs) < _SLOWEST_PROFILED:
+            with contextlib.suppress(Exception):  # if the user's code is at fault, the trials will show that
+                stream = self._items(dataset, Read()) if read.complete else items
+                found = break_down(dataset, self.batching, stream, statistics.fmean(costs))
+                read.breakdown = dataclasses.replace(found, first=dearest(starting, dataset, first_seconds))
         return read
 
     def _items(self, dataset: Any, read: Read) -> Iterator[Any]:
@@ -150,26 +152,16 @@ def seed_alike() -> None:
     torch.default_generator.manual_seed(0)
 
 
+@contextlib.contextmanager
+def _dawdling(is_on: bool) -> Iterator[None]:
+    sys.setprofile(_dawdle if is_on else None)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
 def _dawdle(frame: Any, event: str, function: Any) -> None:
     """Widen the gaps in which workers could disturb each other, so that a short check meets them."""
     if event == "c_return" and function.__name__ in _RACY_CALLS:
         time.sleep(0.0003)
-
-
-def _dearest(items: Iterator[Any]) -> tuple[tuple[str, float], ...]:
-    profiler, deadline = cProfile.Profile(time.process_time), time.perf_counter() + 0.1
-    with profiler:
-        for _ in itertools.islice(items, 200):
-            if time.perf_counter() > deadline:
-                break
-    stats: dict[Any, Any] = vars(pstats.Stats(profiler))["stats"]
-    own = {_function_name(*key): row[2] for key, row in stats.items() if key[0] != __file__}
-    total = sum(own.values()) or 1.0
-    top = sorted(own.items(), key=lambda pair: -pair[1])[:4]
-    return tuple((name, round(seconds / total, 2)) for name, seconds in top if seconds > 0.05 * total)
-
-
-def _function_name(file: str, line: int, name: str) -> str:
-    if method := re.fullmatch(r"<method '(\w+)' of '([\w.]+)' objects>", name):
-        return f"{method[2]}.{method[1]}"
-    return name.removeprefix("<built-in method ").strip("<>") if file == "~" else f"{name} ({Path(file).name}:{line})"

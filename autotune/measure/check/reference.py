@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
+from autotune.building import settings_of
 from autotune.measure import state
+from autotune.measure.breakdown import Batching
 from autotune.measure.check.reading import Read, ReadJob
 from autotune.measure.check.sandbox import Job, JobFailed, started
 from autotune.measure.repairs.reseeding import Reseeding
@@ -17,6 +19,7 @@ from autotune.threads import own_init
 
 MAP_SECONDS = 0.2
 _KEYS = 128
+_UNKNOWN_BATCH = 16  # samples, where a batch sampler does not say
 _STREAM_SECONDS = 2.5
 _GLIMPSE_SECONDS = 0.7  # of a stream that was too long the first time
 
@@ -42,6 +45,7 @@ class Reference:
         self.has_init = own_init(self.loader.worker_init_fn) is not None
         # The workers that read alone. torch skips the user's worker_init_fn without any, so then there is one.
         self.alone = int(self.has_init)
+        self.is_profiled = False  # the passes also say where the time goes
 
     @property
     def loader(self) -> Any:
@@ -76,12 +80,18 @@ class Reference:
         if self.is_stream:
             first = self.read_alone(self.job(None, _STREAM_SECONDS), 1)
             seconds = 2 * _STREAM_SECONDS if first.complete else _GLIMPSE_SECONDS
-            return Passes(None, first, self.read_alone(self.job(None, seconds, profile=True), 2))
+            return Passes(None, first, self.read_alone(self.job(None, seconds, **self._second(None)), 2))
         keys = self.keys(_KEYS)
         first = self.read_alone(self.job(keys, MAP_SECONDS, most=len(keys), least=3), 1)
-        keys = keys[: len(first.samples)]
-        job = self.job(keys, 0, most=len(keys), least=len(keys), backwards=True, profile=True)
+        keys, unread = keys[: len(first.samples)], keys[len(first.samples) :]
+        job = self.job(keys, 0, most=len(keys), least=len(keys), backwards=True, **self._second(unread or keys))
         return Passes(keys, first, self.read_alone(job, 2))
+
+    def _second(self, keys: list[Any] | None) -> dict[str, Any]:
+        """What the second pass does beside reading. It is the same worker, as starting one can take seconds."""
+        loader = self.loader
+        size = None if loader.batch_sampler is None else settings_of(loader).batch_size or _UNKNOWN_BATCH
+        return {"again": True, "batching": Batching(loader.collate_fn, size, keys) if self.is_profiled else None}
 
     def forget_if_outdated(self) -> bool:
         """Whether the script has changed the dataset since the passes. They are then read anew."""
@@ -99,7 +109,7 @@ class Reference:
             second.blocked / again,
             first.read_bytes / count,
             first.sample_bytes,
-            second.functions,
             len(first.samples) if keys is None and first.complete else None,
             second.kept,
+            second.breakdown,
         )

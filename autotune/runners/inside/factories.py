@@ -20,6 +20,7 @@ from autotune.measure.batches import length_of
 from autotune.measure.failures import failure_from
 from autotune.measure.feed import Source
 from autotune.measure.meter import Meter
+from autotune.measure.repairs.reseeding import global_generators, seed_with
 from autotune.records import Request
 from autotune.runners.inside.line import Line
 from autotune.runners.inside.link import Link
@@ -34,7 +35,7 @@ def main(*, distributed: bool) -> None:
     multiprocessing.set_forkserver_preload(["__main__", __name__])
     link, meter, where = Link(), Meter(), "setup"
     try:
-        config = load_config(link.orders.config)
+        config = load_config(link.orders.config).choosing(link.start.combination)
         with meter.watching():
             runner = _set_up(config, link, meter, distributed)
             if (workload := runner.start()).epoch_samples == 0:
@@ -61,11 +62,13 @@ def _serve(config: Config, runner: LocalRunner, line: Line) -> None:
 
 
 def _set_up(config: Config, link: Link, meter: Meter, distributed: bool) -> LocalRunner:
-    torch.manual_seed(link.start.seed + link.start.drawn)
+    torch.manual_seed(link.start.seed)
+    seed_for_choices(config, link.start.seed)
     if distributed:
         _join_process_group()
     dataset = build_dataset(config)
     _check_dataset(config, dataset)
+    torch.manual_seed(link.start.seed + link.start.drawn)
     # A sampler is built once, and is the same for every trial.
     passed = config.build_arguments(dataset, set())
     if distributed and not isinstance(dataset, IterableDataset):
@@ -86,6 +89,13 @@ def _set_up(config: Config, link: Link, meter: Meter, distributed: bool) -> Loca
     source = Source(meter, link.workspace, sample_counter(config), drawn=link.start.drawn)
     given = stated_knobs(config)
     return LocalRunner(template, _step(config), source, build=build, tunable=tunable, given=given, tell=link.tell)
+
+
+def seed_for_choices(config: Config, seed: int) -> None:
+    """So that a random split is the same in each host, and choices can be compared. Ranks still differ."""
+    if config.choices:
+        for generator in global_generators():
+            seed_with(generator, (seed + int(os.environ.get("RANK", 0))).to_bytes(8, "big"))
 
 
 def stated_knobs(config: Config) -> dict[str, Any]:

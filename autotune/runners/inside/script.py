@@ -20,8 +20,9 @@ from autotune.measure.failures import failure_from
 from autotune.measure.feed import Epoch, Feed, Source
 from autotune.measure.group import Group
 from autotune.measure.meter import Meter
+from autotune.orders import own_orders
 from autotune.records import Stage
-from autotune.runners.inside.factories import sample_counter, stated_knobs
+from autotune.runners.inside.factories import sample_counter, seed_for_choices, stated_knobs
 from autotune.runners.inside.finder import PATIENCE, Finder
 from autotune.runners.inside.line import NO_LOADER, Line, world_size
 from autotune.runners.inside.link import Link
@@ -240,5 +241,6 @@ _watching = contextlib.ExitStack()  # for the life of the process
 
 
 def install() -> None:
+    seed_for_choices(load_config(own_orders().config), 0)
     replace_iterators(_iterate)
     _watching.enter_context(_meter.watching(_on_backward))

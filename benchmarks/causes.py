@@ -1,0 +1,158 @@
+"""Plant one cause in each workload. Is it the first finding, and does its fix give what was predicted?"""
+
+import contextlib
+import dataclasses
+import random
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autotune import load_tuned_loader
+from autotune.config import load_config
+from benchmarks import tuners
+
+_FILES = {"": Path(__file__).with_name("slow_code.py"), "w": tuners.ROOT / "recipes" / "workloads.py"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Planted:
+    """`config(fixed)` is the workload. The first finding must be of `kind` and have `words`, or give no advice."""
+
+    name: str
+    config: Callable[[bool], dict[str, Any]]
+    kind: str | None
+    words: tuple[str, ...] = ()
+    has_fix: bool = True
+    whole_epochs: bool = False
+    flags: tuple[str, ...] = ()
+    neighbours: int = 0  # processes that each keep a core busy
+
+
+def ref(name: str, **arguments: Any) -> dict[str, Any]:
+    """A name of `slow_code.py`, or with `w.` one of the recipes' workloads."""
+    file, _, name = name.rpartition(".")
+    return {"_target_": f"{_FILES[file]}:{name}", **arguments}
+
+
+def planted(seed: int) -> list[Planted]:
+    scale = random.Random(seed).uniform(0.8, 1.25)
+
+    def config(dataset: Any, step_ms: float, size: int, collate: str = "", **more: Any) -> dict[str, Any]:
+        loader = {"batch_size": size, "num_workers": 2, "shuffle": True} | more.pop("loader", {})
+        loader |= {"collate_fn": ref(collate)["_target_"]} if collate else {}
+        return {"dataset": dataset, "step": {"sleep_ms": round(step_ms * scale, 2)}, "loader": loader} | more
+
+    def fixable(dataset: str, *arguments: Any, **more: Any) -> Callable[[bool], dict[str, Any]]:
+        return lambda fixed: config(ref(dataset, fixed=fixed), *arguments, **more)
+
+    def rows(fixed: bool) -> dict[str, Any]:  # a subclass, which the indexing boost leaves alone
+        return config(ref("IndexedRows" if fixed else "Rows"), 1, 1024, "as_they_are" * fixed, search={"boost": False})
+
+    def collector(fixed: bool) -> dict[str, Any]:
+        return config(ref("w.Features"), 0, 16) | {"step": ref("collecting", fixed_ms=30 * scale, fixed=fixed)}
+
+    def sampler(fixed: bool) -> dict[str, Any]:
+        loader = {"shuffle": False, "sampler": ref("Balanced", fixed=fixed), "persistent_workers": True}
+        return config(ref("w.Features", length=1600), 10, 16, loader=loader)
+
+    def decoding(fixed: bool) -> dict[str, Any]:
+        return config(ref("w.Jpegs", side=400, decoded=fixed), 12, 32)
+
+    def disk(fixed: bool) -> dict[str, Any]:
+        return config(ref("w.Features", **({} if fixed else {"latency_ms": 1, "mb_per_sec": 8})), 10, 16)
+
+    def restarts(fixed: bool) -> dict[str, Any]:
+        return config(ref("w.EpochFeatures", length=480, latency_ms=2, start_ms=400, shared=fixed), 12, 16)
+
+    def healthy(dataset: Any, step: Any) -> Callable[[bool], dict[str, Any]]:
+        return lambda _: config(dataset, 0, 32) | {"step": step}
+
+    unshuffled, transform = {"loader": {"shuffle": False}}, fixable("Augmented", 10, 32)
+    lists = {False: "from_lists", True: "stacked"}
+    return [
+        Planted(
+            "collate", lambda f: config(ref("Spectrograms"), 5, 32, lists[f]), "collate", ("slow_code.py", "stack")
+        ),
+        Planted("rows", rows, "rows"),
+        Planted("views", fixable("Clips", 10, 16, "as_they_are"), "views", ("slow_code.py",)),
+        Planted("iloc", fixable("Table", 5, 256), "reading", ("slow_code.py", "pandas")),
+        Planted("hdf5", fixable("Slices", 10, 32), "reading", ("slow_code.py", "h5py", "chunk")),
+        Planted("video", fixable("Videos", 10, 8), "threads", ("slow_code.py", "av")),
+        Planted("collector", collector, "collection", ("slow_code.py",)),
+        Planted("buffer", fixable("Buffered", 10, 16, **unshuffled), "startup", ("shuffle buffer",), whole_epochs=True),
+        Planted("sampler", sampler, "startup", ("Balanced", "slow_code.py"), whole_epochs=True),
+        Planted("transform", transform, "transform", ("Denoise", "slow_code.py")),
+        Planted("decoding", decoding, "decoding", ("PIL",)),
+        Planted("bandwidth", disk, "storage", ("bandwidth",)),
+        Planted("restarts", restarts, "startup", ("workers",), whole_epochs=True),
+        Planted("busy", transform, "transform", ("Denoise",), has_fix=False, neighbours=1),
+        Planted("cut-short", transform, "transform", ("Denoise",), has_fix=False, flags=("--budget", "10")),
+        Planted("healthy", healthy(ref("w.Features", latency_ms=0.5), {"sleep_ms": 40}), None, has_fix=False),
+        Planted("healthy-jpeg", healthy(ref("w.Jpegs", side=160), {"sleep_ms": 40}), None, has_fix=False),
+        Planted("healthy-cpu", healthy(ref("w.Jpegs", side=96), ref("w.cpu_training", width=96)), None, has_fix=False),
+    ]
+
+
+def _rate(folder: str, whole_epochs: bool) -> float:
+    """Batches/s with the profile in `folder`, by a stopwatch."""
+    config = load_config(folder)
+    step = config.build("step", config.step) if config.step_kind == "real" else lambda _: time.sleep(config.step / 1000)
+    loader = load_tuned_loader(config=folder, strict=True)
+
+    def batches(until: float) -> Iterator[float]:
+        for number, batch in enumerate(loader):
+            step(batch)
+            yield (now := time.perf_counter())
+            if not whole_epochs and now > until and not number % max(1, loader.num_workers):
+                return
+
+    warm = list(batches(time.perf_counter() + 2.5))
+    if whole_epochs:
+        began = time.perf_counter()
+        return len([*batches(0), *batches(0)]) / (time.perf_counter() - began)
+    first = len(warm) // 4 // max(1, loader.num_workers) * max(1, loader.num_workers)
+    return (len(warm) - 1 - first) / (warm[-1] - warm[first])
+
+
+@contextlib.contextmanager
+def _busy(count: int) -> Iterator[None]:
+    started = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for process in started:
+            process.kill()
+            process.wait()
+
+
+def diagnosis(seed: int, names: list[str]) -> Iterator[str]:
+    """The fixed workload is searched too, and the two profiles are timed in turn."""
+    threads = torch.get_num_threads()
+    for each in (each for each in planted(seed) if each.name in names or not names):
+        with contextlib.ExitStack() as stack:
+            with _busy(each.neighbours):
+                found, folder = stack.enter_context(tuners.searched(each.config(False), *each.flags))
+            first = found["findings"][0]
+            text = f"{first['title']}. {first['evidence']} {first['next_step']}"
+            if each.kind is None:
+                advice = [f["title"] for f in found["findings"] if f["next_step"] and f["about"] != "baseline"]
+                yield f"{each.name}: waits {found['measured']['data_wait']:.0%}, advice: {advice or 'none'}"
+                continue
+            is_right = first["kind"] == each.kind and all(word in text for word in each.words)
+            doubts = [f["title"] for f in found["findings"] if f["about"] == "measurement"]
+            line = f"{each.name}: {'right' if is_right else 'WRONG'}"
+            if each.has_fix:
+                _, mended = stack.enter_context(tuners.searched(each.config(True)))
+                rates = [[_rate(place, each.whole_epochs) for place in (folder, mended)] for _ in range(2)]
+                gain = statistics.geometric_mean(after / before for before, after in rates)
+                line += (
+                    f", predicted {first['gain'] or 1:.2f}x, gave {gain:.2f}x ({(first['gain'] or 1) / gain - 1:+.0%})"
+                )
+                torch.set_num_threads(threads)
+            yield f"{line}\n    {text}" + f"\n    Doubts: {doubts}" * bool(doubts)

@@ -1,0 +1,11 @@
+dataset:
+  _target_: ../pictures.py:Pictures
+  decoder: ${choice:decoder}
+  side: 512
+step: {_target_: ../pictures.py:accelerator, milliseconds: 10}
+loader: {batch_size: 32, num_workers: 2, shuffle: true}
+search:
+  choices:
+    decoder:
+      values: [pillow, opencv, torchvision, turbojpeg]
+      tolerance: 2    # of 255: decoders may round differently
