@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from autotune import load_tuned_loader
 from autotune.config import load_config
 from benchmarks import tuners
@@ -120,6 +118,11 @@ def _rate(folder: str, whole_epochs: bool) -> float:
     return (len(warm) - 1 - first) / (warm[-1] - warm[first])
 
 
+def _in_a_fresh_process(folder: str, whole_epochs: bool) -> float:
+    """What forking and collecting cost depends on all that a process has imported."""
+    return float(tuners.timed(["python", "-m", __name__, *["--whole-epochs"] * whole_epochs], folder)[0])
+
+
 @contextlib.contextmanager
 def _busy(count: int) -> Iterator[None]:
     started = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
@@ -133,7 +136,6 @@ def _busy(count: int) -> Iterator[None]:
 
 def diagnosis(seed: int, names: list[str]) -> Iterator[str]:
     """The fixed workload is searched too, and the two profiles are timed in turn."""
-    threads = torch.get_num_threads()
     for each in (each for each in planted(seed) if each.name in names or not names):
         with contextlib.ExitStack() as stack:
             with _busy(each.neighbours):
@@ -149,10 +151,11 @@ def diagnosis(seed: int, names: list[str]) -> Iterator[str]:
             line = f"{each.name}: {'right' if is_right else 'WRONG'}"
             if each.has_fix:
                 _, mended = stack.enter_context(tuners.searched(each.config(True)))
-                rates = [[_rate(place, each.whole_epochs) for place in (folder, mended)] for _ in range(2)]
-                gain = statistics.geometric_mean(after / before for before, after in rates)
-                line += (
-                    f", predicted {first['gain'] or 1:.2f}x, gave {gain:.2f}x ({(first['gain'] or 1) / gain - 1:+.0%})"
-                )
-                torch.set_num_threads(threads)
+                rates = [[_in_a_fresh_process(at, each.whole_epochs) for at in (folder, mended)] for _ in range(2)]
+                gain, predicted = statistics.geometric_mean(new / old for old, new in rates), first["gain"] or 1
+                line += f", predicted {predicted:.2f}x, gave {gain:.2f}x ({predicted / gain - 1:+.0%})"
             yield f"{line}\n    {text}" + f"\n    Doubts: {doubts}" * bool(doubts)
+
+
+if __name__ == "__main__":
+    print(_rate(".", "--whole-epochs" in sys.argv))

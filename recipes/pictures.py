@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -11,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 DATA = Path(__file__).with_name("data")
 RAM_DISK = Path("/dev/shm/autotune-recipes")
@@ -19,7 +19,17 @@ Decoder = Callable[[bytes], np.ndarray]  # to height x width x RGB
 
 
 def pillow() -> Decoder:
+    from PIL import Image
+
     return lambda content: np.array(Image.open(io.BytesIO(content)))
+
+
+def pillow_simd() -> Decoder:
+    """It has Pillow's own name, so it is installed into a folder of its own, which must come first."""
+    if not (folder := DATA / "pillow-simd").exists():
+        raise ImportError("Pillow-SIMD is not in recipes/data/pillow-simd")
+    sys.path.insert(0, str(folder))
+    return pillow()
 
 
 def opencv() -> Decoder:
@@ -41,11 +51,13 @@ def turbojpeg() -> Decoder:
     return lambda content: decoder.decode(content, TJPF_RGB)
 
 
-DECODERS = {each.__name__: each for each in (pillow, opencv, torchvision, turbojpeg)}
+DECODERS = {each.__name__: each for each in (pillow, pillow_simd, opencv, torchvision, turbojpeg)}
 
 
 def files(side: int, count: int) -> list[Path]:
     """Drawn on first use."""
+    from PIL import Image
+
     if not (folder := DATA / f"pictures-{side}-{count}").exists():
         DATA.mkdir(exist_ok=True)
         draft, generator = Path(tempfile.mkdtemp(dir=DATA)), np.random.default_rng(0)

@@ -108,7 +108,7 @@ def _of_spot(run: Run, spot: Spot, breakdown: Breakdown) -> Finding | None:
     if breakdown.in_threads > _IN_THREADS and spot.cpu > run.load.cpu / 2:
         more = f" {breakdown.in_threads:.0%} of it is in threads that worker_threads does not reach."
         advice = "Give it one thread where it is opened, as with thread_count=1 or num_threads=1."
-        title = f"Each worker runs a thread pool of {spot.package or 'its own'}"
+        title = f"{spot.package or 'Loading'} starts a pool of threads in each worker"
         return _finding(run, "threads", title, spot.name or spot.stage.title(), spot, advice, more)
     if spot.stage == DECODING:
         advice = "Store the files at the size that training uses, or decoded; or compare decoders with search.choices."
@@ -127,7 +127,7 @@ def _of_spot(run: Run, spot: Spot, breakdown: Breakdown) -> Finding | None:
 
 def _finding(run: Run, kind: str, title: str, subject: str, spot: Spot, advice: str, more: str = "") -> Finding:
     now, load = batch_of(run), run.load
-    share = spot.cpu / (load.cpu + load.blocked)
+    share = spot.cpu / (load.cpu + load.blocked + load.sending + run.pinning)
     text = f"{subject} takes {milliseconds(spot.cpu)} of a batch, {share:.0%} of its loading"
     gain = gain_from(run, dataclasses.replace(now, cpu=now.cpu - (1 - _LEFT) * spot.cpu))
     return Finding(kind, "tuned", title, f"{text}{where(spot.place, spot.package)}.{more}", gain, advice, spot.place)

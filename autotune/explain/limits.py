@@ -81,7 +81,7 @@ def _cpu(run: Run, has_step: bool, is_explained: bool) -> Finding:
     elif needed < _ENOUGH * cores:
         advice = "There are cores enough: let the search choose the workers and threads that share them."
     elif is_explained:
-        advice = "Or use more cores."
+        advice = "More cores would help too."
     else:
         advice = "Use more cores, or do this work once, ahead of training."
     return Finding("cpu", "tuned", "Loading fills the cores", f"{evidence}.", None if is_explained else gain, advice)

@@ -26,7 +26,9 @@ def mistakes(run: Run, tuned: Run) -> Iterator[Finding]:
     fought = found.loads and statistics.fmean(found.loads.cpu) > FIGHTING * run.costs.worker_cpu
     pools = (mine.worker_threads or round(cores)) if fought else 1
     handing = not better.num_workers and run.costs.handover + run.moving > run.costs.load / 2
-    step_threads = (mine.intra_op_threads or 1) if run.step_cpu > THREADED * run.step_wall else 1
+    # A step that gains nothing from its threads is still slowed by them, where they spin beside the workers.
+    has_threads = run.step_cpu > THREADED * run.step_wall or found.step_seconds > FIGHTING * tuned.found.step_seconds
+    step_threads = (mine.intra_op_threads or 1) if has_threads else 1
     fewer = better.num_workers < mine.num_workers or (pools > 1 and (better.worker_threads or 1) < pools)
     fewer |= step_threads > (better.intra_op_threads or 1)
     if fewer and not handing and mine.num_workers * pools + step_threads > cores and found.cpu_cores > _CROWDED * cores:
@@ -64,7 +66,7 @@ def mistakes(run: Run, tuned: Run) -> Iterator[Finding]:
     if handing:
         yield finding(
             "handover",
-            "Workers cost more than they saved",
+            "Plain workers cost more than they saved",
             f"Handing a batch over from a worker took {milliseconds(run.costs.handover + run.moving)}, and "
             f"loading it in place takes {milliseconds(tuned.found.data_wait * tuned.period)}.",
         )

@@ -14,7 +14,7 @@ from autotune.measure.batches import leaves
 from autotune.measure.loads import Stopwatch
 from autotune.measure.places import is_ours, place_of
 from autotune.measure.spots import BUILT_IN, Frame, spot_of, transforms_in, waits
-from autotune.records import Breakdown, Spot
+from autotune.records import DECODING, READING, Breakdown, Spot
 
 _SECONDS = 0.25
 _INTERVAL = 0.0005  # seconds between samples
@@ -105,8 +105,13 @@ def dearest(stacks: Stacks, dataset: Any, seconds: float) -> Spot | None:
 def _spots(stacks: Stacks, transforms: set[str], cpu: float, blocked: float) -> tuple[Spot, ...]:
     """The profiler has one clock. The time that was `blocked` goes to calls that can wait, as far as they took it."""
     seconds, waiting = collections.defaultdict[Spot, float](float), collections.defaultdict[Spot, float](float)
-    for stack, is_collate, spent in stacks:
-        seconds[spot := spot_of(stack, transforms, is_collate=is_collate)] += spent
+    named = [spot_of(stack, transforms, is_collate=is_collate) for stack, is_collate, _ in stacks]
+    decoders = {(spot.place, spot.package) for spot in named if spot.stage == DECODING}
+    for spot, (stack, _, spent) in zip(named, stacks, strict=True):
+        # What else a decoder's package does in the same line, such as handing out the pixels, is decoding too.
+        if spot.stage == READING and (spot.place, spot.package) in decoders and not waits(stack):
+            spot = dataclasses.replace(spot, stage=DECODING)
+        seconds[spot] += spent
         waiting[spot] += spent * waits(stack)
     scale = (cpu + blocked) / (sum(seconds.values()) or 1)
     in_calls = min(blocked, scale * sum(waiting.values()))

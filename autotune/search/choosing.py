@@ -13,14 +13,17 @@ from autotune.search import sameness
 from autotune.search.decision import Decision, Gain
 from autotune.search.evidence import Evidence
 from autotune.search.loop import Deadlines, first_trial, run_told
+from autotune.search.plan import trial_request
 from autotune.search.runner import ChoosingRunner, Progress
 from autotune.search.study import Study
+from autotune.settings import changed, knob_values
 
 CLOSING = "confirm choices"
 _MOST_MISSES = 2  # sampled combinations in a row that gained nothing
 _BETTER = 1.05  # a combination must gain this much, as its trials lie a set-up apart from its rival's
 _BETWEEN_HOSTS = 0.04  # how far the rates of two starts of one workload differed on the benchmark
 _CLOSING_SECONDS = 0.6
+_PREDICTED = ("num_workers", "prefetch_factor")  # anew for each combination
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,10 +134,23 @@ class Chooser:
             self.is_cut_short |= self.deadlines.clock() >= self.deadlines.limit
             failures = [record.failure.message for record in evidence.records if record.failure]
             return f"It fails: {failures[0] if failures else 'no trial ran'}"
+        evidence = self._with_todays_lessons(evidence)
         best = max((found for _, found in evidence.trials), key=evidence.score)
         self.evidence[combination] = evidence
         self._rates[combination], self._scores[combination] = best.samples_per_sec, evidence.score(best)
         return None
+
+    def _with_todays_lessons(self, evidence: Evidence) -> Evidence:
+        """Today's choices have had a whole search. What that changed besides the workers, a rival gets too."""
+        assert self.today.settings
+        before, after = knob_values(self.today.evidence.baseline), knob_values(self.today.settings)
+        lessons = {knob: value for knob, value in after.items() if value != before[knob] and knob not in _PREDICTED}
+        best, _ = max(evidence.trials, key=lambda trial: evidence.score(trial[1]))
+        request = trial_request(ranking := Decision(evidence).ranking, changed(best, **lessons), "as today's")
+        if evidence.asked(request) or not ranking.constraints.allows(request.settings):
+            return evidence
+        record = run_told(self.runner, request, evidence, self.study, self.deadlines, self.progress)
+        return evidence.plus(record) if record else evidence
 
     def enter(self, combination: Combination) -> Workload | Failure:
         self.study.combination = combination

@@ -7,5 +7,5 @@ loader: {batch_size: 32, num_workers: 2, shuffle: true}
 search:
   choices:
     decoder:
-      values: [pillow, opencv, torchvision, turbojpeg]
+      values: [pillow, opencv, torchvision, turbojpeg, pillow_simd]
       tolerance: 2    # of 255: decoders may round differently

@@ -33,7 +33,8 @@ def test_a_torchvision_transform_is_named():
     assert (spot.stage, spot.name, spot.package) == ("transform", "GaussianBlur", "torchvision")
 
 
-def test_an_albumentations_transform_is_named():
+def test_an_albumentations_transform_is_named(monkeypatch):
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # it would ask the network on import
     library = pytest.importorskip("albumentations")
     chain = library.Compose([library.HorizontalFlip(), library.ElasticTransform(p=1), library.CenterCrop(8, 8)])
     spot = dearest(Transformed(lambda image: chain(image=image), np.zeros((200, 200, 3), np.uint8)))
