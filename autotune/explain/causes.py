@@ -18,7 +18,6 @@ _TINY_SAMPLE, _MANY_ROWS = 3e-5, 128  # seconds and samples, where the cost is P
 _IN_THREADS = 0.3  # of loading's CPU time
 _OVERREAD = 4  # bytes that are read for each that is used, and likewise for those that are handed over
 _SLOW_FIRST = 10  # times a later sample
-_LEFT = 0.05  # of a cost, after its usual fix
 _CHUNKS = "Write the array again with one sample in each chunk, or without compression."
 _FIXES = {
     "pandas": "Take the columns out once, with to_numpy() in __init__, and index those arrays.",
@@ -129,7 +128,7 @@ def _finding(run: Run, kind: str, title: str, subject: str, spot: Spot, advice: 
     now, load = batch_of(run), run.load
     share = spot.cpu / (load.cpu + load.blocked + load.sending + run.pinning)
     text = f"{subject} takes {milliseconds(spot.cpu)} of a batch, {share:.0%} of its loading"
-    gain = gain_from(run, dataclasses.replace(now, cpu=now.cpu - (1 - _LEFT) * spot.cpu))
+    gain = gain_from(run, dataclasses.replace(now, cpu=max(0.0, now.cpu - spot.cpu)))
     return Finding(kind, "tuned", title, f"{text}{where(spot.place, spot.package)}.{more}", gain, advice, spot.place)
 
 

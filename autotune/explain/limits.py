@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from autotune.explain.account import spots_of
 from autotune.explain.finding import Finding, milliseconds, size, where, workers
 from autotune.explain.run import Run
+from autotune.explain.what_if import batch_of, gain_from
 from autotune.settings import changed
 
 _ENOUGH = 0.8  # of the cores
@@ -100,8 +101,7 @@ def _storage(run: Run, is_explained: bool) -> Finding:
             f"Workers wait {milliseconds(costs.blocked / costs.samples)} for each sample{flow}. More workers "
             f"help with that, and {run.settings.num_workers} is as far as this search could go."
         )
-    # Without its wait, loading is bounded by the step and the cores.
-    period = max(run.step_wall + costs.handover, (run.step_cpu + costs.worker_cpu) / evidence.cores)
+    now, spared = batch_of(run), 0.0
     cached = reading is not None and reading.cached_blocked < 0.5 * reading.blocked
     if reading and cached:
         text += (
@@ -109,7 +109,6 @@ def _storage(run: Run, is_explained: bool) -> Finding:
             f" instead of {milliseconds(reading.cpu + reading.blocked)}."
         )
         spared = max(0.0, reading.cpu - reading.cached_cpu) * costs.samples
-        period = max(run.step_wall + costs.handover, period - spared / evidence.cores)
     elif reading:
         text += " Reading the same samples again was no faster, so nothing caches them."
     advice = "Move the data to a local SSD."
@@ -120,7 +119,7 @@ def _storage(run: Run, is_explained: bool) -> Finding:
         )
     spot = max(spots_of(run), key=lambda each: each.blocked)
     text += f" The wait is{where(spot.place, spot.package).lstrip(',')}." * bool(spot.place)
-    gain = run.gain_at(evidence.workload.world * costs.samples / period)
+    gain = gain_from(run, dataclasses.replace(now, cpu=max(0.0, now.cpu - spared), blocked=0.0))
     return Finding("storage", "tuned", title, text, gain, advice, spot.place)
 
 

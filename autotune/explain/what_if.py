@@ -1,9 +1,9 @@
 """What a run would gain if one of its costs were less, once it is tuned again."""
 
 import dataclasses
-import math
 
 from autotune.explain.run import Run
+from autotune.search.prediction import CHEAPER_IN_PLACE
 from autotune.settings import changed
 
 _MOST_OFF = 1.5  # the factor by which a run may be slower or faster than its costs explain
@@ -30,31 +30,34 @@ def batch_of(run: Run) -> Batch:
     return Batch(run.step_wall, run.step_cpu, run.loop.sampler, load.cpu, load.blocked, sending, handover)
 
 
-def _period(run: Run, batch: Batch) -> float:
-    """With the better of workers and none, where each is allowed."""
-    evidence, settings, loop = run.evidence, run.settings, batch.step + batch.sampler
-
-    def may_have(workers: int) -> bool:
-        is_offered = workers in evidence.space.options["num_workers"]
-        is_allowed = is_offered and run.ranking.constraints.allows(changed(settings, num_workers=workers))
-        return is_allowed or bool(workers) == bool(settings.num_workers)
-
+def _with_workers(run: Run, batch: Batch) -> float:
     # Beside idle cores and a waiting loop, something else has kept the workers from being more.
-    is_held = settings.num_workers and not run.is_full and run.waits
-    cores, in_worker = max(1.0, evidence.cores - run.taken), batch.cpu + batch.sending
-    with_workers = max(
-        loop + batch.handover,
+    is_held = run.settings.num_workers and not run.is_full and run.waits
+    cores, in_worker = max(1.0, run.evidence.cores - run.taken), batch.cpu + batch.sending
+    return max(
+        batch.step + batch.sampler + batch.handover,
         (batch.step_cpu + batch.sampler + in_worker + batch.handover / 2) / cores,
-        (in_worker + batch.blocked) / settings.num_workers if is_held else 0.0,
+        (in_worker + batch.blocked) / run.settings.num_workers if is_held else 0.0,
     )
-    alone = loop + batch.cpu + batch.blocked
-    return min(with_workers if may_have(1) else math.inf, alone if may_have(0) else math.inf)
+
+
+def _alone(run: Run, batch: Batch) -> float:
+    cpu = batch.cpu * (CHEAPER_IN_PLACE if run.settings.num_workers else 1)
+    return batch.step + batch.sampler + cpu + batch.blocked
 
 
 def gain_from(run: Run, mended: Batch) -> float:
-    """A multiple of the run's rate. What lies beyond the step is scaled to what the run really lost."""
-    now = batch_of(run)
-    before, after = _period(run, now) - now.step, _period(run, mended) - mended.step
+    """A multiple of the run's rate, with the better of workers and none where both are allowed."""
+    now, count = batch_of(run), run.settings.num_workers
+    same, other = (_with_workers, _alone) if count else (_alone, _with_workers)
+    before, after = same(run, now) - now.step, same(run, mended) - mended.step
+    switched = changed(run.settings, num_workers=int(not count))
+    is_offered = switched.num_workers in run.evidence.space.options["num_workers"]
+    if is_offered and run.ranking.constraints.allows(switched):
+        # The search found the other way no faster, whatever its costs say.
+        found_slower = max(1.0, before / max(other(run, now) - now.step, 1e-9))
+        after = min(after, found_slower * (other(run, mended) - mended.step))
+    # What lies beyond the step is scaled to what the run really lost.
     scale = min(_MOST_OFF, max(1 / _MOST_OFF, (run.period - now.step) / max(before, 1e-9)))
     steady = (now.step + scale * before) / max(mended.step + scale * after, 1e-7)
     return max(1.0, of_the_whole(steady, 1 - run.found.start_share))

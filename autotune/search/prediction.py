@@ -20,7 +20,7 @@ _MOST_CROWDING = 10
 FIGHTING = 1.3  # times the usual CPU per sample: thread pools are fighting each other
 THREADED = 1.15  # cores that a step keeps busy if it has threads
 _THREAD_STALL = 1.2  # what such a step loses for each second of loading that the idle cores cannot take
-_CHEAPER_IN_PLACE = 0.55  # the least that loading without workers has cost, of what workers took
+CHEAPER_IN_PLACE = 0.55  # the least that loading without workers has cost, of what workers took
 _CROWD = 3  # workers for each full core, beyond which their load times are no guide
 _SAME_SIZE = 0.3  # batch sizes whose logarithms are this close share their costs
 _QUEUED = 0.5  # of the ceiling's step; noise has never made a blocking step this much quicker
@@ -220,7 +220,7 @@ class Model:
         """Samples/s without workers if loading in place is much cheaper than it seemed, as it can be."""
         samples = self._evidence.workload.world * self.costs(settings.batch_size).samples
         step = self.step(settings)[0]
-        return samples / (step + _CHEAPER_IN_PLACE * (samples / self.predict(settings) - step))
+        return samples / (step + CHEAPER_IN_PLACE * (samples / self.predict(settings) - step))
 
     @functools.cached_property
     def start_costs(self) -> tuple[float, float]:
