@@ -15,7 +15,11 @@ from autotune import load_tuned_loader
 from autotune.config import load_config
 from benchmarks import tuners
 
-_FILES = {"": Path(__file__).with_name("slow_code.py"), "w": tuners.ROOT / "recipes" / "workloads.py"}
+_FILES = {
+    "": Path(__file__).with_name("slow_code.py"),
+    "u": Path(__file__).with_name("unseen_code.py"),
+    "w": tuners.ROOT / "recipes" / "workloads.py",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Planted:
 
 
 def ref(name: str, **arguments: Any) -> dict[str, Any]:
-    """A name of `slow_code.py`, or with `w.` one of the recipes' workloads."""
+    """A name of `slow_code.py`, or after `u.` or `w.` one of another of `_FILES`."""
     file, _, name = name.rpartition(".")
     return {"_target_": f"{_FILES[file]}:{name}", **arguments}
 
@@ -58,6 +62,10 @@ def planted(seed: int) -> list[Planted]:
     def sampler(fixed: bool) -> dict[str, Any]:
         loader = {"shuffle": False, "sampler": ref("Balanced", fixed=fixed), "persistent_workers": True}
         return config(ref("w.Features", length=1600), 10, 16, loader=loader)
+
+    def weighted(fixed: bool) -> dict[str, Any]:
+        loader = {"shuffle": False, "sampler": ref("u.Weighted", fixed=fixed)}
+        return config(ref("w.Features", length=2_000_000), 10, 32, loader=loader)
 
     def decoding(fixed: bool) -> dict[str, Any]:
         return config(ref("w.Jpegs", side=400, decoded=fixed), 12, 32)
@@ -89,6 +97,11 @@ def planted(seed: int) -> list[Planted]:
         Planted("decoding", decoding, "decoding", ("PIL",)),
         Planted("bandwidth", disk, "storage", ("bandwidth",)),
         Planted("restarts", restarts, "startup", ("workers",), whole_epochs=True),
+        Planted("zip", fixable("u.Archived", 10, 32), "reading", ("unseen_code.py", "zipfile")),
+        Planted("sqlite", fixable("u.Queried", 10, 32), "reading", ("unseen_code.py", "sqlite")),
+        Planted("weighted", weighted, "sampler", ("Weighted", "unseen_code.py")),
+        Planted("deepcopy", fixable("u.Annotated", 10, 64), "reading", ("unseen_code.py", "copy")),
+        Planted("filter", fixable("u.Resampled", 10, 32), "reading", ("unseen_code.py", "numpy")),
         Planted("busy", transform, "transform", ("Denoise",), has_fix=False, neighbours=1),
         Planted("cut-short", transform, "transform", ("Denoise",), has_fix=False, flags=("--budget", "10")),
         Planted("healthy", healthy(ref("w.Features", latency_ms=0.5), {"sleep_ms": 40}), None, has_fix=False),

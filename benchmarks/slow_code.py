@@ -17,12 +17,12 @@ from recipes.workloads import DATA, Features, Jpegs, Step, accelerator
 LENGTH = 2_000_000
 
 
-class _Long(Dataset):
+class Long(Dataset):
     def __len__(self) -> int:
         return LENGTH
 
 
-class Spectrograms(_Long):
+class Spectrograms(Long):
     def __init__(self) -> None:
         self.arrays = np.random.default_rng(0).random((64, 64, 128), dtype=np.float32)
 
@@ -55,7 +55,7 @@ def as_they_are(samples: Any) -> Any:
     return samples
 
 
-class Clips(_Long):
+class Clips(Long):
     """A second of a longer recording, from storage for which the loop needs workers."""
 
     def __init__(self, fixed: bool = False) -> None:
@@ -68,7 +68,7 @@ class Clips(_Long):
         return clip.clone() if self.fixed else clip
 
 
-class Table(_Long):
+class Table(Long):
     def __init__(self, fixed: bool = False) -> None:
         import pandas as pd
 
@@ -83,7 +83,7 @@ class Table(_Long):
         return torch.from_numpy(row.to_numpy()[:24].astype(np.float32)), int(row["label"])
 
 
-class Slices(_Long):
+class Slices(Long):
     """HDF5, in compressed chunks of 64 samples or of one."""
 
     def __init__(self, fixed: bool = False) -> None:
@@ -104,7 +104,7 @@ class Slices(_Long):
         return torch.from_numpy(pixels), index % 10
 
 
-class Videos(_Long):
+class Videos(Long):
     """The first frame of a clip, from a decoder with the threads that it would take on a 16-core machine."""
 
     def __init__(self, fixed: bool = False) -> None:

@@ -165,3 +165,35 @@ def test_the_mark_survives_a_framework_and_a_pickle(follower):
 def test_what_is_no_loader_is_refused():
     with pytest.raises(autotune.ConfigError, match="not Numbered"):
         autotune.live(Numbered())
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_workers_that_are_not_forked_are_tuned_in_the_plain_order(method):
+    def loader(ms, **options):
+        seed_all()
+        return telling(Numbered(40_000, ms=ms), 4, shuffle=True, **options)
+
+    own = autotune.live(loader(20, num_workers=1, multiprocessing_context=method))
+    batches = until(own, lambda batch: batch[1][0] > 1)
+    assert [each[0].tolist() for each in batches] == [each[0].tolist() for each in loader(0)][: len(batches)]
+
+
+@pytest.mark.integration
+def test_a_loader_that_accelerate_has_rebuilt_is_tuned():
+    accelerate = pytest.importorskip("accelerate")
+    loader = accelerate.Accelerator(cpu=True).prepare(autotune.live(telling(Numbered(40_000, ms=5), 4)))
+    indices = [int(index) for batch in until(loader, lambda batch: batch[1][0] > 1) for index in batch[0]]
+    assert indices == [*range(len(indices))]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        for index in range(240):
+            time.sleep(0.002)
+            yield [index]
+
+
+def test_a_stream_gets_a_worker_between_epochs_and_stays_the_same():
+    batches = until(autotune.live(telling(Stream(), 4)), lambda batch: batch[1][0] and batch[0][-1] == 239, 0.008)
+    assert [int(index) for batch in batches for index in batch[0]] == [*range(240)] * (len(batches) // 60)
+    assert [int(batch[1]) for batch in batches[-61:]] == [0, *[1] * 60]
