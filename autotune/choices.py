@@ -1,8 +1,9 @@
 """The user's own alternatives: how a config names them, and how a value gets into a reference or a command."""
 
 import dataclasses
+import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from autotune import values
@@ -13,6 +14,7 @@ Combination = tuple[tuple[str, int], ...]  # for each choice, the number of its 
 
 _IN_REFERENCE = re.compile(r"\$\{choice:\s*([^}\s]*)\s*\}")
 _TAKEN = ("scratch", "batch_size", "config_dir")
+_OPTIONS = ("values", "changes_data", "tolerance")
 _MOST_VALUES = 32
 
 
@@ -25,9 +27,15 @@ class Choice:
 
 
 def parse(section: object) -> dict[str, Choice]:
+    if isinstance(section, list):
+        raise Invalid("needs a name for each list of values, without a dash, as in 'decoder: [pil, opencv]'.")
     choices = {}
     for name, given in values.section(section).items():
         with under(name):
+            if name in _OPTIONS:
+                raise Invalid("belongs inside a choice, as in 'decoder: {values: [pil, opencv], tolerance: 1}'.")
+            if isinstance(given, dict) and given and not any(given.values()) and not given.keys() & set(_OPTIONS):
+                raise Invalid("needs square brackets around its values, as in [pil, opencv].")
             if not (name.isidentifier() and name.isascii()) or name in _TAKEN:
                 raise Invalid(f"needs a name of letters, digits and _, other than {', '.join(_TAKEN)}.")
             choices[name] = _choice(given if isinstance(given, dict) else {"values": given})
@@ -35,7 +43,7 @@ def parse(section: object) -> dict[str, Choice]:
 
 
 def _choice(given: dict[str, Any]) -> Choice:
-    options = values.section(given, ("values", "changes_data", "tolerance"))
+    options = values.section(given, _OPTIONS)
     if not isinstance(listed := options.get("values"), list) or not 0 < len(listed) <= _MOST_VALUES:
         raise values.expected(
             f"a list of up to {_MOST_VALUES} values with today's first, such as [pil, opencv]", listed
@@ -80,6 +88,17 @@ def describe(choices: Mapping[str, Choice], combination: Combination) -> str:
 
 def named_in(spec: object) -> list[str]:
     return _IN_REFERENCE.findall(repr(spec))
+
+
+def mistyped(words: Sequence[str], names: Collection[str]) -> Iterator[tuple[str, str]]:
+    """What a command has in the place of a choice's placeholder, with that choice's name."""
+    found = re.findall(r"(\$?\{(choice:\s*)?(\w+)\})", " ".join(words))
+    unused = [name for name in names if (f"{{{name}}}", "", name) not in found]
+    for typed, prefix, word in found:
+        if prefix or (word in unused and typed.startswith("$")):
+            yield typed, word
+        elif word not in (*names, *_TAKEN) and not typed.startswith("$"):
+            yield from ((typed, name) for name in difflib.get_close_matches(word, unused, n=1, cutoff=0.75))
 
 
 def filled(spec: Any, choices: Mapping[str, Choice], combination: Combination) -> Any:

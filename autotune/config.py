@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune import references, values
-from autotune.choices import Choice, Combination, filled, named_in
+from autotune.choices import Choice, Combination, filled, mistyped, named_in
 from autotune.choices import parse as parse_choices
 from autotune.errors import ConfigError
 from autotune.knobs import BOOSTS, KNOBS
@@ -141,6 +141,14 @@ class Config:
         specs = {"dataset": self.dataset, "step": self.step, "count_samples": self.count_samples}
         specs |= {"loader._target_": self.loader_target}
         return specs | {f"loader.{name}": spec for name, spec in self.arguments.items()}
+
+    def remarks(self) -> Iterator[str]:
+        """What is allowed, but more often a slip."""
+        for name, choice in self.choices.items():
+            if len(choice.values) == 1:
+                yield f"The choice '{name}' has one value, {choice.texts[0]!r}. Put commas between values."
+            elif not (self.has_placeholder(name) or name in named_in(self.specs)):
+                yield f"No reference or command names the choice '{name}'. Only tuned_settings().choices will have it."
 
     def check_references(self) -> None:
         """Find missing files, functions and variables before any process starts."""
@@ -392,8 +400,8 @@ def _check_combinations(config: Config) -> None:
     for key, spec in config.specs.items():
         for name in named_in(spec):
             faults.append((name not in config.choices, key, f"names the choice '{name}', which search.choices lacks."))
-    for name in named_in(config.command):
-        faults.append((True, "command", f"takes a choice as {{{name}}}, without the $ and 'choice:'."))
+    for typed, name in mistyped(config.command or (), config.choices):
+        faults.append((True, "command", f"has {typed}. The choice '{name}' goes there as {{{name}}}."))
     for found, key, problem in faults:
         if found:
             raise Invalid(problem, key)

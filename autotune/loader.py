@@ -10,13 +10,13 @@ from typing import Any
 
 from autotune import choices
 from autotune.building import build_loader, inner_loader
-from autotune.config import Config, load_config
+from autotune.config import Config
 from autotune.errors import ConfigError, warn_once
 from autotune.holds import has_other_workers
 from autotune.knobs import KNOBS
 from autotune.lookup import Lookup, look_up
 from autotune.orders import TRIAL
-from autotune.profile import Profile, seen_loaders
+from autotune.profile import Profile, config_of_profiles, seen_loaders
 from autotune.settings import (
     Settings,
     changed,
@@ -50,11 +50,13 @@ def load_tuned_loader(
     `drop_last`, sampler or persistence is inherited, and the process's threads are left alone.
     A missing or stale profile warns, or raises ProfileError with `strict=True`.
     """
-    parsed = load_config(config)
+    parsed = config_of_profiles(config)
     found = _look_up(parsed, strict, kwargs, train)
     parsed = parsed.choosing(found.combination)
     if dataset is not None and train and not _has_read_choices:
         _warn_of_lost_choices(parsed)
+    if train and found.profile:
+        _warn_of_lost_arguments(found.profile, {*kwargs, *parsed.baseline, *parsed.arguments, *found.tuned})
     passed = {knob: kwargs[knob] for knob in KNOBS if knob in kwargs}
     knobs = parsed.baseline | found.tuned | ({} if train else {"persistent_workers": False})
     plain = changed(Settings(), **knobs | passed)
@@ -73,7 +75,7 @@ def load_tuned_loader(
 
 def tuned_settings(config: str | os.PathLike[str] | None = None, *, strict: bool = False) -> Settings:
     """This machine's tuned settings, for code that builds its own loader."""
-    parsed = load_config(config)
+    parsed = config_of_profiles(config)
     found = _look_up(parsed, strict, {})
     settings = changed(Settings(), **parsed.baseline | found.tuned)
     return _Configured(**knob_values(settings), _config=parsed.choosing(found.combination), _found=found)
@@ -129,6 +131,19 @@ def _warn_of_lost_choices(config: Config) -> None:
         warn_once(
             f"The profile picks {choices.describe(config.choices, lost)}, which cannot reach a dataset that is passed "
             "in. Build yours from tuned_settings().choices, or pass none."
+        )
+
+
+def _warn_of_lost_arguments(profile: Profile, given: set[str]) -> None:
+    """A script's own batch size and shuffling are in no config, so the call must repeat them."""
+    if "batch_sampler" in given or not (seen := next(iter(seen_loaders(profile)), None)):
+        return
+    lost = [f"batch_size={seen.batch_size}"] * ((seen.batch_size or 1) > 1 and "batch_size" not in given)
+    lost += ["shuffle=True"] * (", shuffled" in seen.name and not {"shuffle", "sampler"} & given)
+    if lost:
+        warn_once(
+            f"The loader that was tuned had {' and '.join(lost)}, and this one has not. "
+            "Give load_tuned_loader() the arguments that DataLoader had, except those to tune."
         )
 
 

@@ -69,6 +69,7 @@ def look_up(
     here = (names := machine.known_as(ranks))[0]
     rank_flag = f" --ranks {here.ranks_per_node}" if here.ranks_per_node > 1 and not config.command else ""
     remedy = f"Run: autotune search {shlex.quote(config.shown)}{rank_flag}"
+    remedy = remedy if config.path.exists() else "Run: autotune run --live -- CMD"
     profile = chosen_profile(config, names)
     tuned: dict[str, Any] = {}
     is_stale = False

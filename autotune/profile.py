@@ -12,7 +12,7 @@ import yaml
 
 from autotune import values
 from autotune.choices import Combination, combination_of
-from autotune.config import HASH_VERSION, Config, shown
+from autotune.config import HASH_VERSION, Config, load_config, optional_config, shown
 from autotune.errors import ProfileError, warn_once
 from autotune.files import write_atomically
 from autotune.knobs import BOOSTS, KNOBS
@@ -250,6 +250,14 @@ def all_profiles(config: Config) -> tuple[list[Profile], dict[Path, ProfileError
         except ProfileError as error:
             broken[path] = error
     return profiles, broken
+
+
+def config_of_profiles(given: str | os.PathLike[str] | None) -> Config:
+    """The config must exist, unless a live run wrote a profile without one."""
+    config = optional_config(given)
+    if config.path.exists() or any(not profile.workload["hashes"] for profile in all_profiles(config)[0]):
+        return config
+    return load_config(given)
 
 
 def find_profile(config: Config, machine: Machine) -> Profile | None:

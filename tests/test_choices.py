@@ -71,6 +71,9 @@ def test_a_profile_picks_only_what_the_config_offers_today(configured):
         ("[off, 1.10, fast]", "{values: [a], tolerance: much}", "kind.tolerance"),
         ("kind: [", "knid: [", "names the choice 'kind'"),
         ("kind: [", "scratch: [", "needs a name"),
+        ("[off, 1.10, fast]", "{off, fast}", "square brackets"),
+        ("kind: [", "- kind: [", "without a dash"),
+        ("kind: [", "tolerance: 1\n        kind: [", "belongs inside a choice"),
     ],
 )
 def test_a_bad_choice_is_named(configured, old, new, words):
@@ -99,6 +102,29 @@ SCRIPTED = """
         name: [plain, "a b; $(c)"]
         flag: [null, --fast]
 """
+
+
+@pytest.mark.parametrize("typed", ["{nmae}", "${name}", "${choice:name}", "{choice:name}"])
+def test_a_mistyped_placeholder_is_named(project, typed):
+    project.write("train_cfg.yaml", SCRIPTED.replace("{name}", f"{typed} {{shard}} ${{HOME}}"))
+    with pytest.raises(ConfigError, match=r"The choice 'name' goes there as \{name}"):
+        load_config(None)
+
+
+def test_a_choice_that_can_have_no_effect_is_remarked_on_before_the_search(project):
+    project.write("train_cfg.yaml", SCRIPTED.replace(" {flag}", " {shard}").replace("on, off", "on off"))
+    done = project.run("search", "--dry-run")
+    assert "'mode' has one value, 'on off'" in done.stderr and "names the choice 'flag'" in done.stderr
+    assert "choice flag: null, --fast" in done.stdout
+
+
+def test_an_untouched_template_gives_way_to_a_command_and_an_edited_one_does_not(project):
+    project.run("init")
+    template, words = project.path.read_text(), ("search", "--dry-run", "--", "python", "train.py")
+    project.run(*words)
+    assert load_config(None).command == ["python", "train.py"]
+    project.path.write_text(edited := template.replace("64", "32"))
+    assert "not overwritten" in project.run(*words, status=2).stderr and project.path.read_text() == edited
 
 
 def test_run_and_export_give_a_command_its_picks_as_they_were_typed(project):

@@ -1,3 +1,4 @@
+import dataclasses
 import logging
 import pickle
 import subprocess
@@ -11,6 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sequential
 
 from autotune import AutotuneWarning, ConfigError, ProfileError, Settings, limits, load_tuned_loader, tuned_settings
 from autotune.machine import Machine
+from autotune.profile import write_profile
 from tests import workloads
 from tests.conftest import WORKLOADS, ref
 from tests.test_profile import SETTINGS
@@ -136,6 +138,20 @@ def test_a_stale_profile_is_used_except_for_batch_size_and_persistence(tuned):
     assert (loader.num_workers, loader.batch_size, loader.persistent_workers) == (3, 4, False)
     with pytest.raises(ProfileError, match="stale"):
         tuned_settings(strict=True)
+
+
+def test_a_profile_that_was_written_without_a_config_is_read_without_one(project):
+    project.configure()
+    profile = project.profile(num_workers=1)
+    project.path.unlink()
+    with pytest.raises(ConfigError, match="no such config"):
+        load_tuned_loader(DATA)
+    seen = {"name": "list, shuffled, #1", "batch_size": 4, "tuned": True}
+    write_profile(dataclasses.replace(profile, workload=profile.workload | {"hashes": {}, "loaders": [seen]}))
+    assert load_tuned_loader(DATA, batch_size=4, shuffle=True, strict=True).num_workers == 1
+    project.run("check")
+    with pytest.warns(AutotuneWarning, match="had batch_size=4 and shuffle=True, and this one has not"):
+        load_tuned_loader(DATA)
 
 
 def test_variables_name_the_config_and_the_profile(project, monkeypatch):

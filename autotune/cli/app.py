@@ -14,7 +14,7 @@ from autotune import runs
 from autotune.config import DEFAULT_NAME, Config, load_config, optional_config
 from autotune.errors import AutotuneError, ConfigError
 from autotune.orders import LIVE, WATCH
-from autotune.profile import profile_folder
+from autotune.profile import config_of_profiles, profile_folder
 
 app = typer.Typer(
     help="Find the fastest safe DataLoader settings for this machine, and learn why training is slow.",
@@ -32,11 +32,11 @@ Ranks = Annotated[int | None, typer.Option(min=1, help="Ranks on this node.")]
 Style = enum.Enum("Style", {name: name for name in ("hf", "timm", "hydra", "env", "json")})  # type: ignore[misc]
 
 
-@app.command()
+@app.command(short_help="Run trials and write this machine's profile.")
 def search(
     context: typer.Context,
     config: ConfigPath = None,
-    budget: Annotated[str | None, typer.Option(help="An upper limit on the time, such as 90s or 2m.")] = None,
+    budget: Annotated[str | None, typer.Option(metavar="TIME", help="An upper limit, such as 90s or 2m.")] = None,
     seed: Annotated[int, typer.Option(help="Seeds the sampler and the order of the samples.")] = 0,
     ranks: Ranks = None,
     as_json: AsJson = False,
@@ -85,10 +85,11 @@ def check(
     """Fail if there is no profile, or one is invalid or stale. For CI and pre-commit."""
     from autotune.cli import check as command
 
-    raise typer.Exit(command.check(load_config(config), machine or (), measure, as_json))
+    parsed = load_config(config) if measure else config_of_profiles(config)
+    raise typer.Exit(command.check(parsed, machine or (), measure, as_json))
 
 
-@app.command()
+@app.command(short_help="Write an HTML page of the last search or run.")
 def report(
     config: ConfigPath = None,
     output: Annotated[
@@ -117,7 +118,7 @@ def export(
     command.export(_with_files(config), style.value, prefix, ranks, as_json)
 
 
-@app.command()
+@app.command(short_help="Train with the profile, or tune while training (--live).")
 def run(
     context: typer.Context,
     config: ConfigPath = None,

@@ -1,4 +1,4 @@
-"""Write new configs. An existing one is never overwritten."""
+"""Write new configs. One that holds anything of the user's is never overwritten."""
 
 import shlex
 from pathlib import Path
@@ -45,7 +45,8 @@ def write_template(path: Path) -> None:
 
 def save_command(path: Path, command: list[str], *, replace: bool) -> str | None:
     """Put `command` in a config. Returns what was done, or None if the same one is already there."""
-    config = load_config(path) if path.exists() else None
+    is_template = path.is_file() and path.read_bytes().splitlines() == _TEMPLATE.encode().splitlines()
+    config = load_config(path) if path.exists() and not is_template else None
     if config and config.command == command:
         return None
     if config and not (replace and config.command):
@@ -61,6 +62,8 @@ def save_command(path: Path, command: list[str], *, replace: bool) -> str | None
             "{batch_size} needs today's value. Write the config yourself, with it under loader.batch_size."
         )
     if not config:
+        if is_template:
+            path.unlink()
         _create(path, yaml.safe_dump({"command": shlex.join(command)}, allow_unicode=True, width=10**6))
         return f"Saved the command in {path}."
     with config.blame("command"):

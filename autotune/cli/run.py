@@ -57,8 +57,12 @@ def _combination(config: Config, words: list[str], mode: str) -> Combination:
     # A choice that the config's command has no place for reaches the script through tuned_settings().
     lost = [name for name, _ in picks if config.has_placeholder(name) and not any(f"{{{name}}}" in w for w in words)]
     taken = tuple(pick for pick in picks if pick[0] not in lost)
-    for name in lost:
-        print(f"autotune: warning: the command has no {{{name}}}, so that choice is not applied.", file=sys.stderr)
+    for pick in (pick for pick in picks if pick not in taken):
+        print(
+            f"autotune: warning: the command has no {{{pick[0]}}}, so {describe(config.choices, (pick,))} is not "
+            "applied. Put it in, or give no command and the config's runs.",
+            file=sys.stderr,
+        )
     if profile and taken and config.command:
         print(f"autotune: {describe(config.choices, taken)} (from {shown(profile.path)})", file=sys.stderr)
     return taken

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ def search(
         print(done, file=sys.stderr)
     config = load_config(path)
     config.check_references()
+    for remark in config.remarks():
+        print(f"warning: {remark}", file=sys.stderr)
     from autotune.explain import terminal
     from autotune.session import hosting
     from autotune.session.search import search as run_search
@@ -88,8 +91,8 @@ def _dry_run(config: Config, ranks: int, budget: float, as_json: bool) -> None:
     print(f"Budget: {budget:g} s\nSpace, before the dataset and the memory narrow it:")
     for knob, options in space.options.items():
         print(f"  {knob}: {_listed(options) if knob in space.searched or knob in config.fixed else 'not searched'}")
-    for name, listed in offered.items():
-        print(f"  choice {name}: {', '.join(map(str, listed))}")
+    for name, choice in config.choices.items():
+        print(f"  choice {name}: {', '.join('null' if text is None else shlex.quote(text) for text in choice.texts)}")
 
 
 def _listed(options: tuple[Any, ...]) -> str:

@@ -64,7 +64,9 @@ def at_the_start(run: Run) -> Iterator[Finding]:
     elif restarts:
         refusal = run.ranking.constraints.refusal(changed(settings, persistent_workers=True))
         cause, place = "its workers to start", first.place if first else ""
-        advice = refusal.reason if refusal else "Allow persistent_workers, or make the workers' start cheaper."
+        is_offered = True in run.evidence.space.options["persistent_workers"]
+        advice = "Search for longer, to confirm" if is_offered else "Make the workers' start cheaper, or allow"
+        advice = refusal.reason if refusal else f"{advice} persistent_workers."
     else:
         cause, advice = "its first batch to load", "Make epochs longer, for example by repeating the sampler."
     text = f"Each epoch waits {milliseconds(seconds)} for {cause}{where(place)}: {saved / loop.whole:.0%} of its time."

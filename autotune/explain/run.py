@@ -65,7 +65,9 @@ class Run:
         large = self.found.batch_bytes >= _LARGE_BATCH
         self.moving = (self.costs.collate + self.costs.worker_cpu - (self.costs.load - self.costs.blocked)) * large
         self.taken = self.evidence.taken(self.found)
-        self.is_full = self.evidence.cores_full(dataclasses.replace(typical, cpu_cores=typical.cpu_cores + self.taken))
+        # Loading that mostly waits would gain little from the cores that others took.
+        missed = self.taken * (self.costs.blocked < (1 - _COMPUTE_BOUND) * self.costs.load)
+        self.is_full = self.evidence.cores_full(dataclasses.replace(typical, cpu_cores=typical.cpu_cores + missed))
         self.waits = self.found.data_wait - self.found.start_share >= _WAITING
         self.pinning = probe.pinning if probe and settings.pin_memory else 0.0
         self.collector = runs[-1].collector

@@ -74,6 +74,13 @@ class Chooser:
         every = dict.fromkeys((*self._rates, *self._excluded))
         return tuple(Tried(self.named(each), self._rates.get(each), self._excluded.get(each)) for each in every)
 
+    @property
+    def untried(self) -> list[str]:
+        """The values that no combination had."""
+        had = {pick for each in (*self._rates, *self._excluded) for pick in each}
+        picks = ((name, number) for name, choice in self.offered.items() for number in range(1, len(choice.values)))
+        return [self.named((pick,)) for pick in picks if pick not in had]
+
     def named(self, combination: Combination) -> str:
         return choices.describe(self.offered, combination)
 
@@ -126,13 +133,13 @@ class Chooser:
     def _measure(self, combination: Combination) -> str | None:
         """Returns what rules it out."""
         if isinstance(workload := self.enter(combination), Failure):
-            return f"It fails: {workload.message}"
+            return f"It fails: {_cause(workload)}"
         if problem := self._other_data(combination, workload):
             return problem
         evidence = first_trial(self.runner, self.evidence_for(workload), self.study, self.deadlines, self.progress)
         if not evidence.trials:
             self.is_cut_short |= self.deadlines.clock() >= self.deadlines.limit
-            failures = [record.failure.message for record in evidence.records if record.failure]
+            failures = [_cause(record.failure) for record in evidence.records if record.failure]
             return f"It fails: {failures[0] if failures else 'no trial ran'}"
         evidence = self._with_todays_lessons(evidence)
         best = max((found for _, found in evidence.trials), key=evidence.score)
@@ -209,6 +216,12 @@ class Chooser:
 
         ratio, half = _mean(ours) / _mean(theirs), math.exp(2 * math.hypot(error(ours), error(theirs), _BETWEEN_HOSTS))
         return Gain(ratio, (ratio / half, ratio * half))
+
+
+def _cause(failure: Failure) -> str:
+    """A script that exits has usually said why in its last line."""
+    last = failure.details.strip().rpartition("\n")[2] if failure.kind in ("crash", "ended") else ""
+    return f"{failure.message}, after it printed: {last[:200]}" if last else failure.message
 
 
 def _mean(runs: list[Measurement]) -> float:

@@ -32,8 +32,7 @@ from autotune.settings import Settings
 _FIRST_STAGE = 0.75  # the share of a script's budget in which its first stage should end
 _TODAY = 1 / 3  # and of that, where there are choices, the share for today's
 _ON_NODES = "The choices were not searched, which needs one node. Today's stay."
-_NO_TIME = "The budget ended before all choices were tried. Raise --budget."
-_UNNAMED = "No reference or command names the choice '{0}', so only code that reads tuned_settings().choices sees it."
+_NO_TIME = "The budget left no time to try {0}. Raise --budget."
 _OF_TRAINING = "Under other choices, the training loader's first batches were compared with today's, and nothing else."
 
 
@@ -134,8 +133,13 @@ class Lead:
         outcome, decision = found
         excluded = [Exclusion(each.choices, each.excluded) for each in chooser.tried if each.excluded]
         was_compared = chooser.leader and not any(offered[name].changes_data for name, _ in chooser.leader)
-        outcome = _noting(outcome, *[_NO_TIME] * chooser.is_cut_short, *[_OF_TRAINING] * bool(was_compared))
-        outcome = _noting(outcome, *(_UNNAMED.format(name) for name in offered if _is_idle(name, self.config, outcome)))
+        outcome = _noting(outcome, *[_OF_TRAINING] * bool(was_compared))
+        if chooser.is_cut_short:
+            outcome = _noting(outcome, _NO_TIME.format(", ".join(chooser.untried) or "more combinations of choices"))
+        if chooser.untried:
+            measured = dataclasses.replace(outcome.measured, cut_short=True)
+            profile = dataclasses.replace(outcome.profile, measured=measured)
+            outcome = dataclasses.replace(outcome, measured=measured, profile=profile)
         shown = dataclasses.replace(
             outcome,
             excluded=(*excluded, *outcome.excluded),
@@ -168,12 +172,6 @@ class Lead:
             return None
         picked = choices.picked(self.config.choices, leader)
         return against_today(outcome, conclude(self.config, today), won, picked), decision
-
-
-def _is_idle(name: str, config: Config, outcome: Outcome) -> bool:
-    """Whether a choice may have reached none of the user's code."""
-    is_named = config.has_placeholder(name) or name in choices.named_in(config.specs)
-    return not is_named and outcome.profile.choices[name] == config.choices[name].values[0]
 
 
 def _changes(config: Config, combination: Combination) -> list[str]:

@@ -56,7 +56,7 @@ class Situation:
         self.cpu, self.blocked = seen.load(workers)
         self.load = self.cpu + self.blocked
         self.cores = seen.cores_at_hand(room.cores, room.allowed_cpus, room.ranks)
-        self.is_full = seen.cores_used > self.cores - (1 - _FULL) * room.cores
+        self.is_full = seen.cores_used > max(self.cores / 2, self.cores - (1 - _FULL) * room.cores)
         # The shortest period that any number of workers could give.
         fed = seen.step_each + (seen.handover if workers else _HANDOVER)
         self._all_cpu = seen.host_cpu_each + (self.cpu if workers else 2 * _HANDOVER)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+_ALWAYS_AT_HAND = 0.5  # cores
+
 
 @dataclasses.dataclass(frozen=True)
 class Stretch:
@@ -76,7 +78,8 @@ class Stretch:
     def cores_at_hand(self, share: float, allowed: int, ranks: int) -> float:
         """Those in use, and this rank's part of the idle ones, up to its `share` of the machine."""
         idle = max(0.0, allowed - self.machine_cpu / max(1e-9, self.wall))
-        return max(0.1, min(share, self.cores_used + idle / ranks))
+        # Other programs yield to a process that wants to run, so a full machine still has some to give.
+        return min(share, max(_ALWAYS_AT_HAND, self.cores_used + idle / ranks))
 
     def load(self, workers: int) -> tuple[float, float]:
         """CPU seconds and blocked seconds that one batch takes to load. Without a tally, workers count as busy."""

@@ -11,6 +11,7 @@ from autotune.steering.diagnosis import diagnose
 from autotune.steering.follower import Follower, LiveFollower
 
 _WORTH_A_LINE = 0.05  # of the time that all loaders' passes took
+_NOTICEABLE = 0.1  # seconds
 
 
 def _finding(follower: Follower, command: str, is_watched: bool) -> Finding:
@@ -38,10 +39,10 @@ def _headline(followers: list[Follower], seconds: float, is_watched: bool) -> st
         return f"Nothing was changed. {waiting} ({waited / seconds:.0%})."
     tuned = [each for each in followers if isinstance(each, LiveFollower)]
     saved = sum(each.tuner.saved - each.clearance.seconds for each in tuned)
-    if any(each.tuner.gain.ratio > 1 for each in tuned) and saved > 0:
-        return f"Tuning saved about {duration(saved)}. {waiting}."
-    cost = f", and looking for one took about {duration(-saved)}" * (saved < -0.1)
     is_gain = any(each.tuner.gain.ratio > 1 for each in tuned)
+    if is_gain and saved > _NOTICEABLE:
+        return f"Tuning saved about {duration(saved)}. {waiting}."
+    cost = f", and looking for one took about {duration(-saved)}" * (saved < -_NOTICEABLE)
     return f"{'The run was too short for the gain to pay' if is_gain else 'No gain was confirmed'}{cost}. {waiting}."
 
 

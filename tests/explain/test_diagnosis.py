@@ -75,6 +75,11 @@ def test_cores_that_other_programs_took_are_blamed_on_them(outcome):
     assert "Other programs took 3.0" in limit.evidence and "Free those" in limit.next_step
 
 
+def test_slow_storage_is_not_blamed_on_other_programs(outcome):
+    host = Altered(world := dataclasses.replace(DISK, cores=4), lambda found: {"other_cores": 3.8})
+    assert outcome(world, host=host).measured.bottleneck == "storage"
+
+
 def test_a_search_that_was_cut_short_names_its_candidate_and_diagnoses_that_with_a_doubt(project):
     evidence = run(World(cpu=0.0002, latency=0.0005)).evidence
     records = tuple(record for record in evidence.records if record.request.purpose != "confirm")

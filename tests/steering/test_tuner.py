@@ -22,6 +22,7 @@ class Loop:
     disk: float = 0.0  # the shortest period that storage allows
     cores: int = 16
     ranks: int = 1
+    others: float = 0.0  # cores that other programs keep busy
     noise: float = 0.01
     first: Move | None = None
 
@@ -69,9 +70,8 @@ class Loop:
             loading = {"worker_cpu": cpu, "loaded": count, "load_cpu": cpu, "load_blocked": count * blocked}
             place = loading if workers else {"wait_cpu": cpu, "host_cpu": cpu}
             self.now += wall
-            self.tuner.see(
-                settings, Stretch(count, wait, steps=count, step=wall - wait, wall=wall, machine_cpu=cpu, **place)
-            )
+            place["machine_cpu"] = cpu + self.others * wall
+            self.tuner.see(settings, Stretch(count, wait, steps=count, step=wall - wait, wall=wall, **place))
         return self
 
     @property
@@ -91,6 +91,11 @@ def test_it_reaches_the_best_rate_and_then_leaves_the_settings_alone(workers, co
 
 def test_the_time_saved_is_that_of_the_same_batches_on_the_scripts_own_settings():
     assert Loop(2).run(600).tuner.saved == pytest.approx(600 * (0.101 / 2 / 0.01 - 1), 0.05)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_slow_storage_gets_workers_even_where_other_programs_fill_the_cores(workers):
+    assert Loop(workers, cpu=0.003, cores=2, others=2).run(40).share > 0.9
 
 
 def test_a_fed_loop_is_never_disturbed():
