@@ -1,7 +1,7 @@
 """Answer a search's requests on one group of feeds, underneath the loop that reads them."""
 
 import dataclasses
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from autotune.measure import state
@@ -16,6 +16,8 @@ from autotune.measure.meter import Meter
 from autotune.measure.timing import Timer
 from autotune.records import DataCheck, Failure, Reading, Record, Request
 from autotune.settings import Settings
+
+_MOST_STEPS = 4  # to get past an epoch's end
 
 Answer = Generator[None, None, Record]
 
@@ -49,8 +51,7 @@ class Bench:
                 record = self._read(request)
             if request.kind == "probe" and not group.ending:
                 self._changes.forget() if is_alone else self._changes.look()
-                yield  # one step on its own, as a longer stretch may hold the end of an epoch
-                self._changes.look()
+                yield from self._watch_one_step()
         except Exception as error:
             is_midway = request.kind == "trial" and group.lead.batches - batches > 2 * request.settings.num_workers + 2
             record = Record(request, failure=self._examined(error, is_midway))
@@ -60,6 +61,13 @@ class Bench:
             self.traced = state.trace(*group.loaders) != before
         drawn, holds = group.lead.source.drawn + group.lead.drawn, tuple(self._changes.holds.values())
         return dataclasses.replace(record, drawn=drawn, traced=self.traced, holds=holds)
+
+    def _watch_one_step(self) -> Iterator[None]:
+        """What changes in it changes during an epoch. A longer stretch, or an epoch's last step, cannot show that."""
+        for _ in range(_MOST_STEPS):
+            yield
+            if self._changes.look() or self.group.ending:
+                return
 
     def _examined(self, error: Exception, is_midway: bool) -> Failure:
         """A sample that also fails on its own is a fault of the data, and not of the settings."""

@@ -20,7 +20,8 @@ class Changes:
         """Loading in this process has changed them, and not the script."""
         self._seen = self._passes(), [state.fingerprint(loader) for loader in self._group.loaders]
 
-    def look(self) -> None:
+    def look(self) -> bool:
+        """Returns whether the last look was in the same pass."""
         passes, before = self._seen
         self.forget()
         for loader, then, now in zip(self._group.loaders, before, self._seen[1], strict=False):
@@ -34,3 +35,4 @@ class Changes:
                     "Keep it in shared memory, as in torch.tensor(0).share_memory_()."
                 )
                 self.holds[ANY_WORKERS] = Hold(ANY_WORKERS, reason)
+        return passes == self._seen[0]

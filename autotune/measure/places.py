@@ -18,6 +18,8 @@ def is_ours(file: str) -> bool:
 
 def package_of(file: str) -> str | None:
     """None for the user's own code."""
+    if file == "<string>":  # what namedtuple and dataclass generate
+        return "builtins"
     if file.startswith("<frozen "):
         return file.removeprefix("<frozen ").rstrip(">").partition(".")[0]
     root = next((root for root in _INSTALLED if file.startswith(root + os.sep)), None)

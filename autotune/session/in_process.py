@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import math
 import numbers
+import os
 import signal
 import sys
 import tempfile
@@ -108,9 +109,13 @@ class _Interruptible:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
+        owner = os.getpid()
+
         def interrupt(number: int, frame: object) -> None:
-            self._was_interrupted = True
-            raise KeyboardInterrupt
+            # Forked workers have this handler too. If they quit, a lost interrupt would leave this process waiting.
+            if os.getpid() == owner:
+                self._was_interrupted = True
+                raise KeyboardInterrupt
 
         is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
         with contextlib.ExitStack() as stack:

@@ -13,14 +13,11 @@ from autotune.explain.account import Entry, shortened
 from autotune.explain.what_if import of_the_whole
 
 DATA = """
-    import gc, io, json, time
+    import collections, gc, io, json, time
     import numpy as np, torch
     from PIL import Image, ImageFilter
 
-    def spin(seconds):
-        until = time.thread_time() + seconds
-        while time.thread_time() < until:
-            sum(range(200))
+    Pair = collections.namedtuple("Pair", "x y")
 
     class Cheap:
         def __call__(self, image):
@@ -55,6 +52,8 @@ DATA = """
                 Image.open(io.BytesIO(self.file)).convert("L")  # decodes
             if self.kind == "json":
                 json.loads(self.text.decode())  # parses
+            if self.kind == "tuples":
+                list(map(Pair, range(3000), range(3000)))  # pairs
             if self.kind == "wait":
                 time.sleep(0.002)  # waits
             return torch.zeros(2**18)[:8] if self.kind == "view" else np.zeros(4096, np.float32)
@@ -109,6 +108,7 @@ def breakdown(project, *arguments, **options):
     [
         ("jpeg", None, ("decoding", "", "decodes", "PIL")),
         ("json", None, ("reading", "", "parses", "json")),
+        ("tuples", None, ("reading", "", "pairs", "")),
         ("wait", None, ("reading", "", "waits", "time")),
         ("plain", "from_lists", ("collate", "", "builds", "torch")),
     ],
@@ -118,7 +118,7 @@ def test_the_dearest_spot_has_its_stage_the_users_line_and_the_package(project, 
     stage, name, word, package = expected
     assert (spots[0].stage, spots[0].name, spots[0].place, spots[0].package) == (stage, name, line_of(word), package)
     assert (spots[0].blocked > spots[0].cpu) == (kind == "wait")
-    assert all(each.place.startswith("data.py") or not each.place for each in spots)
+    assert {each.place.partition(":")[0] for each in spots} <= {"data.py", ""}
     assert any(each.stage == "decoding" for each in spots) == (kind == "jpeg")
 
 
@@ -153,8 +153,8 @@ def test_a_slow_sampler_is_named_and_counts_in_the_rate_of_a_long_epoch(project)
     loader = {"sampler": "data.py:Counting", "persistent_workers": True}
     project.configure(**configure(project, "plain", length=16 * 400, loader=loader, step={"sleep_ms": 10}))
     found = project.search()
-    first = found["findings"][0]
-    assert (first["kind"], first["place"]) == ("startup", line_of("samples")) and "workers" not in first["evidence"]
+    (stall,) = (each for each in found["findings"] if (each["kind"], each["about"]) == ("startup", "tuned"))
+    assert stall["place"] == line_of("samples") and "workers" not in stall["evidence"]
     assert found["measured"]["samples_per_sec"] < 16 * 400 / (1.5 + 400 * 0.01)
 
 

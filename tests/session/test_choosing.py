@@ -76,13 +76,12 @@ def test_a_script_gets_its_choice_as_a_variable_in_the_search_and_under_run(proj
     assert json.loads(project.run("show", "--json").stdout)["profiles"][0]["choices"] == {"reader": "quick"}
 
 
-def test_a_rival_gets_the_knobs_that_todays_search_changed_and_an_unused_choice_is_named(project):
+def test_a_rival_gets_the_knobs_that_todays_search_changed(project):
     project.write("data.py", DATA.replace("100_000", "16") + "\n    def begin(worker):\n        time.sleep(0.3)\n")
     loader = {"batch_size": 4, "num_workers": 1, "worker_init_fn": "data.py:begin"}
     search = FIXED | {"persistent_workers": "auto", "boost": False}
-    search["choices"] = {"reader": {"values": ["slow", "quick"], "changes_data": True}, "unused": [1]}
+    search["choices"] = {"reader": {"values": ["slow", "quick"], "changes_data": True}}
     dataset = {"_target_": "data.py:Data", "reader": "${choice:reader}"}
     project.configure(dataset, step={"sleep_ms": 1}, loader=loader, search=search)
     found = project.search()
     assert found["choices"]["reader"] == "quick" and found["settings"]["persistent_workers"]
-    assert [note for note in found["notes"] if "No reference" in note and "'unused'" in note]

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import multiprocessing
+import os
 import signal
 import time
 
@@ -45,6 +46,19 @@ def test_an_interrupt_that_is_swallowed_still_ends_the_search(project):
     with pytest.raises(KeyboardInterrupt):
         autotune.tune_loader(telling(Numbered(ms=2), 4, num_workers=1), step)
     assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler and not multiprocessing.active_children()
+
+
+def test_workers_outlast_an_interrupt_so_that_none_is_waited_for_in_vain(project, forking):
+    def step(batch):
+        if workers := multiprocessing.active_children():
+            os.kill(workers[0].pid, signal.SIGINT)
+            workers[0].join(1)
+            raise KeyError(f"alive: {workers[0].is_alive()}")
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyError, match="alive: True"):
+        autotune.tune_loader(telling(Numbered(ms=2), 4, num_workers=1), step)
+    signal.signal(signal.SIGINT, earlier)
 
 
 class Kernel:

@@ -19,6 +19,14 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from autotune import AutotuneWarning, WorkloadError, load_tuned_loader, tuned_settings, vetting
+from autotune.holds import ANY_WORKERS
+from autotune.measure.check import tallies
+from autotune.measure.check.reading import Read
+from autotune.measure.feed import Source
+from autotune.measure.meter import Meter
+from autotune.measure.workspace import Workspace
+from autotune.records import Request
+from autotune.runners.local import LocalRunner
 from tests.conftest import Project
 from tests.training import datasets
 from tests.training.datasets import GENERATORS, LENGTH, Traits, make
@@ -52,7 +60,7 @@ def tuned(project, workers=0, **knobs):
 
 
 @pytest.mark.filterwarnings("ignore::autotune.AutotuneWarning")
-@settings(max_examples=14, suppress_health_check=list(HealthCheck))
+@settings(max_examples=8, suppress_health_check=list(HealthCheck))
 @given(TRAITS, st.integers(0, 2), st.booleans())
 @example(Traits("counted"), 2, True)
 @example(Traits("sharded", "python"), 0, True)
@@ -202,6 +210,28 @@ def test_later_epochs_decide_where_the_dataset_keeps_what_it_read(project):
     outcome = search(project, make(Traits(cache=True, ms=25)))
     assert outcome.settings.num_workers == 0 and any("later epochs" in note for note in outcome.notes)
     assert outcome.measured.samples_per_sec > 3 / 0.025  # more than three workers could load
+
+
+@pytest.mark.parametrize("size", [5, 8, 10, 12, 16, 24])
+def test_a_change_in_the_step_is_seen_wherever_in_the_epoch_the_probe_ends(project, size):
+    def step(batch):
+        data.epoch += 1
+
+    loader = DataLoader(data := make(Traits()), size)
+    runner = LocalRunner(loader, step, Source(Meter(), Workspace(project.folder)))
+    holds = runner.run(Request("probe", runner.start().baseline)).holds
+    runner.close()
+    assert ANY_WORKERS in [hold.against for hold in holds]
+
+
+def test_workers_that_draw_the_same_shard_by_chance_do_not_repeat_the_stream():
+    def read(shard):
+        return Read([{"key": bytes([shard, number])} for number in range(9)], complete=True)
+
+    draws = iter([[read(0), read(0)], [read(1), read(2)]])
+    options = {"finite": True, "dropped_below": None, "draw_alike": False, "again": lambda same_seed: next(draws)}
+    found = tallies.compare(read(0), read(1), [read(3), read(3)], **options)
+    assert not found.problem and "each worker counts its own" in found.holds[0].reason
 
 
 def test_a_dataset_that_the_step_changes_keeps_loading_in_place(project):

@@ -9,6 +9,7 @@ from autotune.measure.check.draws import ACROSS_WORKERS
 from autotune.measure.check.reading import Read
 from autotune.records import DataCheck
 
+_AGREEMENTS = 3  # workers that draw their shards at random can agree by chance, so a repeat must show again
 _SHARD = "Split the stream between workers with torch.utils.data.get_worker_info()."
 _RACE = "Open files and connections inside __iter__, so that workers share none."
 _TOO_LONG = Hold(
@@ -85,9 +86,20 @@ def compare(
 def _read_the_same(workers: list[Read], fixed: set[str], again: Callable[[bool], list[Read]]) -> bool:
     if len(workers) < 2:
         return False
-    if len(_tally(workers[0].samples, fixed)) <= len(workers[0].samples) / 2:  # nothing identifies a sample
-        workers, fixed = again(True), _paths(workers[0])
-    return _tally(workers[0].samples, fixed) == _tally(workers[1].samples, fixed)
+    if len(tally := _tally(workers[0].samples, fixed)) <= len(workers[0].samples) / 2:  # nothing identifies a sample
+        return _agree_when_seeded(again)
+    return tally == _tally(workers[1].samples, fixed) and tally == _tally(again(False)[1].samples, fixed)
+
+
+def _agree_when_seeded(again: Callable[[bool], list[Read]]) -> bool:
+    """Seeded alike, workers that do not split the stream read the same."""
+    reads = list[Read]()
+    for _ in range(_AGREEMENTS):
+        reads += again(True)
+        shortest = min(len(read.samples) for read in reads)
+        if not shortest or any(read.samples[:shortest] != reads[0].samples[:shortest] for read in reads):
+            return False
+    return True
 
 
 def _whole(
@@ -157,13 +169,14 @@ def _partial(
     repeats = f"With {len(workers)} workers the same samples come from more than one worker. {_SHARD}"
     reference = _identities(first.samples, fixed)
     if fixed and len(reference) >= 8 and len(set(reference)) > 0.9 * len(reference):
-        seen = [set(_identities(read.samples, fixed)) for read in workers]
-        shared = sum(map(len, seen)) - len(set().union(*seen))
         chance = 1 - len(set(reference)) / len(reference)  # data has real duplicates too
-        return repeats if shared > max(1, (0.05 + 2 * chance * len(workers)) * sum(map(len, seen))) else None
-    # Nothing identifies a sample. But seeded alike, workers that do not split the stream read the same.
+
+        def overlap(reads: list[Read]) -> bool:
+            seen = [set(_identities(read.samples, fixed)) for read in reads]
+            shared = sum(map(len, seen)) - len(set().union(*seen))
+            return shared > max(1, (0.05 + 2 * chance * len(reads)) * sum(map(len, seen)))
+
+        return repeats if overlap(workers) and overlap(again(False)) else None
     if not finite and len(set(reference)) < 2:
         return None  # it may be drawing at random, without end
-    reads = again(True)
-    shortest = min(len(read.samples) for read in reads)
-    return repeats if shortest and all(r.samples[:shortest] == reads[0].samples[:shortest] for r in reads) else None
+    return repeats if _agree_when_seeded(again) else None
