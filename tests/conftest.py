@@ -35,7 +35,16 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 WITH_BOOSTS = ("boost", "test_integrations", "test_released", "test_config", "test_gpu", "zipped", "steering/")
 QUICK = (
-    *("engines/", "explain/", "test_config", "test_machine", "test_profile", "test_batches", "test_feed", "test_names"),
+    *(
+        "engines/",
+        "test_diagnosis",
+        "test_config",
+        "test_machine",
+        "test_profile",
+        "test_batches",
+        "test_feed",
+        "test_names",
+    ),
     *(
         "test_accelerator",
         "reseeded",
@@ -52,11 +61,17 @@ QUICK = (
         "that_fetches",
     ),
 )
+# Each takes a minute or so, and repeats with another library or start method what a test outside this list covers.
+EXTRA = (
+    *("resumes[huggingface", "a_webdataset_is_tuned", "lightning_starts_itself", "plain_order[spawn]"),
+    *("threaded_loader_is_tuned_and_run[False]", "started_again_and_tuned[namespaces]", "twin_loaders_that_take"),
+)
 
 
 def pytest_itemcollected(item):
-    if any(part in item.nodeid for part in QUICK):
-        item.add_marker("quick")
+    for marker, parts in (("quick", QUICK), ("extra", EXTRA)):
+        if any(part in item.nodeid for part in parts):
+            item.add_marker(marker)
 
 
 def ref(name, **arguments):
