@@ -35,31 +35,10 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 WITH_BOOSTS = ("boost", "test_integrations", "test_released", "test_config", "test_gpu", "zipped", "steering/")
 QUICK = (
-    *(
-        "engines/",
-        "test_diagnosis",
-        "test_config",
-        "test_machine",
-        "test_profile",
-        "test_batches",
-        "test_feed",
-        "test_names",
-    ),
-    *(
-        "test_accelerator",
-        "reseeded",
-        "test_lifetimes",
-        "test_passes",
-        "test_tuner",
-        "test_boosting",
-        "by_any_route",
-        "test_timeline",
-        "test_window",
-        "test_simulated",
-        "one_host_serves",
-        "an_unmodified_script",
-        "that_fetches",
-    ),
+    *("engines/", "test_diagnosis", "test_epoch.", "test_exports", "test_config", "test_machine", "test_profile."),
+    *("test_batches", "test_feed", "test_names", "test_accelerator", "reseeded", "test_lifetimes", "test_passes"),
+    *("test_tuner", "test_boosting", "by_any_route", "test_timeline", "test_window", "test_simulated"),
+    *("one_host_serves", "an_unmodified_script", "that_fetches"),
 )
 # Each takes a minute or so, and repeats with another library or start method what a test outside this list covers.
 EXTRA = (

@@ -119,11 +119,12 @@ def _of_spot(run: Run, spot: Spot, breakdown: Breakdown) -> Finding | None:
         return _finding(run, "transform", f"One step of loading is slow: {spot.name}", spot.name, spot, advice)
     if not (spot.place or spot.package):
         return None
-    reading, more = run.evidence.reading, ""
+    reading, more, advice = run.evidence.reading, "", _AHEAD
     if reading and reading.read_bytes > max(2**16, _OVERREAD * reading.sample_bytes):
         more = f" It reads {size(reading.read_bytes)} for each sample of {size(reading.sample_bytes)}."
+        advice = "Store the data so that one sample can be read alone, as with an index or smaller files."
     title = "One line of the dataset is slow" if spot.place else "Reading a sample is slow"
-    return _finding(run, "reading", title, "It", spot, _FIXES.get(spot.package, _AHEAD), more)
+    return _finding(run, "reading", title, "It", spot, _FIXES.get(spot.package, advice), more)
 
 
 def _finding(run: Run, kind: str, title: str, subject: str, spot: Spot, advice: str, more: str = "") -> Finding:

@@ -84,5 +84,5 @@ def doubts(ranking: Ranking, settings: Settings, tuned: list[Measurement]) -> It
             yield doubt(
                 "The reads came from cache",
                 text,
-                "A real epoch may be slower. Drop the page cache and search again.",
+                "Unless it reads the same bytes over and over, it may be slower. Drop the page cache and search again.",
             )
