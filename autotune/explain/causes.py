@@ -88,10 +88,10 @@ def in_loading(run: Run) -> Iterator[Finding]:
         title = "Rows are fetched one by one"
         yield _finding(run, "rows", title, "Fetching and stacking them", main_spot(plain), advice)
         return
-    # Reading is all else that the dataset does, so each of its lines stands alone.
+    # Reading is all else that the dataset does, so each of its lines stands alone, unless one fix mends them all.
     lines = collections.defaultdict(list)
     for spot in stages.pop(READING, []):
-        lines[spot.place or spot.package].append(spot)
+        lines[_FIXES.get(spot.package) or spot.place or spot.package].append(spot)
     for group in (*stages.values(), *lines.values()):
         spot = main_spot(group)
         if spot.cpu > _LEAST_SHARE * (load.cpu + load.blocked) and (finding := _of_spot(run, spot, reading.breakdown)):
@@ -123,8 +123,11 @@ def _of_spot(run: Run, spot: Spot, breakdown: Breakdown) -> Finding | None:
     if reading and reading.read_bytes > max(2**16, _OVERREAD * reading.sample_bytes):
         more = f" It reads {size(reading.read_bytes)} for each sample of {size(reading.sample_bytes)}."
         advice = "Store the data so that one sample can be read alone, as with an index or smaller files."
+    if spot.package in _FIXES:
+        title = f"Reading from {spot.package} is slow"
+        return _finding(run, "reading", title, "It", spot, _FIXES[spot.package], more)
     title = "One line of the dataset is slow" if spot.place else "Reading a sample is slow"
-    return _finding(run, "reading", title, "It", spot, _FIXES.get(spot.package, advice), more)
+    return _finding(run, "reading", title, "It", spot, advice, more)
 
 
 def _finding(run: Run, kind: str, title: str, subject: str, spot: Spot, advice: str, more: str = "") -> Finding:

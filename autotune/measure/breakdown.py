@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -51,7 +52,9 @@ def sampled(stacks: Stacks) -> Iterator[None]:
 
     (profiler := pyinstrument.Profiler(_INTERVAL, async_mode="disabled")).start()
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # showing one would hide the native function that gave it
+            yield
     finally:
         session = profiler.stop()
     for texts, seconds in session.frame_records:

@@ -3,13 +3,14 @@
 import dataclasses
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 from autotune import choices
 from autotune.choices import Choice, Combination
 from autotune.errors import WorkloadError
 from autotune.records import Failure, Measurement, Request, Specimens, Workload
 from autotune.search import sameness
+from autotune.search.combinations import Standing, in_turn
 from autotune.search.decision import Decision, Gain
 from autotune.search.evidence import Evidence
 from autotune.search.loop import Deadlines, first_trial, run_told
@@ -19,8 +20,6 @@ from autotune.search.study import Study
 from autotune.settings import changed, knob_values
 
 CLOSING = "confirm choices"
-_MOST_MISSES = 2  # sampled combinations in a row that gained nothing
-_BETTER = 1.05  # a combination must gain this much, as its trials lie a set-up apart from its rival's
 _BETWEEN_HOSTS = 0.04  # how far the rates of two starts of one workload differed on the benchmark
 _CLOSING_SECONDS = 0.6
 _PREDICTED = ("num_workers", "prefetch_factor")  # anew for each combination
@@ -58,26 +57,23 @@ class Chooser:
     def __post_init__(self) -> None:
         assert self.today.settings
         runs, evidence = self.today.runs(self.today.settings), self.today.evidence
-        self.leader: Combination = ()
+        self.standing = Standing({(): statistics.geometric_mean(map(evidence.score, runs))})
         self.is_cut_short = False
         self.evidence: dict[Combination, Evidence] = {}
         self._rates: dict[Combination, float] = {(): _mean(runs)}
-        self._scores: dict[Combination, float] = {(): statistics.geometric_mean(map(evidence.score, runs))}
-        self._excluded: dict[Combination, str] = {}
-        self._ruled_out: set[tuple[str, int]] = set()
         self._specimens: Specimens = ()
         self._unread = ""  # why the last specimens did not come
         self._seconds = 0.0  # that the slowest combination took
 
     @property
     def tried(self) -> tuple[Tried, ...]:
-        every = dict.fromkeys((*self._rates, *self._excluded))
-        return tuple(Tried(self.named(each), self._rates.get(each), self._excluded.get(each)) for each in every)
+        every = dict.fromkeys((*self._rates, *self.standing.excluded))
+        return tuple(Tried(self.named(each), self._rates.get(each), self.standing.excluded.get(each)) for each in every)
 
     @property
     def untried(self) -> list[str]:
         """The values that no combination had."""
-        had = {pick for each in (*self._rates, *self._excluded) for pick in each}
+        had = {pick for each in (*self._rates, *self.standing.excluded) for pick in each}
         picks = ((name, number) for name, choice in self.offered.items() for number in range(1, len(choice.values)))
         return [self.named((pick,)) for pick in picks if pick not in had]
 
@@ -85,32 +81,16 @@ class Chooser:
         return choices.describe(self.offered, combination)
 
     def explore(self, committed: Combination, reserve: float) -> None:
-        """Find the `leader`. `reserve` are the seconds that searching and confirming it will take."""
+        """Find the leader. `reserve` are the seconds that searching and confirming it will take."""
         if not all(choice.changes_data for choice in self.offered.values()):
             self._specimens = self._read(twice=True) or ()
-        for combination in self._wishes(committed):
+        for combination in in_turn(self.offered, committed, self.standing, self.study.propose_choices):
             if self.deadlines.aim - self.deadlines.clock() < self._seconds + reserve:
                 self.is_cut_short = True
                 return
             began = self.deadlines.clock()
             self._try(combination)
             self._seconds = max(self._seconds, self.deadlines.clock() - began)
-
-    def _wishes(self, committed: Combination) -> Iterator[Combination]:
-        """Each value in turn, beside the best so far. Then the sampler looks for values that pay only together."""
-        # Those that must leave the data alone come first, while there are today's samples to compare with.
-        for name, choice in sorted(self.offered.items(), key=lambda pair: pair[1].changes_data):
-            numbers = sorted(range(1, len(choice.values)), key=lambda number: (name, number) not in committed)
-            for number in numbers:
-                yield choices.combined(dict(self.leader) | {name: number})
-        misses = 0
-        while misses < _MOST_MISSES and (combination := self.study.propose_choices(self._may_run)):
-            yield combination
-            misses = 0 if self.leader == combination else misses + 1
-
-    def _may_run(self, combination: Combination) -> bool:
-        is_new = combination not in self._rates and combination not in self._excluded
-        return is_new and not self._ruled_out.intersection(combination)
 
     def _try(self, combination: Combination) -> None:
         self.progress.choosing(self.named(combination))
@@ -119,16 +99,8 @@ class Chooser:
         except WorkloadError as error:
             problem = str(error).splitlines()[0]
         if problem and not self.is_cut_short:
-            self.exclude(combination, problem)
+            self.standing.exclude(combination, problem)
             self.study.refuse(combination)
-            # Blame what no combination that ran has had.
-            fresh = set(combination).difference(*self._rates)
-            self._ruled_out |= fresh if len(fresh) == 1 else set()
-        elif not problem and self._scores[combination] > _BETTER * self._scores[self.leader]:
-            self.leader = combination
-
-    def exclude(self, combination: Combination, reason: str) -> None:
-        self._excluded[combination] = f"{reason.rstrip('.')}."
 
     def _measure(self, combination: Combination) -> str | None:
         """Returns what rules it out."""
@@ -144,7 +116,8 @@ class Chooser:
         evidence = self._with_todays_lessons(evidence)
         best = max((found for _, found in evidence.trials), key=evidence.score)
         self.evidence[combination] = evidence
-        self._rates[combination], self._scores[combination] = best.samples_per_sec, evidence.score(best)
+        self._rates[combination] = best.samples_per_sec
+        self.standing.add(combination, evidence.score(best))
         return None
 
     def _with_todays_lessons(self, evidence: Evidence) -> Evidence:

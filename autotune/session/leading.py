@@ -124,15 +124,16 @@ class Lead:
         offered, deadlines = self.config.choices, self._deadlines
         chooser = Chooser(self.runner, offered, today, self._evidence, self._study, deadlines, self._journalled)
         chooser.explore((self.fresh and picked_in(self.fresh, self.config)) or (), 2 * set_up + searching)
-        if not (found := chooser.leader and self._with_the_leader(chooser)):
-            chooser.leader = ()
+        if not (found := chooser.standing.leader and self._with_the_leader(chooser)):
+            chooser.standing.leader = ()
             chooser.enter(())
             outcome, decision = self._finish(today)
             profile = dataclasses.replace(outcome.profile, choices=choices.picked(offered, ()))
             found = dataclasses.replace(outcome, profile=profile), decision
         outcome, decision = found
         excluded = [Exclusion(each.choices, each.excluded) for each in chooser.tried if each.excluded]
-        was_compared = chooser.leader and not any(offered[name].changes_data for name, _ in chooser.leader)
+        leader = chooser.standing.leader
+        was_compared = leader and not any(offered[name].changes_data for name, _ in leader)
         outcome = _noting(outcome, *[_OF_TRAINING] * bool(was_compared))
         if chooser.is_cut_short:
             outcome = _noting(outcome, _NO_TIME.format(", ".join(chooser.untried) or "more combinations of choices"))
@@ -150,7 +151,7 @@ class Lead:
 
     def _with_the_leader(self, chooser: Chooser) -> tuple[Outcome, Boosting] | None:
         """Search the best combination as today's was. None if it fails, or is not confirmed."""
-        leader, deadlines, today = chooser.leader, self._deadlines, chooser.today
+        leader, deadlines, today = chooser.standing.leader, self._deadlines, chooser.today
         self.progress.choosing(chooser.named(leader))
         if isinstance(workload := chooser.enter(leader), Failure):
             return None
@@ -160,11 +161,11 @@ class Lead:
                 self.runner, chooser.evidence[leader], self._study, deadlines, self._journalled, committed
             )
             if plain.settings is None or (plain.settings.num_workers and not plain.check):
-                chooser.exclude(leader, "No settings were found, and checked, that are safe with it")
+                chooser.standing.exclude(leader, "No settings were found, and checked, that are safe with it")
                 return None
             outcome, decision = self._finish(plain)
         except WorkloadError as error:
-            chooser.exclude(leader, str(error).splitlines()[0])
+            chooser.standing.exclude(leader, str(error).splitlines()[0])
             return None
         runs = decision.runs(outcome.settings)
         plain_rate = decision.plain_rate or statistics.geometric_mean(each.samples_per_sec for each in runs)
