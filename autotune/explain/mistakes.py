@@ -31,7 +31,8 @@ def mistakes(run: Run, tuned: Run) -> Iterator[Finding]:
     step_threads = (mine.intra_op_threads or 1) if has_threads else 1
     fewer = better.num_workers < mine.num_workers or (pools > 1 and (better.worker_threads or 1) < pools)
     fewer |= step_threads > (better.intra_op_threads or 1)
-    if fewer and not handing and mine.num_workers * pools + step_threads > cores and found.cpu_cores > _CROWDED * cores:
+    is_crowded = fewer and mine.num_workers * pools + step_threads > cores and found.cpu_cores > _CROWDED * cores
+    if is_crowded and not handing:
         yield finding(
             "oversubscribed",
             "Too many workers or threads",
@@ -48,7 +49,7 @@ def mistakes(run: Run, tuned: Run) -> Iterator[Finding]:
     waiting = run.evidence.starved(found)
     if (stall := run.stall_evidence()) and waiting > _NOTICEABLE:
         yield finding("stalls", "Stalls every few batches", stall)
-    elif better.num_workers > mine.num_workers and waiting > _NOTICEABLE:
+    elif better.num_workers > mine.num_workers and waiting > _NOTICEABLE and not is_crowded:
         doing = "waiting for storage" if run.costs.blocked > run.costs.load / 2 else "computing"
         yield finding(
             "starved",
