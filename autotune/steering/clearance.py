@@ -48,6 +48,8 @@ class Clearance:
         self, settings: Settings, now: Settings, *, is_checked: bool = False, is_start: bool = False
     ) -> Settings | None:
         """The nearest settings that are safe, if they are not those of `now`. A profile may say `is_checked`."""
+        if settings.boosts and not (is_start or self.boosts.intersection(dict(settings.boosts))):
+            return None  # the rest of such a move is not worth a check and new workers
         fixed = self._passed if is_start else self._fixed  # a profile or the config may set what is then left alone
         settings = changed(settings, **{knob: getattr(now, knob) for knob in fixed})
         if self._feed.final or self._feed.loader is None or (settings := self._narrowed(settings, now)) == now:

@@ -15,6 +15,7 @@ from autotune import limits
 from autotune.config import optional_config
 from autotune.machine import Machine
 from autotune.profile import all_profiles
+from autotune.settings import changed
 from autotune.steering import hooks
 from tests.steering.loaders import Episodes, Fragile, Numbered, draws, seed_all, telling
 from tests.training import datasets
@@ -41,6 +42,13 @@ def follower(runs):
 
 def profiles():
     return all_profiles(optional_config(None))[0]
+
+
+def test_a_move_whose_boosts_are_not_allowed_costs_no_check(project, follower, monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_BOOST", "0")
+    next(iter(autotune.live(telling(Numbered(40), 4, num_workers=1))))
+    own, clearance = follower().own, follower().clearance
+    assert clearance.permit(changed(own, worker_threads=1, handover="pooled"), own) is None and not clearance.seconds
 
 
 def test_it_gains_keeps_the_order_writes_a_profile_and_starts_from_that(project, capsys, runs):
