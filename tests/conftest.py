@@ -40,10 +40,13 @@ QUICK = (
     *("test_tuner", "test_boosting", "by_any_route", "test_timeline", "test_window", "test_simulated"),
     *("one_host_serves", "an_unmodified_script", "that_fetches"),
 )
-# Each takes a minute or so, and repeats with another library or start method what a test outside this list covers.
+# Whole searches of a minute or two each. With them, CI takes over half an hour on two slow cores.
 EXTRA = (
-    *("resumes[huggingface", "a_webdataset_is_tuned", "lightning_starts_itself", "plain_order[spawn]"),
-    *("threaded_loader_is_tuned_and_run[False]", "started_again_and_tuned[namespaces]", "twin_loaders_that_take"),
+    *("resumes[huggingface", "resumes[ddp", "a_webdataset_is_tuned", "lightning_starts_itself", "plain_order[spawn]"),
+    *("threaded_loader_is_tuned_and_run", "started_again_and_tuned[namespaces]", "twin_loaders_that_take"),
+    *("two_nodes_make_one_search", "a_search_that_srun_starts", "a_placeholder_lets_the_batch_size"),
+    *("workers_of_a_forkserver", "a_rival_gets_the_knobs", "a_stateful_loader_is_tuned", "the_quickstart_tunes"),
+    *("run_says_what_it_changed", "a_script_that_cannot_bear"),
 )
 
 
