@@ -50,7 +50,10 @@ def ends_the_workers(loader):
     "habit", [evaluates, grows_its_batches, peeks_in_the_middle, resets_as_lightning_does, ends_the_workers]
 )
 @pytest.mark.parametrize("is_live_from", [0, 1])
-def test_a_persistent_loader_keeps_its_order_and_one_set_of_workers(habit, is_live_from):
+def test_a_persistent_loader_keeps_its_order_and_one_set_of_workers(project, habit, is_live_from):
+    # On a busy machine the tuner would have time to try other workers.
+    project.configure(loader={}, search={"num_workers": 1, "prefetch_factor": 2, "worker_threads": 1, "boost": False})
+
     def run(live_from):
         seed_all()
         loader, seen = DataLoader(Numbered(16), 2, shuffle=True, num_workers=1, persistent_workers=True), []
