@@ -55,9 +55,9 @@ def _combination(config: Config, words: list[str], mode: str) -> Combination:
     profile = chosen_profile(config, machine.known_as(own_ranks(config)))
     picks = picks_for(config, profile)
     # A choice that the config's command has no place for reaches the script through tuned_settings().
-    lost = [name for name, _ in picks if config.has_placeholder(name) and not any(f"{{{name}}}" in w for w in words)]
-    taken = tuple(pick for pick in picks if pick[0] not in lost)
-    for pick in (pick for pick in picks if pick not in taken):
+    lost = [pick for pick in picks if config.has_placeholder(pick[0]) and f"{{{pick[0]}}}" not in " ".join(words)]
+    taken = tuple(pick for pick in picks if pick not in lost)
+    for pick in lost:
         print(
             f"autotune: warning: the command has no {{{pick[0]}}}, so {describe(config.choices, (pick,))} is not "
             "applied. Put it in, or give no command and the config's runs.",
