@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from autotune.errors import AutotuneError, AutotuneWarning, ConfigError, ProfileError, WorkloadError
-from autotune.loader import load_tuned_loader, tuned_settings
-from autotune.profile import Profile
-from autotune.settings import Settings
+from autotune.api import load_tuned_loader, tuned_settings
+from autotune.config.errors import AutotuneError, AutotuneWarning, ConfigError, ProfileError, WorkloadError
+from autotune.config.settings import Settings
+from autotune.profiles.storage import Profile
 
 __all__ = [
     "AutotuneError",
@@ -34,9 +34,9 @@ def live(loader: _Loader, *, config: str | os.PathLike[str] | None = None) -> _L
 
     It may be a DataLoader or something that holds one. No config is needed.
     """
-    from autotune.steering.hooks import mark
+    from autotune.live_run.run import mark_as_live
 
-    mark(loader, config)
+    mark_as_live(loader, config)
     return loader
 
 
@@ -48,7 +48,7 @@ def tune_loader(
     `step` is the seconds that a step takes, or a function of a batch. A function is really called, hundreds of times
     and also on repeated batches, so give it a model that you can throw away. `budget` is seconds, or text such as "2m".
     """
-    from autotune.session.in_process import tuned_copy
+    from autotune.search.in_process import tuned_copy
 
     copy: _Loader = tuned_copy(loader, step, budget)
     return copy
@@ -67,8 +67,8 @@ def tune(
     WorkloadError when no setting can run.
     """
     # Imported here so that training never pays for the search.
-    from autotune.config import load_config
-    from autotune.session.hosting import Options
-    from autotune.session.search import search
+    from autotune.config.train_config import load_config
+    from autotune.search.hosting import SearchOptions
+    from autotune.search.run import search
 
-    return search(load_config(config), Options.given(budget, seed, ranks)).profile
+    return search(load_config(config), SearchOptions.given(budget, seed, ranks)).profile

@@ -10,8 +10,8 @@ from typing import Any
 import psutil
 from torch.utils.data import DataLoader
 
-from autotune.boosts import applying
-from autotune.settings import Settings, changed
+from autotune.config.settings import Settings, with_knobs
+from autotune.loading.boosts import install_boosts
 from benchmarks import spdl_peer, tuners
 from benchmarks.cases import Case, cases
 from benchmarks.judge import CORES, Judge, Pick, Rival
@@ -65,10 +65,10 @@ def boosts(seed: int, names: list[str]) -> Iterator[str]:
 def each_boost(seed: int, names: list[str]) -> Iterator[str]:
     """The rate with all of the workers' boosts over that with one left out, with a worker for each core."""
     every = {"handover": "pooled", "heap": "kept", "collector": "frozen"}
-    applying.install()
+    install_boosts()
 
     def rival(judge: Judge, **on: Any) -> Rival:
-        settings = changed(Settings(CORES, judge.case.baseline["batch_size"], worker_threads=1), **on)
+        settings = with_knobs(Settings(CORES, judge.case.baseline["batch_size"], worker_threads=1), **on)
         arguments = settings.loader_kwargs(shuffle=True, **judge.case.loader_arguments())
         return lambda: DataLoader(judge.dataset, **arguments)
 

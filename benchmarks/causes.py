@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune import load_tuned_loader
-from autotune.config import load_config
+from autotune.config.train_config import load_config
 from benchmarks import tuners
 
 _FILES = {

@@ -14,11 +14,11 @@ import numpy as np
 import yaml
 from PIL import Image
 
-from autotune.config import load_config
-from autotune.runners.guard.policy import Policy
-from autotune.runners.messages import Start
-from autotune.runners.process import HostProcess
-from autotune.runners.watchdog import Patience
+from autotune.config.train_config import load_config
+from autotune.guard.planner import GuardPlanner
+from autotune.hosts.messages import HostSetup
+from autotune.hosts.process import HostProcess
+from autotune.hosts.watchdog import HangLimits
 
 LAYERS = {
     "unguarded": None,
@@ -53,8 +53,8 @@ def _readers(folder: Path) -> Iterator[dict]:
         log.touch()
         config, readers = load_config(folder), {}
         for name, layers in LAYERS.items():
-            policy = layers and Policy(config, command, layers)
-            host = HostProcess(config, log, Start(), Patience(), policy=policy)
+            policy = layers and GuardPlanner(config, command, layers)
+            host = HostProcess(config, log, HostSetup(), HangLimits(), policy=policy)
             stack.callback(host.close)
             readers[name] = stack.enter_context(listener.accept())
         yield readers

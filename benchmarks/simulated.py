@@ -11,29 +11,28 @@ from typing import Any
 
 import numpy as np
 
-from autotune.knobs import KNOBS
-from autotune.machine import Machine
+from autotune.config.knobs import KNOBS
+from autotune.config.settings import Settings, with_knobs
+from autotune.measure.evidence import Evidence, build_space
 from autotune.measure.meter import BATCH, END, START, Event
-from autotune.measure.timeline import Timeline
-from autotune.measure.window import Window
-from autotune.records import (
+from autotune.measure.records import (
     DataCheck,
     Failure,
-    Loads,
+    LoadTimes,
     Measurement,
-    Reading,
     Record,
     Request,
     Resources,
+    SampleCosts,
     Workload,
 )
+from autotune.measure.timeline import Timeline
+from autotune.measure.window import TrialWindow
+from autotune.profiles.machine import Machine
 from autotune.search.decision import Decision
-from autotune.search.evidence import Evidence
 from autotune.search.loop import Deadlines, search_stage
 from autotune.search.runner import Progress
-from autotune.search.space import build_space
 from autotune.search.study import Study
-from autotune.settings import Settings, changed
 from benchmarks.simulator import Simulation, World, true_rate
 
 
@@ -71,7 +70,7 @@ class SimulatedHost:
         world = self.world
         if request.kind == "inspect":
             blocked = world.latency + world.ranks / world.disk_rate
-            return Record(request, reading=Reading(world.cpu, blocked, world.cpu, blocked, 0, world.sample_bytes))
+            return Record(request, reading=SampleCosts(world.cpu, blocked, world.cpu, blocked, 0, world.sample_bytes))
         if request.kind in ("check", "epochs", "sizes"):
             return Record(request, check=DataCheck())
         if request.settings.batch_size > world.gpu_samples:
@@ -83,7 +82,7 @@ class SimulatedHost:
         if simulation.settings.num_workers and simulation.loads:
             rows = np.array(sorted((row[1:] for row in simulation.loads), key=sum))
             cpu, blocked = np.array([group.mean(0) for group in np.array_split(rows, min(256, len(rows)))]).T
-            loads = Loads(len(rows), tuple(cpu), tuple(blocked), float(rows[:, 0].mean()))
+            loads = LoadTimes(len(rows), tuple(cpu), tuple(blocked), float(rows[:, 0].mean()))
         return {
             "loads": loads,
             "batch_bytes": size,
@@ -116,7 +115,7 @@ class SimulatedHost:
         world = self.world
         simulation = self._simulation(request)
         line, request = Timeline(["loader"]), dataclasses.replace(request, rival=request.rival / world.ranks)
-        window = Window(line, request, world.epoch, simulation.batches, world.burst)
+        window = TrialWindow(line, request, world.epoch, simulation.batches, world.burst)
         line.read([Event(START, "loader", 0.0, 0.0)])
         due, marks, asked = 1, {0: (0.0, 0.0)}, 0.0
         for kind, at in simulation.events():
@@ -199,9 +198,9 @@ def guess(world: World) -> Settings:
 def best_rate(world: World, batch_searched: bool) -> float:
     sizes = [size for size in (64, 128, 256, 512) if size <= 0.9 * world.gpu_samples][-1:] if batch_searched else [64]
     counts, depths = (2, 4, 6, 8, 12, 16, 24, 32, 48, 64), (2, 16) if world.stall else (4,)
-    start = changed(guess(world), pin_memory=True, persistent_workers=True, worker_threads=1)
+    start = with_knobs(guess(world), pin_memory=True, persistent_workers=True, worker_threads=1)
     grid = itertools.product(sizes, counts, depths)
-    return max(true_rate(world, changed(start, batch_size=b, num_workers=w, prefetch_factor=d)) for b, w, d in grid)
+    return max(true_rate(world, with_knobs(start, batch_size=b, num_workers=w, prefetch_factor=d)) for b, w, d in grid)
 
 
 def simulated(seed: int) -> Iterator[str]:

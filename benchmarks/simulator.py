@@ -12,7 +12,7 @@ import random
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from autotune.settings import Settings
+from autotune.config.settings import Settings
 
 Task = Generator[tuple[Any, ...], None, None]
 

@@ -14,7 +14,7 @@ import psutil
 from torch.utils.data import DataLoader
 
 import autotune
-from autotune.settings import changed
+from autotune.config.settings import with_knobs
 from benchmarks import tuners
 
 _SCRIPT = str(Path(__file__).with_name("empty_loop.py"))
@@ -56,7 +56,7 @@ def leaks(seed: int) -> Iterator[str]:
             nonlocal count
             for number in range(times + 1):
                 workers = 1 + number % 4 if number < times else 0
-                feed.wanted = changed(feed.own, num_workers=workers, handover="pooled" * (number % 3 == 0))
+                feed.wanted = with_knobs(feed.own, num_workers=workers, handover="pooled" * (number % 3 == 0))
                 for step in range(12):
                     assert next(batches) == count
                     count += 1

@@ -13,18 +13,19 @@ import pytest
 import yaml
 from hypothesis import settings
 
-from autotune import errors, vetting
-from autotune.config import HASH_VERSION, load_config
-from autotune.machine import detect
-from autotune.profile import Measured, Profile, profile_folder, write_profile
-from autotune.records import Request
+from autotune.config import errors
+from autotune.config.settings import Settings, with_knobs
+from autotune.config.train_config import HASH_VERSION, load_config
+from autotune.measure.records import Request
+from autotune.profiles.machine import detect
+from autotune.profiles.storage import Measured, Profile, profile_folder, write_profile
+from autotune.safety.in_training import _known
+from autotune.search.hosting import SearchOptions, hosted, set_up
 from autotune.search.runner import Progress
-from autotune.session.hosting import Options, hosted, set_up
-from autotune.settings import Settings, changed
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
-multiprocessing.set_forkserver_preload(["tests.workloads", "autotune.measure.bench"])  # the default from Python 3.14
+multiprocessing.set_forkserver_preload(["tests.workloads", "autotune.hosts.handler"])  # the default from Python 3.14
 
 ROOT = Path(__file__).parent.parent
 WORKLOADS = Path(__file__).with_name("workloads.py")
@@ -33,10 +34,18 @@ FORK = {"batch_size": 4, "multiprocessing_context": "fork"}  # for a config whos
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
-WITH_BOOSTS = ("boost", "test_integrations", "test_released", "test_config", "test_gpu", "zipped", "steering/")
+WITH_BOOSTS = ("boost", "test_integrations", "test_released", "test_config", "test_gpu", "zipped", "live_run/")
 QUICK = (
-    *("engines/", "test_diagnosis", "test_epoch.", "test_exports", "test_config", "test_machine", "test_profile."),
-    *("test_batches", "test_feed", "test_names", "test_accelerator", "reseeded", "test_lifetimes", "test_passes"),
+    *(
+        "test_private_names",
+        "test_diagnosis",
+        "test_epoch.",
+        "test_exports",
+        "test_config",
+        "test_machine",
+        "test_profile.",
+    ),
+    *("test_batches", "test_feed", "test_registry", "test_accelerator", "reseeded", "test_lifetimes", "test_passes"),
     *("test_tuner", "test_boosting", "by_any_route", "test_timeline", "test_window", "test_simulated"),
     *("one_host_serves", "an_unmodified_script", "that_fetches"),
 )
@@ -69,7 +78,7 @@ def clean_environment(monkeypatch, request):
     if not any(part in request.node.nodeid for part in WITH_BOOSTS):
         os.environ["AUTOTUNE_BOOST"] = "0"  # their trials would lengthen every search
     errors.warn_once.cache_clear()
-    vetting._known.clear()
+    _known.clear()
     yield
     monkeypatch.undo()
     os.environ.clear()
@@ -147,7 +156,7 @@ class Project:
 
     @contextlib.contextmanager
     def host(self, dataset=None, ranks=1, **keys):
-        with hosted(self.configure(dataset, **keys), Options(ranks=ranks), Progress()) as (runner, _):
+        with hosted(self.configure(dataset, **keys), SearchOptions(ranks=ranks), Progress()) as (runner, _):
             yield Host(runner)
 
 
@@ -156,7 +165,7 @@ class Host:
         self.runner, self.workload = runner, set_up(runner, 200, time.monotonic() + 200)
 
     def ask(self, kind, seconds=0.2, **knobs):
-        return self.runner.run(Request(kind, changed(self.workload.baseline, **knobs), seconds=seconds))
+        return self.runner.run(Request(kind, with_knobs(self.workload.baseline, **knobs), seconds=seconds))
 
     def measure(self, kind="trial", **knobs):
         record = self.ask(kind, **knobs)

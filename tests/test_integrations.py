@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from tests.conftest import BIN, ROOT, Project, ref
-from tests.runners.layers import PREFIXES, leftovers, tree
-from tests.runners.layers import needs as needs_layer
+from tests.guard.layers import PREFIXES, leftovers, tree
+from tests.guard.layers import needs as needs_layer
 
 pytestmark = pytest.mark.integration
 FEW = {"num_workers": [0, 1, 4], "intra_op_threads": 1}

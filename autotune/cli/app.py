@@ -10,11 +10,11 @@ from typing import Annotated, Any
 
 import typer
 
-from autotune import runs
-from autotune.config import DEFAULT_NAME, Config, load_config, optional_config
-from autotune.errors import AutotuneError, ConfigError
-from autotune.orders import LIVE, WATCH
-from autotune.profile import config_of_profiles, profile_folder
+from autotune.config.environment import LIVE, WATCH
+from autotune.config.errors import AutotuneError, ConfigError
+from autotune.config.run_folders import run_folders
+from autotune.config.train_config import DEFAULT_NAME, Config, load_config, optional_config
+from autotune.profiles.storage import config_of_profiles, profile_folder
 
 app = typer.Typer(
     help="Find the fastest safe DataLoader settings for this machine, and learn why training is slow.",
@@ -136,7 +136,7 @@ def run(
 def _with_files(given: str | None) -> Config:
     """For commands that read profiles or records. A live or a watched run leaves those without a config."""
     config = optional_config(given)
-    return config if profile_folder(config).exists() or runs.newest_first(config) else load_config(given)
+    return config if profile_folder(config).exists() or run_folders(config) else load_config(given)
 
 
 def _result(as_json: bool, document: dict[str, Any], line: str) -> None:

@@ -3,15 +3,15 @@
 import json
 import sys
 
-from autotune.config import Config
-from autotune.explain import exports
-from autotune.knobs import KNOBS
-from autotune.lookup import look_up, own_ranks
-from autotune.settings import describe
+from autotune.config.knobs import KNOBS
+from autotune.config.settings import describe_knobs
+from autotune.config.train_config import Config
+from autotune.profiles.resolver import ranks_of_only_profile, resolve
+from autotune.report import exports
 
 
 def export(config: Config, style: str, prefix: str, ranks: int | None, as_json: bool) -> None:
-    found = look_up(config, strict=True, ranks=ranks or own_ranks(config))
+    found = resolve(config, strict=True, ranks=ranks or ranks_of_only_profile(config))
     assert found.profile
     knobs = {knob: getattr(found.profile.settings, knob) for knob in KNOBS} | found.tuned
     if not config.dataset and "batch_size" not in found.tuned:
@@ -24,10 +24,13 @@ def export(config: Config, style: str, prefix: str, ranks: int | None, as_json: 
     print(text)
     if left:
         print(
-            f"warning: {style} has no argument for {describe(left)}. 'autotune run' applies all settings.",
+            f"warning: {style} has no argument for {describe_knobs(left)}. 'autotune run' applies all settings.",
             file=sys.stderr,
         )
     if found.boost:
         rates = found.profile.measured.samples_per_sec, found.profile.measured.plain_samples_per_sec
         gain = f", for {rates[0] / rates[1]:.2f}x their rate" if rates[0] and rates[1] else ""
-        print(f"These are the plain settings. 'autotune run' would add {describe(found.boost)}{gain}.", file=sys.stderr)
+        print(
+            f"These are the plain settings. 'autotune run' would add {describe_knobs(found.boost)}{gain}.",
+            file=sys.stderr,
+        )

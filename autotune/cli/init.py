@@ -5,9 +5,9 @@ from pathlib import Path
 
 import yaml
 
-from autotune.config import load_config
-from autotune.errors import ConfigError
-from autotune.yamledit import replace_value
+from autotune.config.errors import ConfigError
+from autotune.config.train_config import load_config
+from autotune.config.yaml_files import replace_value
 
 _TEMPLATE = """\
 # Tune with `autotune search`. A config runs the code that it names.

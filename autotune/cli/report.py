@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from autotune.config import Config, shown
-from autotune.errors import AutotuneError
-from autotune.explain.page import render
-from autotune.files import write_atomically
-from autotune.session.folder import latest_result
+from autotune.config.errors import AutotuneError
+from autotune.config.files import write_atomically
+from autotune.config.train_config import Config, display_path
+from autotune.report.page import render
+from autotune.search.journal import latest_result
 
 
 def write_report(config: Config, output: Path | None) -> str:
@@ -14,5 +14,5 @@ def write_report(config: Config, output: Path | None) -> str:
     try:
         write_atomically(path, render(latest_result(config)))
     except OSError as error:
-        raise AutotuneError(f"{shown(path)}: cannot be written: {error.strerror}.") from None
-    return shown(path)
+        raise AutotuneError(f"{display_path(path)}: cannot be written: {error.strerror}.") from None
+    return display_path(path)

@@ -9,12 +9,12 @@ from typing import Any
 
 import typer
 
-from autotune import machine
 from autotune.cli.init import save_command
-from autotune.config import DEFAULT_NAME, Config, load_config
-from autotune.errors import ConfigError
-from autotune.knobs import KNOBS
-from autotune.settings import Settings, changed, describe, knob_values
+from autotune.config.errors import ConfigError
+from autotune.config.knobs import KNOBS
+from autotune.config.settings import Settings, describe_knobs, knob_values, with_knobs
+from autotune.config.train_config import DEFAULT_NAME, Config, load_config
+from autotune.profiles import machine
 
 
 def search(
@@ -38,18 +38,16 @@ def search(
     config.check_references()
     for remark in config.remarks():
         print(f"warning: {remark}", file=sys.stderr)
-    from autotune.explain import terminal
-    from autotune.session import hosting
-    from autotune.session.search import search as run_search
+    from autotune.report import terminal
+    from autotune.search.hosting import WRITES_WARNING, SearchOptions, needs_consent
+    from autotune.search.run import search as run_search
 
-    options = dataclasses.replace(
-        hosting.Options.given(budget, seed, ranks), resume=not fresh, allow_writes=allow_writes
-    )
+    options = dataclasses.replace(SearchOptions.given(budget, seed, ranks), resume=not fresh, allow_writes=allow_writes)
     if dry_run:
         _dry_run(config, options.ranks, options.budget or config.budget, as_json)
         return
-    if not allow_writes and hosting.needs_consent(config) and sys.stdin.isatty():
-        typer.confirm(f"{hosting.WRITES_WARNING}\nStart it?", abort=True, err=True)
+    if not allow_writes and needs_consent(config) and sys.stdin.isatty():
+        typer.confirm(f"{WRITES_WARNING}\nStart it?", abort=True, err=True)
         options = dataclasses.replace(options, allow_writes=True)
     try:
         with terminal.TerminalProgress(is_script=bool(config.command)).shown() as progress:
@@ -64,12 +62,12 @@ def search(
 
 
 def _dry_run(config: Config, ranks: int, budget: float, as_json: bool) -> None:
+    from autotune.measure.evidence import build_space
+    from autotune.measure.records import Workload
     from autotune.measure.usage import resources
-    from autotune.records import Workload
-    from autotune.search.space import build_space
 
     here, has = machine.detect(ranks), resources(ranks)
-    baseline = changed(Settings(), **config.baseline | config.fixed)
+    baseline = with_knobs(Settings(), **config.baseline | config.fixed)
     space = build_space(config.candidates, Workload(here, has, baseline, tuple(KNOBS), can_pin=here.gpu is not None))
     memory = {"memory_free_mb": has.memory_free, "shared_memory_free_mb": has.shared_memory_free}
     free = {name: count and count // 2**20 for name, count in memory.items()}
@@ -86,7 +84,7 @@ def _dry_run(config: Config, ranks: int, budget: float, as_json: bool) -> None:
         return
     shared = "" if has.shared_memory_free is None else f", {free['shared_memory_free_mb']:,} MB of shared memory"
     print(f"Machine: {here}\nFree: {free['memory_free_mb']:,} MB of memory{shared}")
-    given = describe(config.baseline | config.fixed) or "torch's defaults"
+    given = describe_knobs(config.baseline | config.fixed) or "torch's defaults"
     print(f"Baseline: {'the loader that the script builds' if config.command else given}")
     print(f"Budget: {budget:g} s\nSpace, before the dataset and the memory narrow it:")
     for knob, options in space.options.items():

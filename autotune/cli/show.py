@@ -3,11 +3,11 @@
 import json
 import sys
 
-from autotune.config import Config, shown
-from autotune.explain import team, terminal, wording
-from autotune.lookup import is_for_here
-from autotune.machine import detect
-from autotune.profile import all_profiles, as_document, stale_keys
+from autotune.config.train_config import Config, display_path
+from autotune.profiles.machine import detect
+from autotune.profiles.resolver import is_for_this_machine
+from autotune.profiles.storage import all_profiles, as_document, stale_keys
+from autotune.report import team, terminal, wording
 
 
 def show(config: Config, as_json: bool) -> None:
@@ -27,12 +27,12 @@ def show(config: Config, as_json: bool) -> None:
             )
         )
         return
-    out, own = terminal.console(), list(filter(is_for_here, profiles))
+    out, own = terminal.console(), list(filter(is_for_this_machine, profiles))
     out.print(f"This machine: {detect()}")
     if not own:
         out.print(f"It has no profile. Run: autotune search {config.shown}")
     for profile in own:
-        out.print(f"\n{shown(profile.path)}", style="bold")
+        out.print(f"\n{display_path(profile.path)}", style="bold")
         if changed := stale_keys(profile, config):
             out.print(f"  Stale: {', '.join(changed)} changed. Run: autotune search {config.shown}")
         document = as_document(profile)

@@ -1,1 +1,1 @@
-"""Feed a training loop, and measure it: all that runs beside the user's code, whatever started it."""
+"""Timers, the profiler and the monitors, and the records that they produce."""

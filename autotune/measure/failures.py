@@ -6,8 +6,8 @@ import re
 import traceback
 from pathlib import Path
 
-from autotune.errors import ConfigError
-from autotune.records import Failure
+from autotune.config.errors import ConfigError
+from autotune.measure.records import Failure
 
 _PACKAGE = re.escape(f"{Path(__file__).parent.parent}{os.sep}")
 _OUR_FRAME = re.compile(rf'^  File "{_PACKAGE}.*\n(    .*\n)*', re.MULTILINE)
@@ -22,7 +22,7 @@ _SIGNS = {
 }
 
 
-def classified(failure: Failure) -> Failure:
+def classify_failure(failure: Failure) -> Failure:
     """The failure under the name of what ran out, if its text says so."""
     text = f"{failure.message}\n{failure.details}"
     kind = next((kind for kind, signs in _SIGNS.items() if re.search(signs, text)), failure.kind)
@@ -41,4 +41,4 @@ def failure_from(error: BaseException, where: str) -> Failure:
         message = f"the workload called exit({error.code!r})"
     elif "Traceback (most recent call last)" in message:  # raised in a worker
         message = message.splitlines()[-1]
-    return classified(Failure("error", message.splitlines()[0][:300], details[-20_000:], where))
+    return classify_failure(Failure("error", message.splitlines()[0][:300], details[-20_000:], where))

@@ -1,50 +1,140 @@
-"""The feed: gives a loop exactly the batches of its loader's epoch, while the settings change underneath."""
+"""One epoch of a sampler, lent to one engine after another."""
 
 import collections
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
 import threading
+import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, IterableDataset
+from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
 
-from autotune.boosts import applying
-from autotune.building import settings_of
-from autotune.engines.internals import index_sampler
-from autotune.engines.kinds import engine_for
-from autotune.engines.stock import Build, Engine
-from autotune.measure.batches import Replay, count_samples, length_of
-from autotune.measure.indices import Draws, Indices, compact
-from autotune.measure.loads import LoadLog
+from autotune.config.settings import Settings
+from autotune.loading.batches import CachedBatch, SharedTensorLimiter, count_samples, length_of
+from autotune.loading.boosts import install_boosts
+from autotune.loading.building import settings_of
+from autotune.loading.engines import Build, Engine
+from autotune.loading.hooks import engine_for
+from autotune.loading.objects import definition_line
+from autotune.loading.torch_internals import index_sampler
+from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.meter import BATCH, END, RESTART, START, Meter
-from autotune.measure.places import place_of
-from autotune.measure.repairs.keeping import Keeping
-from autotune.measure.workspace import Workspace
-from autotune.records import Sampler
-from autotune.settings import Settings
+from autotune.measure.records import SamplerTimes
+from autotune.measure.worker_timer import LoadLog
+
+_LONG = 500_000
+
+
+@dataclasses.dataclass
+class SamplerTimer:
+    """What a sampler has taken, in seconds."""
+
+    first: float = math.inf  # the least of any epoch, as the very first may also set things up
+    later: float = 0.0
+    count: int = 0
+
+    def timed(self, sampler: Iterable[Any]) -> Iterator[Any]:
+        began = time.thread_time(), time.perf_counter()
+        for number, item in enumerate(sampler):
+            if number:  # by the CPU's clock, which leaves out waiting for a core beside the workers
+                self.later, self.count = self.later + time.thread_time() - began[0], self.count + 1
+            else:
+                self.first = min(self.first, time.perf_counter() - began[1])
+            yield item
+            began = time.thread_time(), 0.0
+
+
+class IndexQueue:
+    """An item is what a loader fetches at once. Each is delivered exactly once, whichever engine loads it."""
+
+    def __init__(self, sampler: Iterable[Any]) -> None:
+        self._rest: Iterator[Any] = itertools.chain(sampler)  # drawn no sooner than torch would
+        self._recalled: collections.deque[Any] = collections.deque()
+        self._lent: collections.deque[Any] = collections.deque()
+        self.has_begun = False
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        """Lend the next item."""
+        self._lent.append(item := self._recalled.popleft() if self._recalled else next(self._rest))
+        self.has_begun = True
+        return item
+
+    def delivered(self) -> Any:
+        """The oldest item on loan, whose batch has come. None if a wrapper gives more batches than it loads."""
+        return self._lent.popleft() if self._lent else None
+
+    def postpone(self) -> None:
+        """Take back what is on loan, for the epoch's end. It is in the page cache now, and would flatter a trial."""
+        if self._lent:
+            self._rest = _before_last(self._rest, list(self._lent))
+        self._lent.clear()
+
+    def put_back(self) -> None:
+        """Take back what is on loan, to lend it again next."""
+        self._recalled.extendleft(reversed(self._lent))
+        self._lent.clear()
+
+    def add(self, item: Any) -> None:
+        self._rest = _before_last(self._rest, [item])
+
+    def set_aside(self, count: int) -> list[Any]:
+        """The next items, which are postponed."""
+        items = list(itertools.islice(self, count))
+        self.postpone()
+        return items
+
+
+def _before_last(items: Iterator[Any], extra: list[Any]) -> Iterator[Any]:
+    """The last batch may be short, and loops count on it coming last."""
+    held = list(itertools.islice(items, 1))
+    for item in items:
+        yield held.pop()
+        held.append(item)
+    yield from extra + held
+
+
+def compact_sampler(sampler: Any) -> Any:
+    """For a search: the same kind of order, but a long shuffle is not turned into a list.
+
+    Training forks its workers before it draws that list. A search forks after, and every trial would pay for it.
+    """
+    inner = sampler.sampler if type(sampler) is BatchSampler else None
+    if type(inner) is not RandomSampler or inner.replacement or not _LONG < len(inner) == len(inner.data_source):
+        return sampler
+    return BatchSampler(_shuffled(len(inner), inner.generator), sampler.batch_size, sampler.drop_last)
+
+
+def _shuffled(count: int, generator: torch.Generator | None) -> Iterator[int]:
+    for part in torch.randperm(count, generator=generator).split(2**14):
+        yield from part.tolist()
+
 
 _REMEMBERED = 128  # items of the sampler, for a check or a rehearsal when the epoch has no more
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Supply:
+class _BatchSource:
     """Where a feed gets its batches: from an engine, or in turn from `replays`."""
 
     settings: Settings | None = None  # None: the loader's own
-    replays: Sequence[Replay] = ()
+    replays: Sequence[CachedBatch] = ()
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class FeedContext:
     """What is the same for all feeds of a process."""
 
     meter: Meter
-    workspace: Workspace
+    workspace: Heartbeat
     counter: Callable[[Any], int] | None = None  # the user's own count of a batch's samples
     drawn: int = 0  # samples that earlier hosts of the search have read
 
@@ -52,19 +142,19 @@ class Source:
 class Feed:
     """Stands for one loader, and for those that a script builds anew in its place."""
 
-    def __init__(self, name: str, source: Source, build: Build | None = None) -> None:
+    def __init__(self, name: str, source: FeedContext, build: Build | None = None) -> None:
         self.name, self.source, self.workspace, self.build = name, source, source.workspace, build
-        self.supply, self.log = _Supply(), LoadLog(source.workspace)
+        self.supply, self.log = _BatchSource(), LoadLog(source.workspace)
         self.tap: Callable[[Any, int], None] | None = None  # is shown each loaded batch, with its samples
         self.passes = self.batches = self.drawn = 0
         self.rebuilt = False  # the script makes a new loader for each pass
         self.recent: collections.deque[Any] = collections.deque(maxlen=_REMEMBERED)
         self.failed: list[Any] = []  # the keys of the last batch that raised
-        self.keeping, self.draws = Keeping(), Draws()
+        self.keeping, self.draws = SharedTensorLimiter(), SamplerTimer()
         self.postponed = 0  # samples at the start of the order that the next engine leaves for the end
         # Weak, as the script decides how long its loaders and iterators live.
         self._loader: Callable[[], Any] = lambda: None
-        self._epochs: list[weakref.ref[Epoch]] = []
+        self._epochs: list[weakref.ref[FeedIterator]] = []
         self._kept: weakref.WeakKeyDictionary[Any, Engine] = weakref.WeakKeyDictionary()
 
     @property
@@ -72,12 +162,12 @@ class Feed:
         return self._loader()
 
     @property
-    def epochs(self) -> list["Epoch"]:
+    def epochs(self) -> list["FeedIterator"]:
         """The passes under way, oldest first."""
         return [epoch for reference in self._epochs if (epoch := reference()) is not None and not epoch.ended]
 
     @property
-    def current(self) -> "Epoch | None":
+    def current(self) -> "FeedIterator | None":
         return next((epoch for epoch in self.epochs[-1:] if not epoch.end_is_logged), None)
 
     def bind(self, loader: Any) -> None:
@@ -88,19 +178,19 @@ class Feed:
         self._loader, self.stream = weakref.ref(loader), isinstance(loader.dataset, IterableDataset)
         self.lends = engine_for(loader).lends(loader)
 
-    def begin(self, *, idle: bool = False) -> "Epoch":
+    def begin(self, *, idle: bool = False) -> "FeedIterator":
         """What `iter(loader)` gives. If `idle`, no worker starts before the first batch is asked for."""
         self.passes += 1
-        epoch = Epoch(self)
+        epoch = FeedIterator(self)
         self._epochs = [weakref.ref(each) for each in (*self.epochs, epoch)]
         if not idle:
             epoch.start()
         return epoch
 
-    def switch(self, settings: Settings | None, replays: Sequence[Replay] = ()) -> None:
+    def switch(self, settings: Settings | None, replays: Sequence[CachedBatch] = ()) -> None:
         """From the next batch on, load with `settings`. A search may also have `replays` given in place of batches."""
         self.stop()
-        self.supply, self.log = _Supply(settings, replays), LoadLog(self.workspace)
+        self.supply, self.log = _BatchSource(settings, replays), LoadLog(self.workspace)
 
     def stop(self) -> None:
         """End all workers. The next batch starts them again."""
@@ -117,7 +207,7 @@ class Feed:
     def engine(self, loader: Any) -> Engine:
         """The engine that an earlier pass left running, or a new one."""
         if (engine := self._kept.pop(loader, None)) is None:
-            applying.install()
+            install_boosts()
             engine = engine_for(loader)(loader, self.supply.settings, self.build)
             if engine.loader.num_workers:  # where no watchdog would end a hang
                 engine.loader.timeout = engine.loader.timeout or self.workspace.patience
@@ -138,26 +228,26 @@ class Feed:
             # It took no indices, and goes on. Its queue is left to fill, or the next pass would wait for that.
             self.log.wait_until_quiet(workers)
 
-    def sampler(self) -> Sampler | None:
+    def sampler(self) -> SamplerTimes | None:
         """What its draws have cost so far."""
         if self.loader is None or not self.draws.count:
             return None
         sampler = index_sampler(self.loader)
         kind = type(sampler.sampler if type(sampler) is BatchSampler else sampler)
-        place = place_of(getattr(kind, "__iter__", None))
-        return Sampler(kind.__name__, place, self.draws.first, self.draws.later / self.draws.count)
+        place = definition_line(getattr(kind, "__iter__", None))
+        return SamplerTimes(kind.__name__, place, self.draws.first, self.draws.later / self.draws.count)
 
     def unread_keys(self, count: int) -> list[Any]:
         """Keys of a map dataset: unread ones, as far as the epoch has any."""
         loader, keys = self.loader, list[Any]()
-        indices = self.current.indices if self.lends and self.current else Indices(index_sampler(loader))
+        indices = self.current.indices if self.lends and self.current else IndexQueue(index_sampler(loader))
         wanted = -(-count // (settings_of(loader).batch_size or 1))
         for item in (*indices.set_aside(wanted), *reversed(self.recent)):
             keys += [item] if loader.batch_sampler is None else item
         return keys[:count]
 
 
-class Epoch:
+class FeedIterator:
     """One pass over a loader. A loader that takes no indices changes its settings by starting again."""
 
     def __init__(self, feed: Feed) -> None:
@@ -168,12 +258,12 @@ class Epoch:
         self.limit: int | None = None  # it ends after this many batches
         self.began = self._meter.clock()
         self._lock = threading.RLock()  # another loader's thread may switch this one
-        self._supply: _Supply | None = None
+        self._supply: _BatchSource | None = None
         self._whole, self._started, self.end_is_logged = True, False, False
         self._draw_from(self.loader, index_sampler(self.loader))
 
     def _draw_from(self, loader: Any, sampler: Any) -> None:
-        self.indices = Indices(self.feed.draws.timed(compact(sampler)))
+        self.indices = IndexQueue(self.feed.draws.timed(compact_sampler(sampler)))
         self._batch_size = settings_of(loader).batch_size
         self.length = length_of(loader if self.feed.stream else sampler)
 

@@ -1,7 +1,9 @@
-"""The meter: a log of when batches were asked for and when they came. It steers nothing."""
+"""Time the training process's garbage collections."""
 
+import collections
 import contextlib
 import functools
+import gc
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -9,7 +11,38 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from autotune.measure.garbage import Garbage
+from autotune.loading.objects import current_user_line
+
+_FULL = 2  # the generation that gc.collect() takes
+_OFTEN = 3
+
+
+class GcTimer:
+    def __init__(self) -> None:
+        self.seconds, self._began = 0.0, 0.0
+        self._places = collections.Counter[str]()
+
+    @property
+    def place(self) -> str:
+        """The user's line that calls for full collections. Those that Python starts itself fall anywhere."""
+        return next((place for place, count in self._places.most_common(1) if count >= _OFTEN), "")
+
+    def _note(self, phase: str, about: dict[str, Any]) -> None:
+        if phase == "start":
+            self._began = time.perf_counter()
+            return
+        self.seconds += time.perf_counter() - self._began
+        if about["generation"] == _FULL:
+            self._places[current_user_line()] += 1
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        gc.callbacks.append(self._note)
+        try:
+            yield
+        finally:
+            gc.callbacks.remove(self._note)
+
 
 # A pass over a loader starts, gives batches, perhaps restarts with other settings, and ends.
 START, RESTART, BATCH, END = "start", "restart", "batch", "end"
@@ -32,7 +65,7 @@ class Meter:
         self.events: list[Event] = []
         self.backwards = 0
         self.has_optimizer = False
-        self.garbage = Garbage()
+        self.garbage = GcTimer()
 
     def note(self, kind: str, loader: str, asked: float, samples: int = 0, whole: bool = False) -> None:
         self.events.append(Event(kind, loader, asked, self.clock(), samples, whole))

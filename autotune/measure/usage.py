@@ -9,9 +9,10 @@ from collections.abc import Iterable
 
 import psutil
 
-from autotune import limits, machine
-from autotune.engines.internals import forkserver_id
-from autotune.records import Resources
+from autotune.loading.torch_internals import forkserver_id
+from autotune.measure.records import Resources
+from autotune.profiles import machine
+from autotune.profiles.limits import SystemMemory, allowed_cpus, cpu_quota, open_files, shared_memory_free
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,16 +56,16 @@ def usage(workers: Iterable[int]) -> Usage:
 
 
 def resources(ranks: int) -> Resources:
-    limit = limits.open_files()
+    limit = open_files()
     slurm = os.environ.get("SLURM_CPUS_PER_TASK", "")
     return Resources(
         cpus_per_rank=machine.cpus_per_rank(ranks),
         ranks=ranks,
-        memory_free=limits.Memory().free(),
-        shared_memory_free=limits.shared_memory_free(),
+        memory_free=SystemMemory().free(),
+        shared_memory_free=shared_memory_free(),
         open_files=limit and limit - psutil.Process().num_fds(),
         installed_cpus=os.cpu_count() or 1,
-        allowed_cpus=limits.allowed_cpus(),
-        cpu_quota=limits.cpu_quota(),
+        allowed_cpus=allowed_cpus(),
+        cpu_quota=cpu_quota(),
         slurm_cpus=int(slurm) if slurm.isdigit() else None,
     )

@@ -6,8 +6,8 @@ import math
 import statistics
 from collections.abc import Callable
 
+from autotune.measure.records import Request
 from autotune.measure.timeline import Timeline
-from autotune.records import Request
 
 # Fitted to the benchmark's workloads, as the shortest windows that came within 10% of a ten-second run.
 _WARM_UP = 0.12  # seconds after the first batch
@@ -44,7 +44,7 @@ class Rates:
     last: int
 
 
-class Window:
+class TrialWindow:
     """The part of a timeline that gives a trial's rate.
 
     Workers deliver in rounds, and a loop may step through groups of `period` batches. A window spans whole rounds

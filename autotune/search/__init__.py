@@ -1,1 +1,1 @@
-"""From records to the next request and the verdict. A runner is known here only as a protocol."""
+"""A search from start to end: the cost model, the plan of trials, confirmation and the Optuna study."""

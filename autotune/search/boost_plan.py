@@ -4,13 +4,13 @@ import functools
 import math
 from collections.abc import Iterator, Mapping
 
-from autotune.knobs import BOOSTS
-from autotune.records import Measurement, Request
+from autotune.config.knobs import BOOSTS
+from autotune.config.settings import Settings, with_knobs
+from autotune.measure.evidence import Candidate
+from autotune.measure.records import Measurement, Request
+from autotune.search.cost_model import EQUAL
 from autotune.search.decision import Decision
-from autotune.search.evidence import Candidate
-from autotune.search.prediction import EQUAL
 from autotune.search.ranking import Ranking
-from autotune.settings import Settings, changed
 
 # Set with the benchmark's workloads.
 _ROOM = 0.08  # of the time: what the loop must lose to loading, and what boosts must be able to save
@@ -84,17 +84,17 @@ class BoostPlan:
     def _wishes(self) -> Iterator[Settings]:
         plain, together = self.rival, self._on(*(name for name in BOOSTS if name not in _SEPARATE))
         if "fetch_threads" in self._allowed and self.threads_would_pay:
-            yield from self._growing(self._with_threads(changed(plain, **together)))
+            yield from self._growing(self._with_threads(with_knobs(plain, **together)))
         if not self._could_save:
             return
         if (indexing := self._on("indexing")) and 0 in self._evidence.space.options["num_workers"]:
-            yield changed(plain, num_workers=0, **indexing)
+            yield with_knobs(plain, num_workers=0, **indexing)
             if self.leader and not self._has_room(self.leader.last):
                 return
         # Workers that lost to none for the cost of their hand-overs may win now.
         best = self._plain.ranking.best(lambda each: each.num_workers > 0 and each.batch_size == plain.batch_size)
         if start := plain if plain.num_workers else best and best.settings:
-            yield from self._growing(changed(self._lean(start), **together | indexing))
+            yield from self._growing(with_knobs(self._lean(start), **together | indexing))
 
     def _lean(self, settings: Settings) -> Settings:
         """Without the workers and threads that a baseline has in excess, or that only made up for slow hand-overs."""
@@ -102,7 +102,7 @@ class BoostPlan:
         filling = round(self._evidence.cores * (1 + costs.blocked / max(costs.worker_cpu, 1e-9)))
         workers = space.nearest("num_workers", max(1, min(settings.num_workers, filling))) or settings.num_workers
         threads = space.nearest("worker_threads", 1) if settings == self._evidence.baseline else settings.worker_threads
-        lean = changed(settings, num_workers=workers, worker_threads=threads)
+        lean = with_knobs(settings, num_workers=workers, worker_threads=threads)
         return lean if self._ranking.constraints.allows(lean) else settings
 
     def _growing(self, settings: Settings) -> Iterator[Settings]:
@@ -113,7 +113,7 @@ class BoostPlan:
             if evidence.cores_full(tried.last) or not self._is_starved(tried.last):
                 return
             more = max(settings.num_workers + 1, _MORE_WORKERS * settings.num_workers)
-            settings, score = changed(settings, num_workers=evidence.space.nearest("num_workers", more)), tried.score
+            settings, score = with_knobs(settings, num_workers=evidence.space.nearest("num_workers", more)), tried.score
             yield settings
 
     def _with_threads(self, settings: Settings) -> Settings:
@@ -122,4 +122,4 @@ class BoostPlan:
         load = costs.worker_cpu + costs.blocked * math.ceil(size / threads) / size
         period = max(self._probe.step_seconds if self._probe else 0, costs.worker_cpu / self._evidence.cores)
         workers = self._evidence.space.nearest("num_workers", math.ceil(_MORE_WORKERS * load / period))
-        return changed(settings, num_workers=workers, fetch_threads=threads)
+        return with_knobs(settings, num_workers=workers, fetch_threads=threads)

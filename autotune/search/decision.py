@@ -4,13 +4,13 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-from autotune.records import DataCheck, Measurement, Request
-from autotune.search.confirm import Duel
-from autotune.search.evidence import CONFIRM, REMATCH, Evidence
+from autotune.config.settings import Settings
+from autotune.measure.evidence import CONFIRM, REMATCH, Evidence
+from autotune.measure.records import DataCheck, Measurement, Request
+from autotune.search.confirmation import Confirmation
+from autotune.search.cost_model import CostModel
 from autotune.search.plan import Propose, propose, trial_request
-from autotune.search.prediction import Model
 from autotune.search.ranking import Ranking
-from autotune.settings import Settings
 
 _NEW_STALL = 0.1  # seconds
 
@@ -30,7 +30,7 @@ def _settled(evidence: Evidence) -> Evidence:
     if len(records) == len(evidence.records) or not before.probes:
         return evidence
     size = before.records[-1].settings.batch_size
-    return evidence if Model(evidence).stall(size) > 2 * Model(before).stall(size) + _NEW_STALL else before
+    return evidence if CostModel(evidence).stall(size) > 2 * CostModel(before).stall(size) + _NEW_STALL else before
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Decision:
         )
 
     @functools.cached_property
-    def duel(self) -> Duel | None:
+    def duel(self) -> Confirmation | None:
         finalist, baseline = self.finalist, self.evidence.baseline
         if finalist is None:
             return None
@@ -111,7 +111,7 @@ class Decision:
             # Persistence has to earn its place here too.
             fresh = self._chooser.best(lambda each: not each.persistent_workers and not self._unchecked(each))
             rival = fresh.settings if fresh and finalist.persistent_workers else None
-        return Duel(self.ranking, finalist, None if rival == finalist else rival, CONFIRM, self.is_final)
+        return Confirmation(self.ranking, finalist, None if rival == finalist else rival, CONFIRM, self.is_final)
 
     @functools.cached_property
     def verdict(self) -> str:
@@ -145,12 +145,12 @@ class Decision:
         return kept if kept and usable and self.ranking.constraints.allows(kept) else None
 
     @functools.cached_property
-    def rematch(self) -> Duel | None:
+    def rematch(self) -> Confirmation | None:
         if not self.committed or not self.settings or self.committed == self.settings:
             return None
         if self.committed == self.evidence.baseline:
             return self.duel
-        return Duel(self.ranking, self.settings, self.committed, REMATCH, self.is_final)
+        return Confirmation(self.ranking, self.settings, self.committed, REMATCH, self.is_final)
 
     @property
     def keeps_committed(self) -> bool:

@@ -4,16 +4,16 @@ import dataclasses
 import time
 from collections.abc import Callable, Iterable
 
-from autotune.errors import workload_error
-from autotune.records import Record, Request
-from autotune.search.boosting import Boosting
-from autotune.search.budget import confirmation_seconds, trial_seconds
-from autotune.search.constraints import Constraints
+from autotune.config.errors import workload_error
+from autotune.config.settings import Settings
+from autotune.measure.evidence import Evidence
+from autotune.measure.records import Record, Request
+from autotune.safety.policy import SafetyPolicy
+from autotune.search.boosts import Boosting
+from autotune.search.confirmation import confirmation_seconds, trial_seconds
 from autotune.search.decision import Decision
-from autotune.search.evidence import Evidence
 from autotune.search.runner import Progress, Runner
 from autotune.search.study import Study
-from autotune.settings import Settings
 
 _WORTH_STARTING = 0.6  # of a trial's expected time: one that cannot finish only delays the result
 _MODELS_OWN = ("predicted", "persistent")
@@ -60,7 +60,7 @@ def search_stage(
             return decision.out_of_time()
         evidence = _told(study, evidence.plus(record := answer))
         progress.recorded(evidence.records[-1])
-        if record.failure and (fault := Constraints(evidence).data_fault):
+        if record.failure and (fault := SafetyPolicy(evidence).data_fault):
             raise workload_error(
                 "The data is at fault, whatever the settings, and training would stop there too", fault
             )

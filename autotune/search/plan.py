@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from autotune.records import EXHAUSTED, Request
-from autotune.search.evidence import Candidate
-from autotune.search.prediction import EQUAL, THREADED
+from autotune.config.settings import Settings, with_knobs
+from autotune.measure.evidence import Candidate
+from autotune.measure.records import EXHAUSTED, Request
+from autotune.search.cost_model import EQUAL, THREADED
 from autotune.search.ranking import WORTHWHILE, Ranking
-from autotune.settings import Settings, changed
 
 MOST_TRIALS = 14
 SAMPLED = "sampled"
@@ -52,7 +52,7 @@ Propose = Callable[[Settings, Callable[[Settings], bool]], Settings | None]
 def propose(ranking: Ranking, sample: Propose = lambda around, may_run: None) -> Request | None:
     """The next request, or None when the search is over."""
     evidence = ranking.evidence
-    for wish in Plan(ranking, sample).wishes():
+    for wish in TrialPlan(ranking, sample).wishes():
         if evidence.asked(wish) > _REPEATS.get(wish.purpose, 0):
             continue
         if wish.kind == "trial":
@@ -77,10 +77,10 @@ def trial_request(ranking: Ranking, settings: Settings, purpose: str, seconds: f
 @functools.lru_cache(maxsize=64)
 def _queues(start: Settings, counts: tuple[int, ...], depths: tuple[int, ...]) -> list[Settings]:
     pairs = itertools.product(filter(None, counts), depths)
-    return [changed(start, num_workers=count, prefetch_factor=depth) for count, depth in pairs]
+    return [with_knobs(start, num_workers=count, prefetch_factor=depth) for count, depth in pairs]
 
 
-class Plan:
+class TrialPlan:
     def __init__(self, ranking: Ranking, sample: Propose = lambda around, may_run: None) -> None:
         self._ranking, self._sample = ranking, sample
         self._evidence, self._model, self._constraints = ranking.evidence, ranking.model, ranking.constraints
@@ -136,7 +136,7 @@ class Plan:
         ):
             yield Request("epochs", self._baseline)
         if workload.stream and most > 1:
-            yield Request("check", changed(self._baseline, num_workers=2))
+            yield Request("check", with_knobs(self._baseline, num_workers=2))
 
     def _start(self, size: int | None) -> Settings:
         """What the knobs that the model does not choose start from."""
@@ -150,16 +150,16 @@ class Plan:
             "persistent_workers": False,
         }
         nearest = {knob: self._space.nearest(knob, value) for knob, value in knobs.items()}
-        return changed(baseline, num_workers=1, batch_size=size, **nearest)
+        return with_knobs(baseline, num_workers=1, batch_size=size, **nearest)
 
     def _probe(self, size: int | None, threads: int | None = None) -> Wishes:
-        settings = changed(self._start(size), prefetch_factor=1, persistent_workers=False)
-        settings = changed(settings, intra_op_threads=threads or settings.intra_op_threads)
+        settings = with_knobs(self._start(size), prefetch_factor=1, persistent_workers=False)
+        settings = with_knobs(settings, intra_op_threads=threads or settings.intra_op_threads)
         through = [1] * any((*self._options["num_workers"], self._baseline.num_workers)) + [0] * (
             0 in self._options["num_workers"]
         )
         for workers in through:
-            probe = changed(settings, num_workers=workers)
+            probe = with_knobs(settings, num_workers=workers)
             done = [r for r in self._evidence.records if r.request.kind == "probe" and r.settings.batch_size == size]
             if any(
                 r.failure.where == "step" if r.failure else r.settings.intra_op_threads == probe.intra_op_threads
@@ -167,7 +167,7 @@ class Plan:
             ):
                 return
             # A probe trains on nothing, so of the holds only those on its batch size apply.
-            sized = changed(self._baseline, batch_size=size)
+            sized = with_knobs(self._baseline, batch_size=size)
             ruled_out = any(each.covers(sized if each.cause == "hold" else probe) for each in self._constraints.learnt)
             if not ruled_out and not self._constraints.memory.shortage(probe, spare=False):
                 yield Request("probe", probe, seconds=_PROBE_SECONDS)
@@ -214,13 +214,13 @@ class Plan:
         return self._model.predict(settings) if settings else 0.0
 
     def _attainable_at(self, size: int | None) -> float:
-        starts = [changed(self._start(size), intra_op_threads=count) for count in self._thread_counts(size)]
+        starts = [with_knobs(self._start(size), intra_op_threads=count) for count in self._thread_counts(size)]
         rates = [
-            self._attainable(changed(start, persistent_workers=kept))
+            self._attainable(with_knobs(start, persistent_workers=kept))
             for start in starts
             for kept in self._options["persistent_workers"]
         ]
-        alone = [changed(start, num_workers=0) for start in starts if 0 in self._options["num_workers"]]
+        alone = [with_knobs(start, num_workers=0) for start in starts if 0 in self._options["num_workers"]]
         return max([0.0, *rates, *(self._model.predict(each) for each in alone if self._constraints.allows(each))])
 
     def _batch_probes(self) -> Wishes:
@@ -258,7 +258,7 @@ class Plan:
                 yield size
 
     def _tune(self, size: int | None) -> Wishes:
-        starts = [changed(self._start(size), intra_op_threads=count) for count in self._thread_counts(size)]
+        starts = [with_knobs(self._start(size), intra_op_threads=count) for count in self._thread_counts(size)]
         starts.sort(key=lambda start: -self._attainable(start))
 
         def leader() -> Candidate | None:
@@ -274,16 +274,16 @@ class Plan:
                 yield from self._family(start, "predicted")
         if not (best := leader()):
             return
-        kept = changed(
+        kept = with_knobs(
             self._space.snap(best.settings), persistent_workers=True, worker_threads=starts[0].worker_threads
         )
         if True in self._options["persistent_workers"]:
-            fresh = self._attainable(changed(kept, persistent_workers=False))
+            fresh = self._attainable(with_knobs(kept, persistent_workers=False))
             if self._attainable(kept) > fresh * (1 + WORTHWHILE) or best.last.start_share > _SLOW_START:
                 yield from self._family(kept, "persistent")
         if (best := leader()) and best.last.on_gpu and not self._tried(size, pin_memory=not best.settings.pin_memory):
             other = self._space.nearest("pin_memory", not best.settings.pin_memory)
-            yield self._trial(changed(best.settings, pin_memory=other), "pinning")
+            yield self._trial(with_knobs(best.settings, pin_memory=other), "pinning")
         if best := leader():
             yield from self._sampled(best)
 
@@ -312,10 +312,10 @@ class Plan:
             return
         more = self._space.nearest("num_workers", max(settings.num_workers + 1, _MORE_WORKERS * settings.num_workers))
         if self._model.storage_slowdown < _SATURATED and not any(s.num_workers >= more for s in tried):
-            yield self._trial(changed(self._space.snap(settings), num_workers=more), "more workers")
+            yield self._trial(with_knobs(self._space.snap(settings), num_workers=more), "more workers")
         deeper = self._space.nearest("prefetch_factor", _DEEPER * (settings.prefetch_factor or 2))
         if self._model.stall(settings.batch_size) and not any((s.prefetch_factor or 0) >= deeper for s in tried):
-            yield self._trial(changed(self._space.snap(settings), prefetch_factor=deeper), "deeper queue")
+            yield self._trial(with_knobs(self._space.snap(settings), prefetch_factor=deeper), "deeper queue")
 
     def _improves(self, candidate: Settings, incumbent: Settings) -> bool:
         gain = self._model.predict(candidate) / self._model.predict(incumbent)
@@ -352,9 +352,11 @@ class Plan:
         if 0 not in self._options["num_workers"]:
             return
         for size in self._batch_sizes():
-            starts = [changed(self._start(size), num_workers=0, intra_op_threads=n) for n in self._thread_counts(size)]
+            starts = [
+                with_knobs(self._start(size), num_workers=0, intra_op_threads=n) for n in self._thread_counts(size)
+            ]
             for start in sorted(starts, key=lambda each: -self._model.predict(each))[:2]:
-                start = changed(start, worker_threads=self._baseline.worker_threads)  # it has no effect here
+                start = with_knobs(start, worker_threads=self._baseline.worker_threads)  # it has no effect here
                 best = self._ranking.best()
                 if not best or self._model.alone_at_best(start) > best.last.samples_per_sec * (1 - EQUAL):
                     yield self._trial(start, "no workers")
@@ -365,7 +367,7 @@ class Plan:
                     and len(starts) == 1
                 ):
                     one = self._space.nearest("intra_op_threads", 1)
-                    yield self._trial(changed(start, intra_op_threads=one), "one thread")
+                    yield self._trial(with_knobs(start, intra_op_threads=one), "one thread")
 
     def _baseline_trial(self) -> Wishes:
         yield self._trial(self._baseline, "baseline")

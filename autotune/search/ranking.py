@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from autotune.knobs import KNOBS
-from autotune.search.constraints import Constraints
-from autotune.search.evidence import Candidate, Evidence
-from autotune.search.prediction import EQUAL, Model
-from autotune.settings import Settings
+from autotune.config.knobs import KNOBS
+from autotune.config.settings import Settings
+from autotune.measure.evidence import Candidate, Evidence
+from autotune.safety.policy import SafetyPolicy
+from autotune.search.cost_model import EQUAL, CostModel
 
 # Batch size changes the optimisation, and persistence can hide changes to a dataset: they must earn more.
 WORTHWHILE = 0.03
@@ -25,7 +25,7 @@ class Ranking:
     """The candidates in their order, with the model and the constraints that decide it."""
 
     def __init__(self, evidence: Evidence) -> None:
-        self.evidence, self.model, self.constraints = evidence, Model(evidence), Constraints(evidence)
+        self.evidence, self.model, self.constraints = evidence, CostModel(evidence), SafetyPolicy(evidence)
 
     def leanness(self, settings: Settings) -> tuple[float, ...]:
         """Among equals the least of these wins."""

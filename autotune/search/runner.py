@@ -2,9 +2,9 @@
 
 from typing import Protocol
 
-from autotune.choices import Combination
-from autotune.records import Failure, Record, Request, Stage, Workload
-from autotune.settings import Settings
+from autotune.config.choices import Combination
+from autotune.config.settings import Settings
+from autotune.measure.records import Failure, LoaderGroup, Record, Request, Workload
 
 
 class Runner(Protocol):
@@ -14,7 +14,7 @@ class Runner(Protocol):
 
 class ScriptRunner(Runner, Protocol):
     def focus(
-        self, stage: Stage, settled: dict[str, Settings], spared: tuple[str, ...], until: float
+        self, stage: LoaderGroup, settled: dict[str, Settings], spared: tuple[str, ...], until: float
     ) -> Workload | Failure:
         """Make later requests be about `stage`. Other loaders run with `settled`, and in full if they are `spared`."""
 

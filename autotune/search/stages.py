@@ -5,15 +5,14 @@ import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from autotune.errors import WorkloadError
-from autotune.records import Failure, Measurement, Request, Stage, Survey
+from autotune.config.errors import WorkloadError
+from autotune.config.settings import Settings, with_knobs
+from autotune.measure.evidence import Evidence, build_space
+from autotune.measure.records import EpochSurvey, Failure, LoaderGroup, Measurement, Request
 from autotune.search.decision import Decision
-from autotune.search.evidence import Evidence
 from autotune.search.loop import Deadlines, search_stage
 from autotune.search.runner import Progress, ScriptRunner
-from autotune.search.space import build_space
 from autotune.search.study import Study
-from autotune.settings import Settings, changed
 
 _SHORT_EPOCH = 2.0  # seconds; a survey lets such an epoch run to its end
 _BETWEEN_EPOCHS = 90.0  # seconds that are allowed for getting to a stage, beside the epoch's own
@@ -21,16 +20,16 @@ _WORTH_SEARCHING = 0.04  # of the whole epoch
 
 
 @dataclasses.dataclass(frozen=True)
-class OtherStage:
-    stage: Stage
+class OtherLoaders:
+    stage: LoaderGroup
     decision: Decision | None = None  # None if it was not searched
     untuned: Measurement | None = None  # under the script's own threads, if the search changed those
 
 
 @dataclasses.dataclass(frozen=True)
-class Rest:
-    survey: Survey | None = None  # None if none came
-    stages: tuple[OtherStage, ...] = ()
+class RestOfEpoch:
+    survey: EpochSurvey | None = None  # None if none came
+    stages: tuple[OtherLoaders, ...] = ()
     notes: tuple[str, ...] = ()
 
 
@@ -49,17 +48,17 @@ class RestSearch:
     progress: Progress
     notes: list[str] = dataclasses.field(default_factory=list)
 
-    def run(self) -> Rest:
+    def run(self) -> RestOfEpoch:
         tuned, stage = self.main.settings, self.main.evidence.workload.stage
         assert tuned and stage
         self._tuned, self._epoch = tuned, pass_seconds(self.main.runs(tuned))
         self._settled = _settled(stage, self.main)
         self._names = tuple(each.name for each in stage.loaders)
         self._needs_whole_epochs = False
-        survey, others = None, list[OtherStage]()
+        survey, others = None, list[OtherLoaders]()
         try:
             if survey := self._survey():
-                others = [OtherStage(each) for each in survey.stages]
+                others = [OtherLoaders(each) for each in survey.stages]
                 others.sort(key=lambda other: -self._stake(other.stage))
                 whole = (self._epoch or 0) + survey.rest + sum(each.seconds * each.passes for each in survey.stages)
                 for number, other in enumerate(others):
@@ -68,9 +67,9 @@ class RestSearch:
                         others[number] = self._search(other.stage, share)
         except WorkloadError as error:
             self.notes.append(f"The rest of the epoch could not be measured. {error}")
-        return Rest(survey, tuple(others), tuple(self.notes))
+        return RestOfEpoch(survey, tuple(others), tuple(self.notes))
 
-    def _stake(self, stage: Stage) -> float:
+    def _stake(self, stage: LoaderGroup) -> float:
         """Seconds of an epoch that a search of this stage could change. Another thread count changes its steps too."""
         same_threads = self._tuned.intra_op_threads == self.main.evidence.baseline.intra_op_threads
         return stage.seconds * stage.passes * (stage.wait if same_threads else 1)
@@ -78,7 +77,7 @@ class RestSearch:
     def _until(self) -> float:
         return min(self.deadlines.limit, self.deadlines.clock() + _BETWEEN_EPOCHS + 2 * (self._epoch or 0))
 
-    def _survey(self) -> Survey | None:
+    def _survey(self) -> EpochSurvey | None:
         shorten = not self._epoch or self._epoch > _SHORT_EPOCH
         survey = self._ask(shorten)
         # Some trainers validate only after an epoch of its full length.
@@ -90,7 +89,7 @@ class RestSearch:
             survey = self._ask(False) or survey
         return survey
 
-    def _ask(self, shorten: bool) -> Survey | None:
+    def _ask(self, shorten: bool) -> EpochSurvey | None:
         self.progress.running(request := Request("survey", self._tuned, shorten=shorten))
         record = self.runner.run(request, self._until())
         if failure := record.failure:
@@ -99,15 +98,15 @@ class RestSearch:
         self.progress.recorded(record)
         return record.survey
 
-    def _search(self, stage: Stage, share: float) -> OtherStage:
+    def _search(self, stage: LoaderGroup, share: float) -> OtherLoaders:
         spared = self._names if stage.nested or self._needs_whole_epochs else ()
         workload = self.runner.focus(stage, dict(self._settled), spared, self._until())
         if isinstance(workload, Failure):
             self.notes.append(f"'{stage.loaders[0].name}' was not searched: {workload.message.rstrip('.')}.")
-            return OtherStage(stage)
+            return OtherLoaders(stage)
         # The process has one count of threads, which the first stage has chosen.
         threads, now = self._tuned.intra_op_threads, self.deadlines.clock()
-        workload = dataclasses.replace(workload, baseline=changed(workload.baseline, intra_op_threads=threads))
+        workload = dataclasses.replace(workload, baseline=with_knobs(workload.baseline, intra_op_threads=threads))
         candidates = {knob: values for knob, values in self.candidates.items() if knob != "batch_size"}
         space = build_space(candidates | {"intra_op_threads": (threads,)}, workload)
         evidence = dataclasses.replace(self.main.evidence, workload=workload, space=space, records=())
@@ -116,17 +115,17 @@ class RestSearch:
         decision = search_stage(self.runner, evidence, self.new_study(evidence), deadlines, self.progress)
         if decision.settings is None:
             self.notes.append(f"'{stage.loaders[0].name}' was not tuned: the budget ran out. Raise --budget.")
-            return OtherStage(stage)
+            return OtherLoaders(stage)
         self._settled |= _settled(stage, decision)
-        own = changed(workload.baseline, intra_op_threads=self.main.evidence.baseline.intra_op_threads)
+        own = with_knobs(workload.baseline, intra_op_threads=self.main.evidence.baseline.intra_op_threads)
         if own == workload.baseline or decision.is_final:
-            return OtherStage(stage, decision)
+            return OtherLoaders(stage, decision)
         self.progress.running(request := Request("trial", own, "own threads"))
         self.progress.recorded(record := self.runner.run(request, self._until()))
-        return OtherStage(stage, decision, record.measurement)
+        return OtherLoaders(stage, decision, record.measurement)
 
 
-def _settled(stage: Stage, decision: Decision) -> dict[str, Settings]:
+def _settled(stage: LoaderGroup, decision: Decision) -> dict[str, Settings]:
     assert decision.settings
     changes = decision.settings != decision.evidence.baseline
     return {each.name: decision.settings for each in stage.loaders[: None if changes else 1]}

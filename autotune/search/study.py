@@ -9,11 +9,11 @@ from typing import Any
 import optuna
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
-from autotune.choices import Combination, combined
-from autotune.knobs import KNOBS
-from autotune.records import Request
-from autotune.search.space import Space
-from autotune.settings import Settings, changed, knob_values
+from autotune.config.choices import Combination, as_combination
+from autotune.config.knobs import KNOBS
+from autotune.config.settings import Settings, knob_values, with_knobs
+from autotune.measure.evidence import Space
+from autotune.measure.records import Request
 
 _PROPOSALS = 8  # in a row that may not run, before the sampler is taken to have no more
 _CHOICE_PROPOSALS = 16  # likewise; most have run already
@@ -77,7 +77,9 @@ class Study:
 
     def _suggest_choices(self, trial: optuna.Trial) -> Combination:
         counts = self._choices.items()
-        return combined({name: trial.suggest_categorical(f"choice.{name}", range(count)) for name, count in counts})
+        return as_combination(
+            {name: trial.suggest_categorical(f"choice.{name}", range(count)) for name, count in counts}
+        )
 
     def tell(self, score: float | None) -> None:
         """None is a violated constraint: the sampler would ignore a failed trial, and return to it."""
@@ -103,7 +105,7 @@ class Study:
         trial.set_user_attr("boosts", dict(settings.boosts))
         values = {knob: self._suggest(trial, knob, value, knob in free) for knob, value in known.items()}
         sampled = {knob: self._space.nearest(knob, values[knob]) for knob in free if knob in values}
-        return trial, changed(settings, **sampled)
+        return trial, with_knobs(settings, **sampled)
 
     def _suggest(self, trial: optuna.Trial, knob: str, value: Any, is_free: bool) -> Any:
         if KNOBS[knob].flag:

@@ -3,9 +3,9 @@ import signal
 
 import pytest
 
-from autotune.config import load_config
-from autotune.machine import Machine
-from autotune.profile import Measured
+from autotune.config.train_config import load_config
+from autotune.profiles.machine import Machine
+from autotune.profiles.storage import Measured
 from tests.conftest import ref
 
 CLUSTER = Machine("Big Iron", 12, "NVIDIA H100", 8)

@@ -1,8 +1,8 @@
 import pytest
 
 from autotune.cli.init import save_command
-from autotune.config import load_config
-from autotune.errors import ConfigError
+from autotune.config.errors import ConfigError
+from autotune.config.train_config import load_config
 
 NEW = ["python", "new.py", "--note", 'a: "b" # c\n']
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.conftest import linux_only, ref
-from tests.runners.layers import layers
+from tests.guard.layers import layers
 
 pytestmark = linux_only
 QUICK = {"num_workers": [0, 2], "persistent_workers": False, "prefetch_factor": 2, "intra_op_threads": 1}

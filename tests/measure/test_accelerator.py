@@ -5,8 +5,9 @@ import types
 import pytest
 import torch
 
-from autotune import devices
 from autotune.measure import accelerator
+from autotune.profiles import machine as devices
+from autotune.profiles.machine import gpu_names, name_by_torch
 
 
 @pytest.fixture(params=["cuda", "xpu"])
@@ -43,7 +44,7 @@ def test_the_device_in_use_is_the_one_that_is_waited_for_and_read(calls):
 def test_torch_names_a_device_that_nvml_does_not_know(calls, monkeypatch):
     monkeypatch.setattr(devices, "_by_nvml", lambda visible: (None, None))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert devices.gpu_names.__wrapped__() == ("Instinct MI300X", None)
+    assert gpu_names.__wrapped__() == ("Instinct MI300X", None)
 
 
 def test_mps_is_waited_for_and_cannot_pin(monkeypatch):
@@ -54,4 +55,4 @@ def test_mps_is_waited_for_and_cannot_pin(monkeypatch):
     monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 5)
     accelerator.synchronize()
     assert (waited, accelerator.step_uuid(), accelerator.can_pin()) == ([0], "", False)
-    assert devices.name_by_torch(torch) == "MPS"
+    assert name_by_torch(torch) == "MPS"

@@ -10,17 +10,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from autotune.measure.batches import Replay
-from autotune.measure.feed import Feed, Source
+from autotune.config.settings import Settings, with_knobs
+from autotune.hosts.local_runner import LocalRunner
+from autotune.loading.batches import CachedBatch
+from autotune.measure.feed import Feed, FeedContext
+from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.meter import Meter
-from autotune.measure.workspace import Workspace
-from autotune.records import Request
-from autotune.runners.local import LocalRunner
-from autotune.settings import Settings, changed
+from autotune.measure.records import Request
 from tests.workloads import SizedStream, Slow, labels
 
 SETTINGS = st.builds(
-    lambda workers, depth, kept: changed(
+    lambda workers, depth, kept: with_knobs(
         Settings(), num_workers=workers, prefetch_factor=depth, persistent_workers=kept
     ),
     st.integers(0, 3),
@@ -31,7 +31,7 @@ SWITCHES = st.dictionaries(st.integers(0, 12), SETTINGS, max_size=3)
 
 
 def feed_of(loader, folder):
-    feed = Feed("loader", Source(Meter(), Workspace(folder)))
+    feed = Feed("loader", FeedContext(Meter(), Heartbeat(folder)))
     feed.bind(loader)
     return feed
 
@@ -72,7 +72,7 @@ def test_a_search_keeps_a_long_shuffle_a_permutation(tmp_path):
 def test_replayed_batches_take_the_place_of_real_ones(tmp_path):
     loader = DataLoader(torch.arange(20), 2, num_workers=1)
     epoch = (feed := feed_of(loader, tmp_path)).begin()
-    feed.switch(None, [Replay(next(epoch), 2, pin=False)])
+    feed.switch(None, [CachedBatch(next(epoch), 2, pin=False)])
     assert [batch.tolist() for batch in epoch] == [[0, 1]] * 9
 
 
@@ -93,9 +93,9 @@ def test_an_abandoned_pass_leaves_no_worker(tmp_path):
 
 def test_the_in_process_runner_answers_every_kind_of_request(tmp_path):
     seen, loader = [], DataLoader(Slow(ms=5), 4, shuffle=True)
-    runner = LocalRunner(loader, seen.append, Source(Meter(), Workspace(tmp_path)))
+    runner = LocalRunner(loader, seen.append, FeedContext(Meter(), Heartbeat(tmp_path)))
     baseline, threads = runner.start().baseline, torch.get_num_threads()
-    busy = changed(baseline, num_workers=4)
+    busy = with_knobs(baseline, num_workers=4)
     reading = runner.run(Request("inspect", baseline)).reading
     assert reading.cpu + reading.blocked > 0.004
     assert runner.run(Request("check", busy)).check.problem is None
@@ -112,19 +112,19 @@ def test_the_in_process_runner_answers_every_kind_of_request(tmp_path):
 def test_a_trial_does_not_begin_where_all_that_is_left_would_be_loaded_at_once(tmp_path):
     seen, loader = [], DataLoader(range(24), 1)
     runner = LocalRunner(
-        loader, lambda batch: time.sleep(0.15) or seen.append(int(batch)), Source(Meter(), Workspace(tmp_path))
+        loader, lambda batch: time.sleep(0.15) or seen.append(int(batch)), FeedContext(Meter(), Heartbeat(tmp_path))
     )
     baseline = runner.start().baseline
     assert runner.run(Request("probe", baseline, seconds=0.01)).measurement
     while runner.group.lead.current.count < 14:
         runner.step_once()
     seen.clear()
-    assert runner.run(Request("trial", changed(baseline, num_workers=4), seconds=0.01)).measurement
+    assert runner.run(Request("trial", with_knobs(baseline, num_workers=4), seconds=0.01)).measurement
     runner.close()
     assert seen[:3] == [0, 1, 2]
 
 
 def test_what_the_step_raises_reaches_the_caller_of_the_in_process_runner(tmp_path):
-    runner = LocalRunner(DataLoader(range(99)), lambda batch: 1 / 0, Source(Meter(), Workspace(tmp_path)))
+    runner = LocalRunner(DataLoader(range(99)), lambda batch: 1 / 0, FeedContext(Meter(), Heartbeat(tmp_path)))
     with pytest.raises(ZeroDivisionError):
         runner.run(Request("trial", runner.start().baseline))

@@ -7,13 +7,14 @@ import sys
 import pytest
 import torch
 
-from autotune.measure.gpu import SAMPLING_PERIOD, Gpu
-from tests.boosts.batches import Images, boosted
+from autotune.measure.accelerator import SAMPLING_PERIOD, GpuMonitor
 from tests.conftest import linux_only, ref
+from tests.loading.boosts.batches import Images, boosted
 
 READ = (
-    "from autotune.measure.gpu import Gpu; from autotune.machine import detect; gpu = Gpu('bbbb-2222');"
-    "print(gpu.busy_now(), gpu.memory_used(), detect().gpu, Gpu('cccc').busy_now())"
+    "from autotune.measure.accelerator import GpuMonitor; from autotune.profiles.machine import detect;"
+    "gpu = GpuMonitor('bbbb-2222');"
+    "print(gpu.busy_now(), gpu.memory_used(), detect().gpu, GpuMonitor('cccc').busy_now())"
 )
 
 
@@ -36,7 +37,7 @@ def test_the_device_is_matched_by_uuid_and_nothing_is_invented(nvml_environment,
 
 
 def test_readings_from_before_the_window_do_not_count():
-    gpu = Gpu(None)
+    gpu = GpuMonitor(None)
     gpu._readings = [(9.0, 0.0), (10 + SAMPLING_PERIOD / 2, 0.0), (11.5, 0.8), (12.0, 0.6), (13.5, 0.0)]
     assert gpu.busy(10, 13) == pytest.approx(0.7)
     assert gpu.busy(10, 10.5) is None

@@ -3,9 +3,8 @@
 import pytest
 
 from autotune.measure.meter import BACKWARD, BATCH, END, START, UPDATE, Event
-from autotune.measure.survey import between_epochs, other_stages
-from autotune.measure.timeline import Timeline, loop_period
-from autotune.records import Signs
+from autotune.measure.records import LoaderInfo
+from autotune.measure.timeline import Timeline, loop_period, other_loader_groups, seconds_between_epochs
 
 KINDS = {"(": START, "": BATCH, ")": END, "]": END}
 
@@ -53,12 +52,14 @@ def test_the_period_is_the_usual_count_of_batches_between_optimizer_steps():
 def test_an_epoch_is_split_into_its_stages():
     epoch = "a(0 a1 backward n(0 n1 1 n1 1 n)0 a1 backward a)0 2 b(0 c(0 b1 c1 backward b1 c1 backward b)0 c]0 "
     events = log(f"{epoch} v(1 v2 1 v2 1 v]0 3 a(0")
-    loaders = {name: (Signs(name), length) for name, length in zip("abcnv", (2, 3, 2, 2, 10), strict=True)}
-    stages = {"".join(each.name for each in stage.loaders): stage for stage in other_stages(events, "a", loaders)}
+    loaders = {name: (LoaderInfo(name), length) for name, length in zip("abcnv", (2, 3, 2, 2, 10), strict=True)}
+    stages = {
+        "".join(each.name for each in stage.loaders): stage for stage in other_loader_groups(events, "a", loaders)
+    }
     assert {name: (s.trains, s.nested) for name, s in stages.items()} == {
         "bc": (True, False),
         "n": (False, True),
         "v": (False, False),
     }
     assert (stages["n"].seconds, stages["n"].wait, stages["v"].seconds) == pytest.approx((4, 0.5, 31))
-    assert between_epochs(events, "a") == 5
+    assert seconds_between_epochs(events, "a") == 5

@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autotune.config.settings import Settings
 from autotune.measure.meter import BATCH, START, Event
+from autotune.measure.records import Request
 from autotune.measure.timeline import Timeline
-from autotune.measure.window import Window
-from autotune.records import Request
-from autotune.settings import Settings
+from autotune.measure.window import TrialWindow
 
 
 def take(window, line, at, step, samples=10):
@@ -18,7 +18,7 @@ def take(window, line, at, step, samples=10):
 
 def start(workers, epoch=None, period=1, **request):
     (line := Timeline(["a"])).read([Event(START, "a", 0.0, 0.0)])
-    return Window(line, Request("trial", Settings(workers), **request), epoch, epoch and epoch // 10, period), line
+    return TrialWindow(line, Request("trial", Settings(workers), **request), epoch, epoch and epoch // 10, period), line
 
 
 def play(workers, load, step, late=0.0, epoch=None, period=1, **request):

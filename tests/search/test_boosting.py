@@ -5,14 +5,14 @@ import math
 
 import pytest
 
-from autotune.knobs import BOOSTS
-from autotune.records import DataCheck, Failure, Record
-from autotune.search.boosting import Boosting
+from autotune.config.knobs import BOOSTS
+from autotune.config.settings import with_knobs
+from autotune.measure.records import DataCheck, Failure, Record
+from autotune.safety.memory import MemoryBudget
+from autotune.search.boosts import Boosting
 from autotune.search.loop import Deadlines, search_boosts
-from autotune.search.memory import Memory
 from autotune.search.runner import Progress
 from autotune.search.study import Study
-from autotune.settings import changed
 from benchmarks.simulated import SimulatedHost
 from benchmarks.simulator import World
 from tests.search.test_simulated import FED, run
@@ -84,6 +84,8 @@ def test_threads_are_advised_and_used_only_if_named():
 
 def test_pools_count_as_memory_and_not_as_dev_shm():
     decision = boost(BUSY)
-    plain = changed(decision.plain.settings, num_workers=4)
-    ours, theirs = (Memory(decision.evidence).needs(s, spare=False) for s in (changed(plain, handover="pooled"), plain))
+    plain = with_knobs(decision.plain.settings, num_workers=4)
+    ours, theirs = (
+        MemoryBudget(decision.evidence).needs(s, spare=False) for s in (with_knobs(plain, handover="pooled"), plain)
+    )
     assert ours.memory > theirs.memory and ours.shared_memory == 0 < theirs.shared_memory

@@ -5,14 +5,14 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.choices import Choice
-from autotune.search.combinations import Standing, in_turn
+from autotune.config.choices import Choice
+from autotune.search.choices import ChoiceRanking, in_turn
 
 OFFERED = {name: Choice((0, 1, 2), ("0", "1", "2")) for name in "abc"}
 
 
 def searched(score):
-    standing, ran = Standing({(): score(())}), []
+    standing, ran = ChoiceRanking({(): score(())}), []
     for combination in in_turn(OFFERED, (), standing, lambda may_run: None):
         ran.append(combination)
         standing.add(combination, score(combination))

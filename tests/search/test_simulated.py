@@ -8,17 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
-from autotune.holds import UNPROVEN_COUNTS, Hold
-from autotune.records import DataCheck, Failure, Record, Request
-from autotune.search.constraints import Constraints
+from autotune.config.settings import Settings, with_knobs
+from autotune.measure.evidence import CONFIRM, Evidence, build_space
+from autotune.measure.records import DataCheck, Failure, Record, Request
+from autotune.safety.holds import UNPROVEN_COUNTS, Hold
+from autotune.safety.policy import SafetyPolicy
+from autotune.search.cost_model import CostModel
 from autotune.search.decision import Decision
-from autotune.search.evidence import CONFIRM, Evidence
 from autotune.search.loop import Deadlines, search_stage
-from autotune.search.prediction import Model
 from autotune.search.runner import Progress
-from autotune.search.space import build_space
 from autotune.search.study import Study
-from autotune.settings import Settings, changed
 from benchmarks.simulated import SimulatedHost, best_rate, guess, search, worlds
 from benchmarks.simulator import World, true_rate
 
@@ -76,17 +75,17 @@ def test_a_probe_that_waited_unusually_little_is_no_sign_of_a_full_disk(stalls):
 
 def test_a_worker_is_left_time_to_hand_its_batch_over():
     world = World(cpu=0.00028, jitter=0.01, handover=0.004)  # 18 ms to load, and 24 ms to take it and step
-    assert run(world, changed(BASELINE, num_workers=0)).settings.num_workers == 2
+    assert run(world, with_knobs(BASELINE, num_workers=0)).settings.num_workers == 2
 
 
 def test_a_baseline_at_the_best_is_not_called_slower():
     world = World(cores=8, cpu=0.004, drift=0.08, epoch=10**7)
-    verdicts = [run(world, changed(BASELINE, num_workers=10), seed=seed).verdict for seed in range(40)]
+    verdicts = [run(world, with_knobs(BASELINE, num_workers=10), seed=seed).verdict for seed in range(40)]
     assert "faster" not in verdicts
 
 
 def test_a_baseline_at_the_ceiling_is_only_made_leaner():
-    decision = run(FED, changed(BASELINE, num_workers=16))
+    decision = run(FED, with_knobs(BASELINE, num_workers=16))
     assert (decision.verdict, decision.settings.num_workers) == ("leaner", 1)
 
 
@@ -125,14 +124,14 @@ def test_one_slow_run_of_the_baseline_is_no_plain_gain():
             self.slowed = True
             return dataclasses.replace(found, samples_per_sec=found.samples_per_sec / 2)
 
-    assert run(FED, changed(BASELINE, num_workers=16), host=Unlucky(FED)).verdict != "faster"
+    assert run(FED, with_knobs(BASELINE, num_workers=16), host=Unlucky(FED)).verdict != "faster"
 
 
 def test_auto_takes_the_smallest_batch_that_is_about_as_fast():
     world = World(cpu=0.00005, step_fixed=0.002, step_sample=0.001)
-    assert run(world, changed(BASELINE, batch_size=4), {"batch_size": None}).settings.batch_size in (64, 128)
-    assert run(world, changed(BASELINE, batch_size=1024), {"batch_size": None}).settings.batch_size in (64, 128)
-    assert run(world, changed(BASELINE, batch_size=4)).settings.batch_size == 4
+    assert run(world, with_knobs(BASELINE, batch_size=4), {"batch_size": None}).settings.batch_size in (64, 128)
+    assert run(world, with_knobs(BASELINE, batch_size=1024), {"batch_size": None}).settings.batch_size in (64, 128)
+    assert run(world, with_knobs(BASELINE, batch_size=4)).settings.batch_size == 4
 
 
 def test_gpu_memory_bounds_the_batch_with_some_to_spare():
@@ -150,7 +149,7 @@ def test_a_baseline_that_runs_out_of_gpu_memory_is_repaired():
 @settings(max_examples=15)
 @given(st.integers(30, 2000), st.sampled_from([1, 4]), st.sampled_from(["shared_memory_free", "memory_free"]))
 def test_nothing_runs_or_wins_that_would_not_fit(megabytes, ranks, kind):
-    world, baseline = dataclasses.replace(LATENT, ranks=ranks), changed(BASELINE, num_workers=0)
+    world, baseline = dataclasses.replace(LATENT, ranks=ranks), with_knobs(BASELINE, num_workers=0)
     decision = run(world, baseline, **{kind: ranks * megabytes * MB})
     for each in [record.settings for record in decision.evidence.search_records] + [decision.settings]:
         queued = each.num_workers * (each.prefetch_factor or 0)
@@ -172,7 +171,7 @@ def test_memory_that_workers_copy_is_projected_to_the_epochs_end():
 
     decision = run(LATENT, host=Copying(LATENT), facts={"object_bytes": 2**30}, memory_free=6 * 2**30)
     assert decision.settings.num_workers == 4
-    assert "NumPy" in decision.ranking.constraints.refusal(changed(BASELINE, num_workers=8)).reason
+    assert "NumPy" in decision.ranking.constraints.refusal(with_knobs(BASELINE, num_workers=8)).reason
 
 
 @pytest.mark.parametrize("kind", ["crash", "hang", "host_memory"])
@@ -181,7 +180,7 @@ def test_a_failure_bounds_the_search(kind):
     decision = run(LATENT, host=host)
     failed = [record.settings.num_workers for record in decision.evidence.records if record.failure]
     assert failed == sorted(set(failed), reverse=True) and len(failed) <= 4
-    allowed = [n for n in range(1, 6) if decision.ranking.constraints.allows(changed(BASELINE, num_workers=n))]
+    allowed = [n for n in range(1, 6) if decision.ranking.constraints.allows(with_knobs(BASELINE, num_workers=n))]
     assert (decision.verdict, decision.settings.num_workers) == ("faster", max(allowed))
 
 
@@ -213,8 +212,8 @@ def test_a_stream_without_proof_keeps_its_workers_unless_the_config_trusts_it():
     host = Meddling(LATENT, lambda r: r.kind == "check" and DataCheck(holds=(Hold(UNPROVEN_COUNTS, "too long"),)))
     decision = run(LATENT, host=host, facts={"stream": True})
     assert decision.settings.num_workers == 2 and decision.verdict != "repaired"
-    trusting = Constraints(dataclasses.replace(decision.evidence, trusts_stream=True))
-    assert trusting.allows(changed(BASELINE, num_workers=8))
+    trusting = SafetyPolicy(dataclasses.replace(decision.evidence, trusts_stream=True))
+    assert trusting.allows(with_knobs(BASELINE, num_workers=8))
 
 
 def test_under_a_quota_neighbours_on_the_other_cpus_fill_no_cores():
@@ -229,12 +228,12 @@ def test_a_batch_size_that_the_script_ignores_cannot_win():
     host = SimulatedHost(FED)
     workload = host.workload(BASELINE)
     probe = host.run(Request("probe", BASELINE))
-    ignored = dataclasses.replace(probe, request=Request("probe", smaller := changed(BASELINE, batch_size=32)))
-    constraints = Constraints(
+    ignored = dataclasses.replace(probe, request=Request("probe", smaller := with_knobs(BASELINE, batch_size=32)))
+    constraints = SafetyPolicy(
         Evidence(workload, build_space({"batch_size": None}, workload), (probe, ignored), script=True)
     )
     assert "whichever size" in constraints.refusal(smaller).reason and constraints.allows(
-        changed(BASELINE, num_workers=1)
+        with_knobs(BASELINE, num_workers=1)
     )
 
 
@@ -242,7 +241,7 @@ def test_persistence_needs_a_gain_and_a_reachable_epoch():
     world = World(epoch=3000, worker_start=1.0)
     assert run(world).settings.persistent_workers
     host = Meddling(world, lambda request: request.kind == "epochs" and DataCheck("hidden"))
-    decision = run(world, changed(BASELINE, persistent_workers=True), host=host, facts={"has_set_epoch": True})
+    decision = run(world, with_knobs(BASELINE, persistent_workers=True), host=host, facts={"has_set_epoch": True})
     assert decision.verdict == "repaired" and not decision.settings.persistent_workers
 
 
@@ -259,8 +258,8 @@ def test_listed_and_fixed_knobs_are_respected():
 
 
 def test_committed_settings_stay_unless_beaten():
-    assert run(LATENT, committed=changed(BASELINE, num_workers=24)).keeps_committed
-    assert not run(LATENT, committed=changed(BASELINE, num_workers=5)).keeps_committed
+    assert run(LATENT, committed=with_knobs(BASELINE, num_workers=24)).keeps_committed
+    assert not run(LATENT, committed=with_knobs(BASELINE, num_workers=5)).keeps_committed
 
 
 def test_the_gpu_ratio_scores_only_if_the_ceiling_read_above_zero():
@@ -279,7 +278,7 @@ def test_the_gpu_ratio_scores_only_if_the_ceiling_read_above_zero():
 def test_the_sampler_finds_what_the_model_cannot_know_and_the_stored_study_shows_it(tmp_path):
     world = World(cpu=0.002, thread_gain=0.9)
     host, path = SimulatedHost(world), tmp_path / "study.log"
-    workload, candidates = host.workload(changed(BASELINE, num_workers=1)), {"num_workers": (1,)}
+    workload, candidates = host.workload(with_knobs(BASELINE, num_workers=1)), {"num_workers": (1,)}
     decision = search(host, workload, candidates, study=Study(build_space(candidates, workload), 0, path))
     assert true_rate(world, decision.settings) > 2 * true_rate(world, workload.baseline)
     study = optuna.load_study(study_name=None, storage=JournalStorage(JournalFileBackend(str(path))))
@@ -307,14 +306,16 @@ def test_a_step_that_queues_its_work_hides_the_hand_over():
         return dataclasses.replace(record, measurement=found)
 
     overlapped = dataclasses.replace(evidence, records=tuple(map(queued, evidence.records)))
-    assert [Model(each).bound(BASELINE) for each in (evidence, overlapped)] == pytest.approx([64 / 0.025, 64 / 0.02])
+    assert [CostModel(each).bound(BASELINE) for each in (evidence, overlapped)] == pytest.approx(
+        [64 / 0.025, 64 / 0.02]
+    )
 
 
 def test_a_loop_that_fetches_ahead_gets_a_queue_that_holds_its_group():
     world = World(cpu=0.0005, burst=16)
     found = run(world).settings
     assert found.num_workers * found.prefetch_factor >= 16
-    assert true_rate(world, found) > 0.97 * true_rate(world, changed(BASELINE, num_workers=16))
+    assert true_rate(world, found) > 0.97 * true_rate(world, with_knobs(BASELINE, num_workers=16))
 
 
 @settings(max_examples=15)
@@ -337,5 +338,5 @@ def test_a_small_gain_is_not_taken_without_its_pairs():
 
 def test_a_crowded_baseline_gives_way_to_a_leaner_equal():
     world = World(cores=2, cpu=0.002, drift=0.06)
-    picks = [run(world, changed(BASELINE, num_workers=16), seed=seed).settings.num_workers for seed in range(20)]
+    picks = [run(world, with_knobs(BASELINE, num_workers=16), seed=seed).settings.num_workers for seed in range(20)]
     assert sum(count <= 4 for count in picks) >= 18

@@ -1,0 +1,54 @@
+"""Write a file so that a reader sees the old content or the new, never part of either."""
+
+import contextlib
+import os
+import shutil
+import stat
+import sys
+import tempfile
+from pathlib import Path
+
+from autotune.config.errors import WorkloadError
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+# A socket's path holds about 104 bytes, and torch and multiprocessing make theirs up to 58 below this.
+_LONGEST_BASE = 45
+_LEAST_ROOM = 16 * 2**20
+
+
+def make_temporary_folder() -> Path:
+    """A new folder in TMPDIR, or in /tmp if TMPDIR is full, or too long for sockets."""
+    with contextlib.suppress(OSError):
+        for base in map(os.path.realpath, (tempfile.gettempdir(), "/tmp")):
+            is_short = sys.platform == "win32" or len(os.fsencode(base)) <= _LONGEST_BASE
+            if is_short and shutil.disk_usage(base).free >= _LEAST_ROOM:
+                return Path(tempfile.mkdtemp(prefix="autotune-", dir=base))
+    raise WorkloadError(
+        f"There is no temporary folder with {_LEAST_ROOM // 2**20} MB free and a path of at most {_LONGEST_BASE} "
+        "characters. Set TMPDIR to one."
+    )
+
+
+def remove_folder(folder: str | Path) -> None:
+    """Remove one of our own folders, also if the script has made parts of it read-only. Links are not followed."""
+    for at, inner, _ in os.walk(folder):
+        for path in (os.path.join(at, name) for name in inner):
+            with contextlib.suppress(OSError):
+                if not os.path.islink(path):
+                    os.chmod(path, stat.S_IRWXU)
+    shutil.rmtree(folder, ignore_errors=True)

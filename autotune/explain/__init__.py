@@ -1,1 +1,0 @@
-"""Telling the result: diagnosis, the terminal, the HTML page and exports."""

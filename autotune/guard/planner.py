@@ -1,0 +1,167 @@
+"""Where libraries keep what they download or compile. A search may write there, so that it is done once."""
+
+import contextlib
+import functools
+import getpass
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from autotune.config.files import make_temporary_folder, remove_folder
+from autotune.config.train_config import Config
+from autotune.guard.layout import Layout, choose_layout
+from autotune.guard.plan import SHARED_MEMORY, GuardPlan, is_within, outermost
+
+_HUGGING_FACE = {
+    "hub": "HF_HUB_CACHE",
+    "datasets": "HF_DATASETS_CACHE",
+    "modules": "HF_MODULES_CACHE",
+    "assets": "HF_ASSETS_CACHE",
+    "xet": "HF_XET_CACHE",
+}
+_VARIABLES = (
+    "HUGGINGFACE_HUB_CACHE",
+    "TRANSFORMERS_CACHE",
+    "TORCH_EXTENSIONS_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "PYTORCH_KERNEL_CACHE_PATH",
+    "NUMBA_CACHE_DIR",
+    "MPLCONFIGDIR",
+)
+
+
+def _compile_cache() -> dict[str, str]:
+    """torch.compile keeps its cache in TMPDIR, which a search replaces. This variable leads it to the usual place."""
+    with contextlib.suppress(KeyError, OSError):  # a user without a name
+        usual = os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+        return {"TORCHINDUCTOR_CACHE_DIR": usual}
+    return {}
+
+
+def _cache_folders(environment: dict[str, str]) -> list[str]:
+    """HF_HOME and TORCH_HOME are not among them, as people keep their own models there too."""
+    home = environment.get("HOME") or os.path.expanduser("~")
+    general = environment.get("XDG_CACHE_HOME") or os.path.join(home, ".cache")
+    hugging_face = environment.get("HF_HOME") or os.path.join(general, "huggingface")
+    folders = [
+        general,
+        os.path.join(environment.get("TORCH_HOME") or os.path.join(general, "torch"), "hub"),
+        *(environment.get(name) or os.path.join(hugging_face, part) for part, name in _HUGGING_FACE.items()),
+        environment.get("TRITON_CACHE_DIR") or os.path.join(environment.get("TRITON_HOME") or home, ".triton"),
+        environment.get("CUDA_CACHE_PATH") or os.path.join(home, ".nv"),
+        *(environment.get(name) for name in _VARIABLES),
+    ]
+    return [os.path.expanduser(folder) for folder in folders if folder]
+
+
+_PROBE = Path(__file__).with_name("probe.py")
+
+
+@functools.cache
+def kernel_layers() -> tuple[str, ...]:
+    """Those of "landlock", "traps" and "namespace" that work here."""
+    if sys.platform != "linux":
+        return ()
+    folder = make_temporary_folder()
+    try:
+        done = subprocess.run([sys.executable, _PROBE, folder], capture_output=True, text=True, check=False)
+    finally:
+        remove_folder(folder)
+    return tuple(done.stdout.split())
+
+
+def is_guard_off(config: Config) -> bool:
+    """`dataset` configs are not guarded, and nor is a script that may write everywhere."""
+    return not config.command or os.path.abspath(os.sep) in config.writable
+
+
+def are_files_safe(config: Config) -> bool:
+    """Whether the kernel keeps the script from changing the user's files."""
+    if is_guard_off(config):
+        return False
+    # Without a namespace, the real /dev/shm must stay open for batches.
+    exposed = is_within(os.path.realpath(config.folder), [SHARED_MEMORY]) and "namespace" not in kernel_layers()
+    return "traps" in kernel_layers() and not exposed
+
+
+class GuardPlanner:
+    """Outlives the hosts of a search, with what they have shown about where the script writes."""
+
+    def __init__(self, config: Config, words: list[str], layers: Iterable[str]) -> None:
+        self._working = os.path.realpath(config.folder)
+        self._writable = [os.path.realpath(path) for path in config.writable]
+        self._named = _paths_in(words, self._working)
+        self._written: list[str] = []
+        self._layers = list(layers)
+        self._caches: list[str] = []
+        self._plan: GuardPlan | None = None
+
+    def prepare(self, scratch: Path, folder: Path, environment: dict[str, str]) -> tuple[GuardPlan, dict[str, str]]:
+        """The plan for one start, and the script's environment under it."""
+        environment = _compile_cache() | environment | {"PYTHONDONTWRITEBYTECODE": "1"}
+        self._caches = self._usable(_cache_folders(environment))
+        temporary = _private_temporary(folder, environment.get("TMPDIR") or tempfile.gettempdir())
+        real_scratch = os.path.realpath(scratch)
+        own = [os.path.join(real_scratch, "output"), os.path.join(real_scratch, "mirror"), str(folder)]
+        free = outermost([*own, *self._caches, *filter(os.path.exists, self._writable)])
+        later = [path for path in self._writable if not is_within(path, free)]
+        chosen = self._layout(free, later)
+        mirrors = "landlock" not in self._layers or not is_within(self._working, [*chosen.covered, *free])
+        layers = self._layers + ["mirror"] * (mirrors and "mirror" not in self._layers)
+        self._plan = GuardPlan(real_scratch, str(folder), free, later, chosen.covered, chosen.left_out, layers)
+        return self._plan, environment | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), temporary)
+
+    def _layout(self, free: list[str], later: list[str]) -> Layout:
+        if "namespace" not in self._layers:
+            return Layout([], [])
+        return choose_layout(self._working, self._named, [*self._written, *later], free)
+
+    def _usable(self, candidates: list[str]) -> list[str]:
+        """The caches that hold nothing of the user's that we know of. Missing ones are made."""
+        precious = [self._working, os.path.realpath(Path.home()), *self._named]
+        resolved = (os.path.realpath(os.path.join(self._working, folder)) for folder in candidates)
+        usable = outermost(folder for folder in resolved if not any(is_within(path, [folder]) for path in precious))
+        for folder in usable:
+            with contextlib.suppress(OSError):
+                os.makedirs(folder, exist_ok=True)
+        return list(filter(os.path.isdir, usable))
+
+    def is_free(self, path: str) -> bool:
+        return bool(self._plan and is_within(path, [*self._plan.free, self._plan.scratch]))
+
+    def widen(self, refused: list[str]) -> bool:
+        """Take the next step that may let these writes succeed. False if there is none."""
+        assert self._plan
+        plan = self._plan
+        if "namespace" in self._layers and (new := [path for path in refused if path not in self._written]):
+            self._written += new
+            if self._layout(plan.free, plan.later) != Layout(plan.covered, plan.left_out):
+                return True
+        if "mirror" not in plan.layers and not all(map(plan.may_change, refused)):
+            self._layers.append("mirror")
+            return True
+        if "namespace" in self._layers and any(is_within(path, plan.covered) for path in refused):
+            self._layers.remove("namespace")  # the overlay itself is in the way, as with another user's files
+            return True
+        return False
+
+
+def _paths_in(words: list[str], working: str) -> list[str]:
+    """What may be a path among the arguments of a command, as in `--out runs/a` or `out=/data/a`."""
+    values = (re.sub(r"^[\w.+-]+=", "", word) for word in words if "{scratch}" not in word)
+    paths = (os.path.join(working, os.path.expanduser(value)) for value in values if value and "://" not in value)
+    return [os.path.realpath(path) for path in paths if "\0" not in path]
+
+
+def _private_temporary(folder: Path, real: str) -> str:
+    """A TMPDIR that goes with the host. Links let the script read what the real one holds, such as staged data."""
+    (temporary := folder / "tmp").mkdir()
+    with contextlib.suppress(OSError):
+        for name in os.listdir(real):
+            if not name.startswith("autotune-"):
+                (temporary / name).symlink_to(os.path.join(os.path.abspath(real), name))
+    return str(temporary)

@@ -1,0 +1,192 @@
+"""Keep the writes that are thrown away from filling the disk or the memory."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from autotune.guard import landlock, traps
+from autotune.guard.layout import can_cover, file_system
+from autotune.guard.mirror import create_journal
+from autotune.guard.overlays import (
+    cover,
+    detach,
+    enter_namespace,
+    hide,
+    mount_tmpfs,
+    replace_shared_memory,
+    show_again,
+    stable_path,
+)
+from autotune.guard.plan import (
+    PLAN_VARIABLE,
+    READY,
+    SHARED_MEMORY,
+    GuardPlan,
+    GuardReport,
+    is_device,
+    is_within,
+    path_under,
+)
+from autotune.profiles.limits import SystemMemory
+
+_SHARE = 4  # a quarter of what is free
+_MOST = 100 * 10**9
+
+
+def stored_files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    for at, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                yield os.path.join(at, name), os.lstat(os.path.join(at, name))
+
+
+class _Store:
+    def __init__(self, folder: str, limit: int) -> None:
+        self.limit, self._folder = limit, folder
+        self._free_when_counted, self._counted = shutil.disk_usage(folder).free, 0
+
+    def is_over(self) -> bool:
+        """Files are counted only when the disk has lost enough space, which others may have taken."""
+        free = shutil.disk_usage(self._folder).free
+        self._free_when_counted = max(free, self._free_when_counted)
+        # What is left must also exceed what we hold, however much the others take.
+        if self._counted + self._free_when_counted - free > min(self.limit, free):
+            sizes = (found.st_size for _, found in stored_files(self._folder))
+            self._free_when_counted, self._counted = free, sum(sizes)
+        return self._counted > min(self.limit, free)
+
+
+class WriteQuota:
+    """Watches the folders that take the script's writes. Each comes with whether it lies in memory."""
+
+    def __init__(self, folders: Mapping[str, bool]) -> None:
+        self._stores = []
+        for folder, in_memory in folders.items():
+            room = min(shutil.disk_usage(folder).free, SystemMemory().free() if in_memory else _SHARE * _MOST)
+            self._stores.append(_Store(folder, min(room // _SHARE, _MOST)))
+        self.broken: int | None = None  # the limit that was exceeded
+
+    def exceeded(self) -> bool:
+        self.broken = self.broken or next((store.limit or 1 for store in self._stores if store.is_over()), None)
+        return self.broken is not None
+
+
+_MOST_PATHS = 100  # of each kind in a report
+
+
+@contextlib.contextmanager
+def restricted(
+    writable: Iterable[str], may_change: Callable[[str], bool] | None, refused: Callable[[str], None]
+) -> Iterator[ThreadPoolExecutor]:
+    """A thread under the kernel's guard, to start processes from. The other threads stay free to clean up."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(landlock.restrict, writable, truncation=not may_change).result()
+        if may_change:
+            listener = thread.submit(traps.intercept).result()
+            threading.Thread(target=traps.serve, args=(listener, may_change, refused), daemon=True).start()
+        yield thread
+
+
+class Sandbox:
+    """Make it while the process has one thread. `root` leads to the real files, past any overlay."""
+
+    def __init__(self, plan: GuardPlan, root: str) -> None:
+        self._plan = dataclasses.replace(plan, keeper=os.getpid())
+        self._refused: dict[str, float] = {}
+        self._root = root
+        self._layers = os.path.join(plan.scratch, "layers")
+        stores = {folder: file_system(folder) == "tmpfs" for folder in (plan.scratch, plan.folder)}
+        for folder in (self._layers, plan.mirror):
+            os.mkdir(folder)
+        create_journal(plan.folder)
+        if "namespace" in plan.layers:
+            stores = {self._real(folder): stores[folder] for folder in stores} | dict.fromkeys(self._mount(), True)
+        self.allowance = WriteQuota(stores)
+        file = Path(plan.folder, "guard.json")
+        file.write_text(json.dumps(dataclasses.asdict(self._plan)))
+        self.environment = {PLAN_VARIABLE: str(file)}
+
+    def _real(self, path: str) -> str:
+        return self._root + path
+
+    def _mount(self) -> list[str]:
+        """Mount the overlays. Returns the folder in memory that takes their writes, if the disk cannot."""
+        plan, stores = self._plan, []
+        enter_namespace()
+        hidden, spare = self._layers, os.path.join(plan.folder, "layers")
+        if not can_cover(hidden) or file_system(hidden) == "overlay":
+            os.mkdir(spare)
+            mount_tmpfs(spare, SystemMemory().free())
+            stores.append(stable_path(spare))
+        self._layers = stores[0] if stores else stable_path(hidden)
+        sources = {path: stable_path(path) for path in (*plan.left_out, *plan.free) if os.path.exists(path)}
+        free = [*plan.free, SHARED_MEMORY]
+        replace_shared_memory()
+        covered = []
+        for folder in plan.covered:
+            with contextlib.suppress(OSError):  # the mirror stands in
+                cover(folder, self._layers)
+                covered.append(folder)
+        if stores:
+            detach(self._layers)  # it lives on in the overlays, and its folder can be removed
+        for path, source in sources.items():
+            if is_within(path, [*covered, SHARED_MEMORY]):
+                show_again(source, path, writable=path in plan.free)
+        if is_within(hidden, covered):
+            hide(hidden)  # an overlay fails to list its own upper folder
+        missing = ["mirror"] * (covered != plan.covered)
+        self._plan = dataclasses.replace(plan, free=free, covered=covered, layers=plan.layers + missing)
+        return stores
+
+    def starter(self) -> contextlib.AbstractContextManager[ThreadPoolExecutor]:
+        """The thread to start the script from."""
+        plan = self._plan
+        if "landlock" not in plan.layers:
+            return ThreadPoolExecutor(1)
+        may_change = (lambda path: plan.may_change(path) or is_device(path)) if "traps" in plan.layers else None
+        return restricted([*plan.free, *plan.covered], may_change, self._note_refusal)
+
+    def _note_refusal(self, path: str) -> None:
+        if is_within(path, [SHARED_MEMORY]):  # Landlock lets files be made there
+            return
+        self._refused.pop(path, None)
+        self._refused[path] = time.monotonic()
+        if len(self._refused) > _MOST_PATHS:
+            del self._refused[next(iter(self._refused))]
+
+    def finish(self, ended: float) -> GuardReport:
+        """Call when the script's processes have gone. `ended` is when it was told to stop, or stopped."""
+        plan = self._plan
+        upper, mirrored = os.path.join(self._layers, "upper"), self._real(plan.mirror)
+        for path in plan.later:
+            for root in (upper, mirrored):
+                if os.path.lexists(source := path_under(root, path)) and not os.path.lexists(self._real(path)):
+                    os.makedirs(os.path.dirname(self._real(path)), exist_ok=True)
+                    shutil.move(source, self._real(path))
+        ready = Path(self._real(plan.folder), READY)
+        trains_since = ready.stat().st_mtime if ready.exists() else time.time()
+        prepared: dict[str, int] = {}
+        for root in (upper, mirrored):
+            for path, found in stored_files(root):
+                if found.st_mtime <= trains_since:
+                    top = self._first_new(path.removeprefix(root))
+                    prepared[top] = prepared.get(top, 0) + found.st_size
+        return GuardReport(
+            {path: ended - when for path, when in list(self._refused.items())},
+            dict(sorted(prepared.items(), key=lambda pair: -pair[1])[:1]),
+            [path.removeprefix(mirrored) for path, _ in stored_files(mirrored)][:_MOST_PATHS],
+            self.allowance.broken,
+        )
+
+    def _first_new(self, path: str) -> str:
+        """The outermost part of `path` that the user does not have."""
+        while not os.path.exists(self._real(os.path.dirname(path))):
+            path = os.path.dirname(path)
+        return path

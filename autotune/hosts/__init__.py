@@ -1,0 +1,1 @@
+"""Run the user's code in child processes, called hosts, and talk to their ranks."""

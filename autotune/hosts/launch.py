@@ -1,0 +1,89 @@
+"""The command line and environment of a host."""
+
+import itertools
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from autotune.config import references, values
+from autotune.config.choices import Combination, as_combination, choice_texts, fill_command
+from autotune.config.environment import SEARCH_MARK, LaunchInfo
+from autotune.config.errors import ConfigError
+from autotune.config.train_config import Config
+
+_BOOT = Path(__file__).with_name("boot") / "site"
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+_HOST_MAIN = Path(__file__).with_name("boot") / "host_main.py"
+
+
+def script_command(
+    words: Sequence[str], placeholders: Mapping[str, object], folder: Path
+) -> tuple[list[str], dict[str, str]]:
+    """The user's command with its placeholders filled, and an environment that loads autotune into it."""
+    command = list(words)
+    environment = dict(os.environ)
+    # `python` and `torchrun` then mean the environment that has autotune, activated or not.
+    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), environment.get("PATH", "")])
+    while len(command) > 1 and re.match(r"[A-Za-z_]\w*=", command[0]):
+        name, _, value = command.pop(0).partition("=")
+        environment.pop(name, None)
+        if filled := fill_command([value], placeholders):  # a null leaves it unset
+            environment[name] = filled[0]
+    _refuse_shell_text(command, placeholders)
+    command = fill_command(command, placeholders) or [""]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOT), environment.get("PYTHONPATH")]))
+    program = str(folder / command[0]) if os.path.dirname(command[0]) else command[0]
+    if not (found := shutil.which(program, path=environment["PATH"])):
+        hint = f" Did you mean 'python {command[0]}'?" if command[0].endswith(".py") else ""
+        raise ConfigError(f"command: there is no program '{command[0]}'.{hint}")
+    return [found, *command[1:]], environment
+
+
+def _refuse_shell_text(words: Sequence[str], placeholders: Mapping[str, object]) -> None:
+    """After `sh -c`, a value would be read by that shell."""
+    shells = (at for at, word in enumerate(words) if os.path.basename(word) in _SHELLS)
+    texts = [text for at in shells for flag, text in itertools.pairwise(words[at:]) if re.fullmatch(r"-\w*c", flag)]
+    for name, value in placeholders.items():
+        is_plain = name == "scratch" or not value or shlex.quote(str(value)) == str(value)
+        if not is_plain and any(f"{{{name}}}" in text for text in texts):
+            raise ConfigError(
+                f"command: a shell would read {value!r} as its own text. Put VALUE={{{name}}} before the command, "
+                'and "$VALUE" in its place.'
+            )
+
+
+def choice_placeholders(config: Config, combination: Combination) -> dict[str, object]:
+    """For a command's placeholders."""
+    with config.blame("search.choices"):
+        texts = choice_texts(config.choices, combination).items()
+        return {name: text and values.for_system(references.expand(text, config.folder)) for name, text in texts}
+
+
+def expanded_command(config: Config) -> list[str]:
+    with config.blame("command"):
+        return [values.for_system(references.expand(word, config.folder)) for word in config.command or ()]
+
+
+def host_command(config: Config, orders: LaunchInfo, ranks: int, scratch: Path) -> tuple[list[str], dict[str, str]]:
+    if config.command:
+        filled: dict[str, object] = {
+            "scratch": scratch,
+            "batch_size": orders.batch_size or config.baseline.get("batch_size"),
+        }
+        filled |= choice_placeholders(config, as_combination(orders.choices or {}))
+        try:
+            command, environment = script_command(expanded_command(config), filled, config.folder)
+        except ConfigError as error:
+            raise ConfigError(f"{config.shown}: {str(error).removeprefix(config.shown + ': ')}") from None
+        environment["PYTHONPATH"] += os.pathsep + os.path.join(orders.folder, SEARCH_MARK)
+    else:
+        # By path, so that a user's `queue.py` beside the config cannot shadow what the host imports.
+        command, environment = [sys.executable, str(_HOST_MAIN)], dict(os.environ)
+        if ranks > 1:
+            command += ["torchrun", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+            command += [f"--log-dir={orders.folder}"]
+    return command, environment | orders.as_environment() | {"PYTHONUNBUFFERED": "1", "WANDB_MODE": "disabled"}

@@ -1,0 +1,109 @@
+"""Tell a hang from slow work, and stop a trial before memory runs out."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+
+import psutil
+
+from autotune.measure.records import Failure
+from autotune.profiles.limits import SystemMemory
+
+# Seconds without progress and without CPU or disk activity, by what the host is doing.
+_QUIET = {
+    "setup": math.inf,
+    "first sample": 15.0,
+    "first step": 30.0,
+    "later step": 30.0,
+    "starting workers": 30.0,
+    "between passes": 60.0,
+    "running": 6.0,
+}
+_BUSY_FACTOR = 4
+_BUSY_CORES = 0.05
+
+
+@dataclasses.dataclass
+class HangLimits:
+    """How long a silence may last, learnt from the work so far. It outlives a host."""
+
+    stated: float | None = None  # `search.timeout`
+    longest: float = 0.0  # the longest silence that ended well
+    load_seconds: float = 0.0  # expected of one batch
+    workers: int = 1
+
+    def limit(self, phase: str, busy: bool) -> float:
+        if self.stated and phase not in ("setup", "between passes"):
+            return self.stated
+        quiet = max(_QUIET[phase], self.stated or 0, 4 * self.longest, 4 * self.load_seconds)
+        if busy and phase != "running":
+            return math.inf  # indexing a dataset and compiling a model have no usual length: the budget ends them
+        return max(_BUSY_FACTOR * quiet, 4 * self.load_seconds * self.workers) if busy else quiet
+
+
+class HostWatchdog:
+    """Watches one host's process tree. `check` is called several times a second."""
+
+    def __init__(
+        self,
+        patience: HangLimits,
+        activity: Callable[[], float],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._patience, self._activity, self._clock = patience, activity, clock
+        self._memory = SystemMemory()
+        self._free = self._memory.free()
+        self._reserve = min(self._memory.total // 20, 2 * 2**30, self._free // 2)
+        self.enter("setup")
+
+    def enter(self, phase: str) -> None:
+        self.phase = phase
+        self._progressed = self._active = self._sampled = self._clock()
+        self._work: float | None = None
+
+    def progress(self) -> None:
+        if self.phase not in ("setup", "first step", "starting workers", "between passes"):
+            self._patience.longest = max(self._patience.longest, self._clock() - self._progressed)
+        self.enter(self.phase)
+
+    def check(self) -> Failure | None:
+        return self._memory_failure() or self._hang()
+
+    def _memory_failure(self) -> Failure | None:
+        before, self._free = self._free, self._memory.free()
+        # The next look could be too late if memory keeps going at this rate.
+        if self._free - 2 * max(0, before - self._free) < self._reserve:
+            return Failure("host_memory", f"stopped with only {self._free // 2**20} MB of memory left")
+        return None
+
+    def _hang(self) -> Failure | None:
+        now = self._clock()
+        if now - self._sampled >= 1:
+            work = self._activity()
+            if self._work is not None and work - self._work > _BUSY_CORES * (now - self._sampled):
+                self._active = now
+            self._work, self._sampled = work, now
+        silence = now - self._progressed
+        busy = now - self._active <= self._patience.limit(self.phase, False)
+        if silence <= self._patience.limit(self.phase, busy):
+            return None
+        state = "though the CPU was busy" if busy else "with the CPU idle"
+        return Failure(
+            "hang",
+            f"no progress for {silence:.0f} s, {state}. The stacks are in the log. "
+            "If it is only slow, raise search.timeout",
+        )
+
+
+def tree_activity(root: psutil.Process) -> float:
+    """CPU seconds of the processes below `root`, with a second for each 10 MB that they read."""
+    work = 0.0
+    with contextlib.suppress(psutil.Error):
+        for process in root.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                work += sum(process.cpu_times()[:4])
+                if hasattr(process, "io_counters"):
+                    work += process.io_counters().read_bytes / 1e7
+    return work

@@ -1,0 +1,1 @@
+"""Time a real training run, and tune its loaders while it trains."""

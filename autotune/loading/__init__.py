@@ -1,0 +1,1 @@
+"""Build, start and hook DataLoaders, and look inside their datasets and batches."""

@@ -1,0 +1,213 @@
+"""Nameless files in memory. They need no room in /dev/shm, and end with the last process that has them.
+
+All through libc: conda's Python has no `os.memfd_create`, and Python's `mmap` holds a descriptor for each mapping.
+"""
+
+import ctypes
+import functools
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from autotune.profiles import limits
+
+_CLOSE_ON_EXEC, _GET_DUMPABLE = 1, 3  # from linux/memfd.h and linux/prctl.h
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
+    libc.munmap.argtypes, libc.mmap.restype = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_ssize_t
+    return libc
+
+
+def _checked(result: int) -> int:
+    if result == -1:
+        raise OSError(ctypes.get_errno(), f"A batch's buffer cannot be had: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+def on_release(owner: object, function: Callable[..., Any], *arguments: Any) -> None:
+    weakref.finalize(owner, function, *arguments).atexit = False  # the script's exit handlers may still use a batch
+
+
+def _create_file() -> int:
+    return _checked(_libc().memfd_create(b"autotune", _CLOSE_ON_EXEC))
+
+
+def _path_of(descriptor: int) -> str:
+    """Where another process can open it, with no answer from this one."""
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+def _others_may_open() -> bool:
+    """Not after a change of user."""
+    return bool(_libc().prctl(_GET_DUMPABLE, 0, 0, 0, 0) == 1)
+
+
+def _reopen(path: str) -> int:
+    # O_NOCTTY has no effect here but to tell a search's file guard that this is no write to a file.
+    return _checked(_libc().open(path.encode(), os.O_RDWR | os.O_CLOEXEC | os.O_NOCTTY))
+
+
+def bytes_at(address: int, size: int) -> memoryview:
+    # One array type for all sizes, as ctypes makes a class for each length.
+    return memoryview((ctypes.c_ubyte * 2**46).from_address(address)).cast("B")[:size]
+
+
+class _MemoryMap:
+    """It may reach beyond the file's end, so that the file can grow and shrink beneath it."""
+
+    def __init__(self, descriptor: int, length: int) -> None:
+        address = _checked(_libc().mmap(None, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0))
+        self.bytes = bytes_at(address, length)  # valid only while this object lives
+        on_release(self, _libc().munmap, address, length)
+
+
+_HEADER = 64  # bytes, which keeps torch's alignment
+_FREE, _LENT, _LOST = range(3)  # lost: a forked process may still be reading it
+_GROWTH = 2  # a buffer serves sizes within this factor of its first
+_TIGHT = 0.75  # it is cut to size for less than this share of it, as the loop may keep it
+_IDLE = 32  # batches after which an unused buffer goes, as after a burst of kept ones
+_MOST_LENT = 512  # by one worker
+_FILES_SHARE = 4  # and at most one part in so many of its descriptors
+_MOST_MAPPED = 4096  # by the training process, of the 65,530 mappings that Linux allows
+
+
+class BufferHandle(NamedTuple):
+    """What travels to the training process in a buffer's place."""
+
+    path: str
+    inode: int
+    length: int  # of its mapping
+    size: int
+
+
+class Buffer:
+    def __init__(self, size: int) -> None:
+        self._descriptor = descriptor = _create_file()
+        on_release(self, os.close, descriptor)
+        self._inode, self._first_size = os.fstat(descriptor).st_ino, size
+        self._mapping = _MemoryMap(descriptor, _HEADER + _GROWTH * size)
+        self.size = self.capacity = 0
+        self._is_viewed, self.idle = False, 0
+
+    def serves(self, size: int) -> bool:
+        return self._first_size / _GROWTH <= size <= self._first_size * _GROWTH
+
+    def resize(self, capacity: int) -> None:
+        os.ftruncate(self._descriptor, _HEADER + capacity)
+        self.capacity = capacity
+
+    def use(self, size: int) -> memoryview:
+        """Its memory. The buffer is busy for as long as this very view lives."""
+        if not _TIGHT * self.capacity <= size <= self.capacity:
+            self.resize(size)
+        view, self.size, self._is_viewed = self._mapping.bytes[_HEADER : _HEADER + size], size, True
+        on_release(view, setattr, self, "_is_viewed", False)
+        return view
+
+    def lend(self) -> BufferHandle:
+        self._mapping.bytes[0] = _LENT
+        return BufferHandle(_path_of(self._descriptor), self._inode, len(self._mapping.bytes), self.size)
+
+    @property
+    def state(self) -> int:
+        return _LENT if self._is_viewed else self._mapping.bytes[0]
+
+
+class BufferPool:
+    """One worker's buffers. It never waits for one: where none is free, it makes another."""
+
+    def __init__(self) -> None:
+        self._busy, self._free = list[Buffer](), list[Buffer]()
+        self._most = min(_MOST_LENT, (limits.open_files() or 2**31) // _FILES_SHARE)
+
+    def collect(self) -> None:
+        """Take back what has been let go. Call it once for each batch."""
+        states = [(buffer, buffer.state) for buffer in self._busy]
+        self._free += [buffer for buffer, state in states if state == _FREE]
+        self._busy = [buffer for buffer, state in states if state == _LENT]
+        for buffer in self._free:
+            buffer.idle += 1
+        self._drop([buffer for buffer in self._free if buffer.idle > _IDLE])
+
+    def _drop(self, unused: list[Buffer]) -> None:
+        for buffer in unused:
+            buffer.resize(0)  # the training process may still have it mapped
+            self._free.remove(buffer)
+
+    @property
+    def is_spent(self) -> bool:
+        return len(self._busy) >= self._most
+
+    def get(self, size: int) -> tuple[Buffer, memoryview]:
+        serving = (each for each in reversed(self._free) if each.serves(size))  # the latest first, so that others idle
+        if buffer := min(serving, key=lambda each: (each.capacity < size, abs(each.capacity - size)), default=None):
+            self._free.remove(buffer)
+        elif len(self._free) > len(self._busy) or len(self._free) + len(self._busy) >= self._most:
+            self._drop(self._free[:1])  # sizes have moved on, and the pool must not grow with each new one
+        buffer = buffer or Buffer(size)
+        view, buffer.idle = buffer.use(size), 0
+        self._busy.append(buffer)
+        return buffer, view
+
+
+class BufferReceiver:
+    """The training process's end."""
+
+    def __init__(self) -> None:
+        self._mappings: dict[tuple[str, int], _MemoryMap] = {}
+        self._held: set[int] = set()  # the ids of the views that are in use
+        self._forks = 0  # counts each fork as it begins and as it ends, so it is odd while one is under way
+        os.register_at_fork(before=self._note_fork, after_in_parent=self._note_fork, after_in_child=self._note_fork)
+        os.register_at_fork(after_in_child=self.forget)
+
+    def _note_fork(self) -> None:
+        self._forks += 1
+
+    def forget(self) -> None:
+        """Let the buffers of workers that have ended go. Those of others are mapped again."""
+        self._mappings = {}
+
+    @property
+    def holds_many(self) -> bool:
+        return len(self._held) >= _MOST_MAPPED
+
+    def take(self, loan: BufferHandle) -> memoryview:
+        """The buffer goes back to its worker when this very view is gone."""
+        if len(self._mappings) >= _MOST_MAPPED:
+            self.forget()
+        mapping = self._mappings[loan[:2]] = self._mappings.get(loan[:2]) or _mapped(loan)
+        view = mapping.bytes[_HEADER : _HEADER + loan.size]
+        self._held.add(id(view))
+        on_release(view, self._give_back, mapping, loan, id(view), self._forks)
+        return view
+
+    def _give_back(self, mapping: _MemoryMap, loan: BufferHandle, view: int, forks: int) -> None:
+        self._held.discard(view)
+        if forks == self._forks and not forks % 2:
+            mapping.bytes[0] = _FREE
+        else:  # on either side of the fork
+            mapping.bytes[0] = _LOST
+            self._mappings.pop(loan[:2], None)
+
+
+def _mapped(loan: BufferHandle) -> _MemoryMap:
+    descriptor = _reopen(loan.path)
+    try:
+        if os.fstat(descriptor).st_ino != loan.inode:
+            raise FileNotFoundError(f"The worker that had {loan.path} is gone.")
+        return _MemoryMap(descriptor, loan.length)
+    finally:
+        os.close(descriptor)
+
+
+def lending_works() -> bool:
+    """Tries it, as sandboxes differ in what they have of /proc."""
+    (buffer := Buffer(1)).use(1)
+    mapping = _mapped(buffer.lend())
+    return mapping.bytes[0] == _LENT and _others_may_open()

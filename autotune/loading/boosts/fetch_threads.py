@@ -1,0 +1,32 @@
+"""Read a batch's samples side by side in threads, so that a few workers wait for as many reads as a crowd would."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from autotune.loading.boosts.datasets import is_checkpointed, unwrap_subsets
+from autotune.loading.torch_internals import Fetcher
+
+_pool = functools.cache(ThreadPoolExecutor)  # a persistent worker keeps its threads, and their connections
+
+
+def fits(dataset: Any, collate: Any) -> bool:
+    is_by_item = not isinstance(dataset, IterableDataset) and not getattr(
+        unwrap_subsets(dataset)[1], "__getitems__", None
+    )
+    return is_by_item and not is_checkpointed(dataset)
+
+
+def adapt(fetcher: Fetcher, count: int) -> None:
+    if fetcher.auto_collation and fits(fetcher.dataset, fetcher.collate_fn):
+        fetcher.dataset = _SideBySide(fetcher.dataset, _pool(count))
+
+
+class _SideBySide:
+    def __init__(self, dataset: Any, pool: ThreadPoolExecutor) -> None:
+        self._dataset, self._pool = dataset, pool
+
+    def __getitems__(self, indices: Any) -> list[Any]:
+        return list(self._pool.map(self._dataset.__getitem__, indices))

@@ -1,0 +1,172 @@
+"""The engine of a live run. Its workers may die or hang without the script hearing of it."""
+
+import contextlib
+import multiprocessing.connection
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
+
+from autotune.config.settings import Settings
+from autotune.loading.engines import Engine, kill_workers_on_error
+from autotune.loading.hooks import engine_for
+from autotune.loading.torch_internals import ignore_worker_deaths, index_sampler, wake_reader, workers_of
+
+_DYING = 0.5  # seconds; a worker's connections close before it is seen to have ended
+
+
+def can_replace_workers(loader: Any) -> bool:
+    """Whether other workers can stand in for the loader's own unnoticed. A DataPipe's start with a collective."""
+    is_stock = engine_for(loader) is Engine and type(loader)._get_iterator is DataLoader._get_iterator
+    on_cpu = (loader.generator.device if loader.generator else torch.get_default_device()).type == "cpu"
+    is_pipe = isinstance(loader.dataset, IterDataPipe | MapDataPipe)
+    return is_stock and on_cpu and not is_pipe and getattr(loader, "in_order", True)
+
+
+class BaseSeed(NamedTuple):
+    """What torch seeds a loader's workers from."""
+
+    value: int
+    state: torch.Tensor  # of the generator that it was drawn from, just before
+
+
+def begin_epoch(loader: Any, has_workers: bool, kept: BaseSeed | None) -> tuple[Iterator[Any], BaseSeed]:
+    """Do to the sampler and the random numbers what `iter(loader)` does. Persistent workers have `kept` their seed."""
+    items = iter(index_sampler(loader))
+    if kept:
+        return items, kept
+    state = (loader.generator or torch.default_generator).get_state()
+    seed = BaseSeed(int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator)), state)
+    return iter(index_sampler(loader)) if has_workers else items, seed
+
+
+class IteratorStandIn:
+    """Is where a script or a framework expects one of torch's iterators, and may tell it to end its workers."""
+
+    def end_workers(self) -> None:
+        raise NotImplementedError
+
+    def _shutdown_workers(self) -> None:
+        self.end_workers()
+
+
+def stored_iterator(loader: Any) -> Any:
+    """What a loader keeps between its passes. Lightning takes it away to have new workers."""
+    return loader._iterator
+
+
+def store_iterator(loader: Any, kept: IteratorStandIn | None) -> None:
+    loader._iterator = kept
+
+
+def take_over_workers(iterator: Any) -> BaseSeed:
+    """End torch's own persistent workers, and give their seed."""
+    iterator._shutdown_workers()
+    return BaseSeed(iterator._base_seed, torch.Generator().manual_seed(iterator._base_seed).get_state())
+
+
+def was_raised_in_worker(error: Exception) -> bool:
+    """Whether a worker sent it in a batch's place. Any other error is of the way there."""
+    return any(frame.f_code.co_name == "_process_data" for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+@contextlib.contextmanager
+def preserve_interrupts() -> Iterator[None]:
+    """For a block that forks. Python drops what is raised in a fork's own handlers, and so would drop a Ctrl-C."""
+    handler, raised = signal.getsignal(signal.SIGINT), list[BaseException]()
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def noting(number: int, frame: Any) -> None:
+        try:
+            handler(number, frame)
+        except BaseException as error:
+            raised.append(error)
+            raise
+
+    signal.signal(signal.SIGINT, noting)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if raised:
+            raise raised.pop()
+
+
+class WorkersLost(RuntimeError):
+    pass
+
+
+class LiveEngine(Engine):
+    def __init__(self, loader: Any, settings: Settings) -> None:
+        super().__init__(loader, settings)
+        self.is_stream, self.fault = isinstance(loader.dataset, IterableDataset), ""
+        self.asked_at = 0.0  # since when the loop has been waiting for it, if it is
+        if settings.num_workers != loader.num_workers:
+            self.loader.check_worker_number_rationality = lambda: None  # the script did not ask for so many
+        if not loader.num_workers:
+            self.start_workers_by(self.loader, self.processes(loader).get_start_method())
+
+    def begin(self, seed: BaseSeed, indices: Iterator[Any] | None) -> None:
+        self.loader.generator = torch.Generator().set_state(seed.state)
+        self.start(indices)
+
+    def _iterate(self) -> Iterator[Any]:
+        # Past `__iter__`, where hooks would take the copy for another loader of the script's.
+        loader = self.loader
+        if loader._iterator is not None:
+            self._waiting_for(lambda: loader._iterator._reset(loader))
+            return self._iterator
+        with kill_workers_on_error(), preserve_interrupts():
+            iterator: Iterator[Any] = loader._get_iterator()
+        ignore_worker_deaths(iterator)
+        loader._iterator = iterator if loader.persistent_workers else None
+        return iterator
+
+    def __next__(self) -> Any:
+        return self._waiting_for(self._iterator.__next__)
+
+    def _waiting_for(self, answer: Any) -> Any:
+        self.asked_at = time.perf_counter()
+        try:
+            result = None if self.fault else answer()
+        except Exception as error:
+            may_be_dying = not (isinstance(error, StopIteration) or was_raised_in_worker(error))
+            if not (self.fault or (may_be_dying and self.has_lost_a_worker(_DYING))):
+                raise
+            self.fault = self.fault or "a worker died"
+        finally:
+            self.asked_at = 0.0
+        if self.fault:  # what came since may be made of zeros
+            raise WorkersLost(f"DataLoader worker exited unexpectedly: {self.fault}")
+        return result
+
+    def has_lost_a_worker(self, within: float = 0.0) -> bool:
+        """A stream's workers end by themselves, but without an error."""
+        workers = {worker.sentinel: worker for worker in self.workers()}
+        ended = [workers[each] for each in multiprocessing.connection.wait(workers, within)] if workers else []
+        for worker in ended:
+            worker.join(within)
+        return any(worker.exitcode or not self.is_stream for worker in ended)
+
+    def give_up(self, why: str) -> None:
+        """For another thread: kill the workers, and end the loop's wait for them."""
+        self.fault, iterator = why, self._iterator
+        for worker in workers_of(iterator):
+            worker.kill()
+        wake_reader(iterator, lambda: bool(self.asked_at))
+
+    def stop(self) -> None:
+        if self.fault or self.has_lost_a_worker():
+            self.kill()
+        pools, self._pools = self._pools, []  # first, or the watchdog would take their end for a death
+        for pool in pools:
+            getattr(pool(), "_shutdown_workers", int)()
+        self._iterator = iter(())
+        self.loader._iterator = None

@@ -1,0 +1,150 @@
+"""Walk through the objects that a dataset holds."""
+
+import collections
+import contextlib
+import dis
+import functools
+import gc
+import inspect
+import io
+import itertools
+import logging
+import multiprocessing.sharedctypes
+import os
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+SCALARS = (int, float, str, bytes, type(None), np.generic)
+SHARED_VALUES = (multiprocessing.sharedctypes.SynchronizedBase,)
+_LEAVES = (*SCALARS, *SHARED_VALUES, np.ndarray, torch.Tensor, types.ModuleType, logging.Logger, io.IOBase)
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_MOST_OBJECTS = 20_000
+_DEEPEST = 10
+
+
+def is_user_code(value: Any) -> bool:
+    """Whether a module, a class or a function is the user's own, and no library's."""
+    module = value if isinstance(value, types.ModuleType) else sys.modules.get(getattr(value, "__module__", ""))
+    file = getattr(module, "__file__", None)
+    return not str(file).startswith(_LIBRARIES) if file else getattr(module, "__name__", "") == "__main__"
+
+
+def names_in(code: types.CodeType) -> list[str]:
+    """The globals and attributes that it uses, also in its lambdas and comprehensions."""
+    inner = (name for constant in code.co_consts if isinstance(constant, types.CodeType) for name in names_in(constant))
+    return [*code.co_names, *inner]
+
+
+@functools.lru_cache(maxsize=4096)
+def _globals_in(code: types.CodeType) -> tuple[str, ...]:
+    """Unlike `names_in`, without attributes: `self.data` is not the `data` of a script's loop."""
+    own = (each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    inner = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in _globals_in(each))
+    return tuple(dict.fromkeys((*own, *inner)))
+
+
+def _used_by(function: types.FunctionType) -> list[tuple[Any, Any]]:
+    # Only what it names: a script's module also holds the model and its counters.
+    space, code = function.__globals__, function.__code__
+    parts = [(name, space[name]) for name in _globals_in(code) if name in space]
+    modules = [vars(part) for _, part in parts if isinstance(part, types.ModuleType) and is_user_code(part)]
+    parts += [(name, module[name]) for module in modules for name in names_in(code) if name in module]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # an empty cell
+            parts.append((name, cell.cell_contents))
+    return [*parts, *enumerate(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()]
+
+
+def _parts(value: Any, code: bool, items: int) -> list[tuple[Any, Any]]:
+    if isinstance(value, _LEAVES):
+        return []
+    if isinstance(value, dict):
+        pairs = enumerate(itertools.islice(value.items(), items))
+        return [(key if isinstance(key, str) and key.isidentifier() else at, part) for at, (key, part) in pairs]
+    if isinstance(value, list | tuple):
+        return list(enumerate(value[:: max(1, len(value) // items)]))
+    if isinstance(value, types.FunctionType):
+        return _used_by(value) if code and is_user_code(value) else []
+    if isinstance(value, type):
+        members = [*vars(value).items(), ("bases", value.__bases__)] if code and is_user_code(value) else []
+        return [(name, part) for name, part in members if name != "__slotnames__"]  # copying adds it
+    if isinstance(value, types.GeneratorType):
+        return list(value.gi_frame.f_locals.items()) if code and value.gi_frame else []
+    own = getattr(value, "__dict__", {}) if type(value).__dictoffset__ else {}
+    # What has no attributes of its own may still hold things: slots, a partial, a bound method, a C extension's object.
+    hidden = gc.get_referents(value)[:items] if code and not own else ()
+    return [*own.items(), *enumerate(hidden), ("class", type(value))]
+
+
+def walk_objects(root: Any, *, code: bool, items: int = 48) -> Iterator[tuple[str, Any]]:
+    """Objects that `root` holds, nearest first, with their paths. Of a long list it takes about `items`.
+
+    With `code`, also the user's classes and functions among them, and the globals that those use.
+    """
+    pending, seen = collections.deque([("", root, 0)]), {}
+    for _ in range(_MOST_OBJECTS):
+        if not pending:
+            return
+        path, value, depth = pending.popleft()
+        yield path, value
+        if id(value) not in seen and depth < _DEEPEST:
+            seen[id(value)] = value
+            pending.extend((f"{path}.{name}", part, depth + 1) for name, part in _parts(value, code, items))
+
+
+_OURS = f"{Path(__file__).parent.parent}{os.sep}"
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+
+
+def is_autotune_file(file: str) -> bool:
+    return file.startswith(_OURS)
+
+
+def package_of(file: str) -> str | None:
+    """None for the user's own code."""
+    if file == "<string>":  # what namedtuple and dataclass generate
+        return "builtins"
+    if file.startswith("<frozen "):
+        return file.removeprefix("<frozen ").rstrip(">").partition(".")[0]
+    root = next((root for root in _INSTALLED if file.startswith(root + os.sep)), None)
+    return root and Path(file).relative_to(root).parts[0].partition(".")[0]
+
+
+def package_of_builtin(name: str) -> str:
+    """A native function comes with only a name, such as `imdecode` or `ndarray.astype`."""
+    head = name.partition(".")[0]
+    for module in list(sys.modules.values()):
+        found: Any = vars(module).get(head) if inspect.ismodule(module) else None
+        is_of_its_kind = isinstance(found, type) if "." in name else inspect.isbuiltin(found)
+        if is_of_its_kind and found.__name__ == head:
+            return str(found.__module__ or module.__name__).partition(".")[0].lstrip("_")
+    return ""
+
+
+def source_line(file: str, line: int) -> str:
+    """It goes into a committed profile, so it has no folder above the working one."""
+    path = Path(file).absolute()
+    return f"{path.relative_to(Path.cwd()).as_posix() if path.is_relative_to(Path.cwd()) else path.name}:{line}"
+
+
+def current_user_line() -> str:
+    """The user's line that is being run, if any is."""
+    frame = inspect.currentframe()
+    while frame and (is_autotune_file(file := frame.f_code.co_filename) or package_of(file)):
+        frame = frame.f_back
+    return source_line(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+
+
+def definition_line(function: Any) -> str:
+    """Where a function of the user's begins."""
+    code = getattr(function, "__code__", None)
+    is_users = code and not (is_autotune_file(code.co_filename) or package_of(code.co_filename))
+    return source_line(code.co_filename, code.co_firstlineno) if code and is_users else ""

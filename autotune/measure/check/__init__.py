@@ -1,1 +1,0 @@
-"""Checks, by behaviour, that a setting leaves the data as it is."""

@@ -1,0 +1,112 @@
+"""The feeds of one stage, which a search changes together."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from autotune.config.knobs import KNOBS
+from autotune.config.settings import Settings, with_knobs
+from autotune.config.threads import inherited_worker_threads, user_init_fn
+from autotune.loading.batches import length_of
+from autotune.loading.boosts import usable_boosts
+from autotune.loading.building import settings_of
+from autotune.loading.fingerprints import epoch_owners, object_bytes
+from autotune.loading.hooks import engine_for
+from autotune.loading.torch_internals import index_sampler
+from autotune.measure import accelerator
+from autotune.measure.feed import Feed
+from autotune.measure.records import LoaderGroup, Workload
+from autotune.measure.usage import resources
+from autotune.profiles import machine
+
+
+class FeedGroup:
+    """`given` are knobs that the config states, and that the loader cannot show. Only `tunable` knobs may change."""
+
+    def __init__(
+        self,
+        feeds: list[Feed],
+        stage: LoaderGroup,
+        tunable: Collection[str] = KNOBS,
+        given: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.feeds, self.lead, self.stage = feeds, feeds[0], stage
+        self.names = [feed.name for feed in feeds]
+        self.asking = True  # the loop is here for the first loader, and not for another
+        self.ending = False  # the script is exiting
+        self.idle = not any(feed.batches for feed in feeds)  # no supply is running, so a rank may wait for the others
+        fixed = {knob for loader in self.loaders for knob in getattr(loader.worker_init_fn, "fixed", ())}
+        fixed |= {knob for loader in self.loaders for knob in engine_for(loader).fixed}
+        if any(feed.rebuilt for feed in feeds):
+            fixed.add("persistent_workers")  # they would go with each epoch's loader
+        self._tunable = set(tunable) - fixed
+        self._can_pin = accelerator.can_pin()
+        self.baseline = self._baseline(given or {})
+
+    @property
+    def loaders(self) -> list[Any]:
+        return [loader for feed in self.feeds if (loader := feed.loader) is not None]
+
+    def _baseline(self, given: Mapping[str, Any]) -> Settings:
+        loader = self.lead.loader
+        threads = {
+            "intra_op_threads": given.get("intra_op_threads") or torch.get_num_threads(),
+            "worker_threads": getattr(loader.worker_init_fn, "threads", None)
+            or given.get("worker_threads")
+            or given.get("intra_op_threads")  # workers inherit the BLAS limit
+            or inherited_worker_threads(),
+        }
+        stated = {knob: value for knob, value in given.items() if knob in self._tunable and knob not in threads}
+        found = with_knobs(settings_of(loader), **threads | stated)
+        return with_knobs(found, pin_memory=found.pin_memory and self._can_pin)
+
+    def epoch_samples(self) -> int | None:
+        loader = self.lead.loader
+        if self.lead.stream:
+            return length_of(loader.dataset)
+        batches, size = length_of(sampler := index_sampler(loader)), settings_of(loader).batch_size
+        if type(sampler) is torch.utils.data.BatchSampler:
+            return length_of(sampler.sampler)
+        if batches and not size and loader.batch_sampler is not None:
+            size = len(self.lead.recent[0] if self.lead.recent else next(iter(sampler)))
+        return batches and batches * (size or 1)
+
+    def workload(self) -> Workload:
+        """As if this were the only rank."""
+        loaders = self.loaders
+        return Workload(
+            machine=machine.detect(1),
+            resources=resources(1),
+            baseline=self.baseline,
+            tunable=tuple(sorted(self._tunable)),
+            stream=any(feed.stream for feed in self.feeds),
+            epoch_samples=self.epoch_samples(),
+            has_worker_init=any(user_init_fn(loader.worker_init_fn) is not None for loader in loaders),
+            has_set_epoch=any(epoch_owners(loader.dataset) for loader in loaders),
+            can_pin=self._can_pin,
+            object_bytes=object_bytes([loader.dataset for loader in loaders]),
+            stage=self.stage,
+            boosts=tuple(sorted(set[str]().union(*map(usable_boosts, loaders)))),
+        )
+
+    def switch(self, settings: Settings) -> None:
+        """Under the baseline, each loader has its own settings."""
+        is_baseline = with_knobs(settings, intra_op_threads=self.baseline.intra_op_threads) == self.baseline
+        for feed in self.feeds:
+            feed.switch(None if is_baseline and feed is not self.lead else settings)
+        self.idle = False
+
+    def start(self) -> None:
+        """Start all at once, as `zip` does."""
+        for feed in self.feeds:
+            if feed.current:
+                feed.current.start()
+
+    def stop(self) -> None:
+        for feed in self.feeds:
+            feed.stop()
+        self.idle = True
+
+    def worker_ids(self) -> list[int]:
+        return [pid for feed in self.feeds for pid in feed.worker_ids()]

@@ -1,0 +1,246 @@
+"""Name what a sampled call stack of loading was doing: its stage, the user's line and the package."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import inspect
+import itertools
+import linecache
+import re
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from autotune.loading.batches import leaves
+from autotune.loading.objects import (
+    definition_line,
+    is_autotune_file,
+    package_of,
+    package_of_builtin,
+    source_line,
+    walk_objects,
+)
+from autotune.measure.records import COLLATE, DECODING, READING, TRANSFORM, Hotspot, LoadingProfile
+from autotune.measure.worker_timer import Stopwatch
+
+BUILT_IN = "<built-in>"
+# A function's name alone would take text and JSON for images, as they are decoded too.
+_IMAGES = ("PIL", "cv2", "imageio", "simplejpeg", "skimage", "tifffile", "torchvision", "turbojpeg")
+_MEDIA = (*_IMAGES, "av", "decord", "librosa", "nibabel", "pydicom", "soundfile", "torchaudio", "torchcodec")
+_DECODES = re.compile(r"(^|[._])(im)?(decode|read|load|open|seek|grab|get_frames?|get_batch)($|_)")
+_WAITING = frozenset({"io", "posix", "nt", "time", "socket", "ssl", "select", "thread", "mmap"})
+_CYTHON = ("av",)  # the profiler sees no call into these
+_FETCHING = ("__getitem__", "__getitems__", "__iter__", "__next__")
+
+
+class Frame(NamedTuple):
+    function: str
+    file: str
+    first_line: int
+    line: int
+    owner: str  # the class of its `self`
+
+    @property
+    def package(self) -> str | None:
+        """None for the user's own code."""
+        return _package(self.function if self.file == BUILT_IN else "", self.file)
+
+
+@functools.cache
+def _package(builtin: str, file: str) -> str | None:
+    return package_of_builtin(builtin) if builtin else package_of(file)
+
+
+def transforms_in(dataset: Any) -> set[str]:
+    """The names of the links in its chains. Whatever the library, a chain is a list of things to call."""
+    chains = (
+        list(value.children()) if isinstance(value, torch.nn.Sequential | torch.nn.ModuleList) else value
+        for _, value in walk_objects(dataset, code=True)
+        if issubclass(type(value), list | tuple | torch.nn.Sequential | torch.nn.ModuleList)
+    )
+    links = (getattr(link, "func", link) for chain in chains for link in chain[:64] if callable(link))
+    return {link.__name__ if inspect.isroutine(link) else type(link).__name__ for link in links}
+
+
+def _is_waiting(stack: list[Frame]) -> bool:
+    return bool(stack) and stack[-1].file == BUILT_IN and stack[-1].package in _WAITING
+
+
+def _hotspot_of(stack: list[Frame], transforms: set[str], *, is_collate: bool) -> Hotspot:
+    """`stack` begins below autotune's own frames."""
+    last_own = max((at for at, frame in enumerate(stack) if frame.package is None), default=-1)
+    own, below = stack[last_own] if last_own >= 0 else None, stack[last_own + 1 :]
+    where = source_line(own.file, own.line) if own else ""
+    # torch's wrappers, such as Subset and Module, only pass the call on to another package.
+    wrappers = next((at for at, frame in enumerate(below) if frame.package != "torch" or frame.file == BUILT_IN), 0)
+    called = below[wrappers if below and below[wrappers].package not in ("builtins", "") else 0 :]
+    package = next((frame.package for frame in called if frame.package not in ("builtins", "")), None) or ""
+    call = stack[-1].function.rpartition(".")[2] if stack and stack[-1].file == BUILT_IN else ""
+    if is_collate:
+        return Hotspot(COLLATE, "", where, package, call)
+    if _is_waiting(stack):
+        return Hotspot(READING, "", where, package, call)
+    decoders = [frame.package for frame in below if frame.package in _MEDIA and _DECODES.search(frame.function)]
+    if decoder := decoders[-1] if decoders else own and not package and _unseen_package(own):
+        return Hotspot(DECODING, "", where, decoder, call)
+    name = _transform(stack, transforms)
+    return Hotspot(TRANSFORM if name else READING, name, where, package, call)
+
+
+def _transform(stack: list[Frame], transforms: set[str]) -> str:
+    """The innermost link of a chain, or else the outermost thing of its kind that the dataset calls."""
+    names = [frame.owner if frame.function in ("__call__", "forward") else frame.function for frame in stack]
+    if links := [name for name in names if name in transforms]:
+        return links[-1]
+    for frame, name in zip(stack, names, strict=True):
+        is_helper = frame.package is None and not frame.owner and name not in _FETCHING and name.isidentifier()
+        if is_helper or (name != frame.function and frame.package != "torch"):
+            return name
+    return ""
+
+
+def _unseen_package(frame: Frame) -> str:
+    """A package whose calls are hidden, if this function of the user's uses one."""
+    source = "".join(inspect.getblock(linecache.getlines(frame.file)[frame.first_line - 1 :]))
+    return next((name for name in _CYTHON if re.search(rf"\b{name}\.", source)), "")
+
+
+_SECONDS = 0.25
+_INTERVAL = 0.0005  # seconds between samples
+_MOST_SPOTS = 24
+
+Stacks = list[tuple[list[Frame], bool, float]]  # each with whether it is of collating, and its seconds
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchRecipe:
+    """How the loader makes a batch. Without a `size`, each item is one."""
+
+    collate: Callable[[Any], Any]
+    size: int | None
+    keys: list[Any] | None  # ones that have not been read, or None for a stream
+
+
+def _collated(collate: Callable[[Any], Any], samples: Any) -> Any:
+    """Its frame marks the stacks of collating."""
+    return collate(samples)
+
+
+@contextlib.contextmanager
+def sample_stacks(stacks: Stacks) -> Iterator[None]:
+    """Add the block's call stacks, without autotune's frames and all above them."""
+    import pyinstrument  # here, as training imports this module for its checks
+    from pyinstrument.frame_info import parse_frame_info
+
+    def parsed(text: str) -> Frame:
+        identifier, attributes = parse_frame_info(text)
+        function, file, first = identifier.split("\0")
+        marked = {each[0]: each[1:] for each in attributes}
+        return Frame(function, file, int(first), int(marked.get("l", first)), marked.get("c", "").rpartition(".")[2])
+
+    (profiler := pyinstrument.Profiler(_INTERVAL, async_mode="disabled")).start()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # showing one would hide the native function that gave it
+            yield
+    finally:
+        session = profiler.stop()
+    for texts, seconds in session.frame_records:
+        frames = list(map(parsed, texts))
+        if ours := [at for at, frame in enumerate(frames) if is_autotune_file(frame.file)]:
+            below = frames[ours[-1] + 1 :]
+            # What autotune itself calls is left out, unless that is the user's object.
+            is_its_own = bool(below) and below[0].file == BUILT_IN and below[0].function != "next"
+            if below and not is_its_own and below[0].package not in ("pyinstrument", "contextlib"):
+                stacks.append((below, frames[ours[-1]].function == _collated.__name__, seconds))
+
+
+def _batches(dataset: Any, batching: BatchRecipe, stream: Iterator[Any], size: int) -> Iterator[tuple[Any, int]]:
+    keys, fetch_many = itertools.cycle(batching.keys or ()), getattr(dataset, "__getitems__", None)
+    while True:
+        if batching.keys is None:
+            samples = list(itertools.islice(stream, size))
+        elif fetch_many and batching.size:
+            samples = fetch_many(list(itertools.islice(keys, size)))
+        else:
+            samples = [dataset[key] for key in itertools.islice(keys, size)]
+        if batching.keys is None and not samples:
+            return
+        yield _collated(batching.collate, samples if batching.size else samples[0]), size
+
+
+def profile_loading(dataset: Any, batching: BatchRecipe, stream: Iterator[Any], seconds_each: float) -> LoadingProfile:
+    """Where a batch would take too long, it is a smaller one. `stream` is the dataset's, already under way."""
+    size = min(batching.size or 1, max(2, int(_SECONDS / 2 / max(seconds_each, 1e-9))))
+    stacks, watch, kept, count = Stacks(), Stopwatch(), list[Any](), 0
+    with sample_stacks(stacks):
+        watch.start()
+        own_cpu = time.thread_time()
+        for batch, samples in _batches(dataset, batching, stream, size):
+            kept, count = [*kept[:1], batch], count + samples
+            if time.perf_counter() > watch.started + _SECONDS:
+                break
+        (cpu, blocked), own_cpu = watch.stop(), time.thread_time() - own_cpu
+    spots = _hotspots(stacks, transforms_in(dataset), cpu / max(1, count), blocked / max(1, count))
+    in_threads = max(0.0, 1 - own_cpu / cpu) if cpu else 0.0
+    source = definition_line(getattr(type(dataset), "__iter__" if batching.keys is None else "__getitem__", None))
+    return LoadingProfile(spots, None, in_threads, _hidden_bytes(kept) / size, source)
+
+
+def main_hotspot(stacks: Stacks, dataset: Any, seconds: float) -> Hotspot | None:
+    """The spot with most of the time, given all `seconds` of it."""
+    spots = _hotspots(stacks, transforms_in(dataset), seconds, 0.0)
+    return dataclasses.replace(spots[0], cpu=seconds) if spots else None
+
+
+def _hotspots(stacks: Stacks, transforms: set[str], cpu: float, blocked: float) -> tuple[Hotspot, ...]:
+    """The profiler has one clock. The time that was `blocked` goes to calls that can wait, as far as they took it."""
+    seconds, waiting = collections.defaultdict[Hotspot, float](float), collections.defaultdict[Hotspot, float](float)
+    named = [_hotspot_of(stack, transforms, is_collate=is_collate) for stack, is_collate, _ in stacks]
+    decoders = {(spot.place, spot.package) for spot in named if spot.stage == DECODING}
+    for spot, (stack, _, spent) in zip(named, stacks, strict=True):
+        # What else a decoder's package does in the same line, such as handing out the pixels, is decoding too.
+        if spot.stage == READING and (spot.place, spot.package) in decoders and not _is_waiting(stack):
+            spot = dataclasses.replace(spot, stage=DECODING)
+        seconds[spot] += spent
+        waiting[spot] += spent * _is_waiting(stack)
+    scale = (cpu + blocked) / (sum(seconds.values()) or 1)
+    in_calls = min(blocked, scale * sum(waiting.values()))
+    of_calls = in_calls / (scale * sum(waiting.values()) or 1)
+    of_rest = (blocked - in_calls) / (cpu + blocked - in_calls or 1)
+    spots = []
+    for spot in sorted(seconds, key=seconds.__getitem__, reverse=True):
+        whole, waited = scale * seconds[spot], scale * waiting[spot] * of_calls
+        waited += (whole - waited) * of_rest
+        spots.append(dataclasses.replace(spot, cpu=whole - waited, blocked=waited))
+    return _shortened(spots)
+
+
+def _shortened(spots: list[Hotspot]) -> tuple[Hotspot, ...]:
+    """Beyond the dearest, only each stage's sum is kept."""
+    rest: dict[tuple[str, str], Hotspot] = {}
+    for spot in spots[_MOST_SPOTS:]:
+        known = rest.get(key := (spot.stage, spot.name), Hotspot(*key))
+        rest[key] = dataclasses.replace(known, cpu=known.cpu + spot.cpu, blocked=known.blocked + spot.blocked)
+    return (*spots[:_MOST_SPOTS], *rest.values())
+
+
+def _hidden_bytes(batches: list[Any]) -> int:
+    """The memory behind the last batch's tensors that they do not show. What the first one has too is shared once."""
+
+    def tensors(batch: Any) -> list[torch.Tensor]:
+        dense = (each for each in leaves(batch) if isinstance(each, torch.Tensor) and each.layout == torch.strided)
+        return [each for each in dense if not each.is_nested]
+
+    if len(batches) < 2:
+        return 0
+    lasting = {each.untyped_storage().data_ptr() for each in tensors(batches[0])}
+    fresh = [each for each in tensors(batches[1]) if each.untyped_storage().data_ptr() not in lasting]
+    behind = {
+        each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in fresh if not each.is_shared()
+    }
+    return max(0, sum(behind.values()) - sum(each.nbytes for each in fresh))

@@ -1,0 +1,286 @@
+"""The per-machine profile: its format, and finding the one that fits."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from autotune.config import values
+from autotune.config.choices import Combination, combination_of
+from autotune.config.errors import ProfileError, warn_once
+from autotune.config.files import write_atomically
+from autotune.config.knobs import BOOSTS, KNOBS
+from autotune.config.settings import Settings, knob_values, parse_knob, with_knobs
+from autotune.config.train_config import HASH_VERSION, Config, display_path, load_config, optional_config
+from autotune.config.values import Invalid, under
+from autotune.config.yaml_files import EXPONENT, read_yaml
+from autotune.profiles.identity import LoaderEntry, command_terms, without_none
+from autotune.profiles.machine import Machine
+
+FORMAT = 2
+_SECTIONS = (
+    "format",
+    "settings",
+    "searched",
+    "boost",
+    "choices",
+    "measured",
+    "findings",
+    "requires",
+    "machine",
+    "workload",
+)
+_SHORT = 40  # characters
+_HEADER = "# Written by {}. Commit it. Training uses the settings named under `searched`.\n"
+
+
+@dataclasses.dataclass(frozen=True)
+class Measured:
+    """What the search found. Rates are samples/s of the whole job; None means not measured."""
+
+    verdict: str | None = None  # faster | leaner | unchanged | repaired
+    samples_per_sec: float | None = None
+    baseline_samples_per_sec: float | None = None
+    ceiling_samples_per_sec: float | None = None
+    speedup_interval: tuple[float, float] | None = None
+    gpu_busy: float | None = None
+    data_wait: float | None = None
+    bottleneck: str | None = None
+    step: str | None = None  # real | sleep | none
+    cut_short: bool = False  # the budget ended before confirmation did
+    # Of a script's whole epoch, with its validation and all that lies between.
+    epoch_seconds: float | None = None
+    baseline_epoch_seconds: float | None = None
+    plain_samples_per_sec: float | None = None  # without the boosts, where the other figures are with them
+    live: bool = False  # found while training, and not by a search
+
+
+@dataclasses.dataclass(frozen=True)
+class _Requires:
+    shared_memory_mb: float | None = None
+    memory_mb: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Workload:
+    hash_version: int | None = None
+    hashes: dict[str, str] | None = None
+    command_terms: tuple[str, ...] | None = None
+    loader: str | None = None
+    loader_items: int | None = None
+    loaders: tuple[LoaderEntry, ...] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    """The tuned settings for one config on one kind of machine."""
+
+    path: Path
+    settings: Settings
+    searched: tuple[str, ...]
+    measured: Measured
+    machine: Machine
+    workload: dict[str, Any]
+    requires: dict[str, float]  # shared_memory_mb and memory_mb, for the node
+    boost: dict[str, Any] = dataclasses.field(default_factory=dict)  # the boosts, and the knobs that differ with them
+    choices: dict[str, Any] = dataclasses.field(default_factory=dict)  # the value picked for each
+    findings: tuple[str, ...] = ()  # the best next steps, in words
+
+
+def tuned_knobs(profile: Profile, config: Config) -> dict[str, Any]:
+    """The knobs that training takes from a fresh profile."""
+    return {knob: getattr(profile.settings, knob) for knob in profile.searched if knob not in config.fixed}
+
+
+def allowed_boost(profile: Profile, config: Config) -> dict[str, Any]:
+    """Its `boost`, if the config allows all of it: the knobs there were chosen for those boosts together."""
+    allowed = config.allowed_boosts
+    if not allowed or any(name in BOOSTS and name not in allowed for name in profile.boost):
+        return {}
+    return {name: value for name, value in profile.boost.items() if name not in config.fixed}
+
+
+def picked_choices(profile: Profile, config: Config) -> Combination | None:
+    """None if it has a value that the config does not offer."""
+    return combination_of(config.choices, profile.choices)
+
+
+def tuned_baseline(profile: Profile, config: Config, baseline: Settings) -> Settings:
+    """Without boosts. The baseline has the fixed knobs already."""
+    return with_knobs(baseline, **tuned_knobs(profile, config))
+
+
+def profile_loaders(profile: Profile) -> list[LoaderEntry]:
+    """The loaders that the search saw, the one that it began with first."""
+    recorded = profile.workload
+    if "loaders" in recorded:
+        return [LoaderEntry(**each) for each in recorded["loaders"]]
+    return [LoaderEntry(recorded["loader"], recorded.get("loader_items"), tuned=True)] if "loader" in recorded else []
+
+
+def profile_folder(config: Config) -> Path:
+    return config.folder / "tuned" / config.name
+
+
+def stale_keys(profile: Profile, config: Config) -> list[str]:
+    """The config's workload keys that changed since the profile was measured."""
+    if profile.workload.get("hash_version") != HASH_VERSION:
+        return ["workload.hash_version"]
+    then = profile.workload["hashes"]
+    keys = {key for key in then | config.hashes if then.get(key) != config.hashes.get(key)}
+    terms = profile.workload.get("command_terms")
+    if terms is not None and config.command and set(terms) <= set(command_terms(config.command)):
+        keys.discard("command")  # what else it changes shows when the script runs
+    return sorted(keys | ({"search.choices"} if picked_choices(profile, config) is None else set()))
+
+
+def as_document(profile: Profile) -> dict[str, Any]:
+    measured = dataclasses.asdict(profile.measured)
+    if not profile.boost:
+        del measured["plain_samples_per_sec"]
+    if not profile.measured.live:
+        del measured["live"]
+    return {
+        "format": FORMAT,
+        "settings": knob_values(profile.settings),
+        "searched": list(profile.searched),
+        **({"boost": profile.boost} if profile.boost else {}),
+        **({"choices": profile.choices} if profile.choices else {}),
+        "measured": measured,
+        **({"findings": list(profile.findings)} if profile.findings else {}),
+        "requires": profile.requires,
+        "machine": dataclasses.asdict(profile.machine),
+        "workload": profile.workload,
+    }
+
+
+class _Dumper(yaml.SafeDumper):
+    """Mappings one key to a line, for diffs, and short lists on one."""
+
+    def represent_inline(self, items: Any) -> yaml.Node:
+        is_long = any(isinstance(each, dict) or len(str(each)) > _SHORT for each in items)
+        return self.represent_sequence("tag:yaml.org,2002:seq", items, not is_long)
+
+    def represent_rounded(self, value: float) -> yaml.Node:
+        return self.represent_int(int(value)) if value.is_integer() else self.represent_float(value)
+
+
+_Dumper.add_implicit_resolver(*EXPONENT)
+_Dumper.add_representer(list, _Dumper.represent_inline)
+_Dumper.add_representer(tuple, _Dumper.represent_inline)
+_Dumper.add_representer(float, _Dumper.represent_rounded)
+
+
+def write_profile(profile: Profile) -> None:
+    body = yaml.dump(as_document(profile), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=200)
+    header = _HEADER.format("a live run" if profile.measured.live else "`autotune search`")
+    try:
+        write_atomically(profile.path, header + body)
+    except OSError as error:
+        raise ProfileError(f"{display_path(profile.path)}: cannot be written: {error.strerror}.") from None
+
+
+class NewerProfile(ProfileError):
+    """Written by a later release: not to be read, and not to be replaced."""
+
+
+def read_profile(path: Path) -> Profile:
+    try:
+        document = values.section(read_yaml(path))
+        with under("format"):
+            if (version := values.whole(document.get("format"), least=1)) > FORMAT:
+                raise NewerProfile(
+                    f"{display_path(path)}: has format {version}, newer than this autotune reads ({FORMAT}). "
+                    "Upgrade loader-autotune."
+                )
+        return _parse(path, document)
+    except Invalid as error:
+        raise ProfileError(f"{display_path(path)}: {error} Mend the file, or run autotune search again.") from None
+
+
+def _knobs(document: object, known: Collection[str] = KNOBS) -> dict[str, Any]:
+    knobs = {}
+    for knob, value in values.section(document, known).items():
+        with under(knob):
+            knobs[knob] = parse_knob(knob, value)
+    return knobs
+
+
+def _parse(path: Path, document: dict[str, Any]) -> Profile:
+    values.section(document, _SECTIONS)
+    with under("settings"):
+        knobs = _knobs(document.get("settings"))
+        if not knobs:
+            raise Invalid("is missing.")
+    with under("searched"):
+        if not isinstance(listed := document.get("searched"), list):
+            raise values.expected("a list of knobs", listed)
+        searched = tuple(knob for knob in values.section(dict.fromkeys(map(str, listed)), KNOBS) if knob in knobs)
+    with under("boost"):
+        boost = _knobs(document.get("boost"), (*BOOSTS, *KNOBS.keys() - {"batch_size"}))
+    parts = {}
+    for name, kind in (("measured", Measured), ("machine", Machine), ("workload", _Workload), ("requires", _Requires)):
+        with under(name):
+            parts[name] = values.typed(kind, document.get(name))
+    workload = without_none(parts["workload"])
+    workload.setdefault("hashes", {})
+    for loader in workload.get("loaders", ()):
+        with under("workload.loaders.settings"):
+            loader.update({"settings": _knobs(loader["settings"])} if "settings" in loader else {})
+    requires = without_none(parts["requires"])
+    with under("choices"):
+        choices = values.section(document.get("choices"))
+    with under("findings"):
+        findings = tuple(values.texts(document.get("findings")))
+    measured, machine = parts["measured"], parts["machine"]
+    return Profile(path, Settings(**knobs), searched, measured, machine, workload, requires, boost, choices, findings)
+
+
+def all_profiles(config: Config) -> tuple[list[Profile], dict[Path, ProfileError]]:
+    """The config's readable profiles, and what is wrong with the others."""
+    profiles, broken = [], {}
+    for path in sorted(profile_folder(config).glob("[!.]*.yaml")):
+        try:
+            profiles.append(read_profile(path))
+        except ProfileError as error:
+            broken[path] = error
+    return profiles, broken
+
+
+def config_of_profiles(given: str | os.PathLike[str] | None) -> Config:
+    """The config must exist, unless a live run wrote a profile without one."""
+    config = optional_config(given)
+    if config.path.exists() or any(not profile.workload["hashes"] for profile in all_profiles(config)[0]):
+        return config
+    return load_config(given)
+
+
+def find_profile(config: Config, machine: Machine) -> Profile | None:
+    """The profile whose `machine:` block matches, whatever its file is called."""
+    usual = profile_folder(config) / f"{machine.name}.yaml"
+    if usual.exists() and (profile := read_profile(usual)).machine == machine:
+        return profile
+    profiles, broken = all_profiles(config)
+    found = next((profile for profile in profiles if profile.machine == machine), None)
+    for error in () if found else broken.values():
+        warn_once(str(error))
+    return found
+
+
+def free_path(config: Config, machine: Machine) -> Path:
+    """Where this machine's profile goes. Two machines' names can shorten to the same."""
+    taken = {profile.path for profile in all_profiles(config)[0] if profile.machine != machine}
+    names = (f"{machine.name}{f'-{number}' if number > 1 else ''}.yaml" for number in range(1, len(taken) + 2))
+    return next(path for name in names if (path := profile_folder(config) / name) not in taken)
+
+
+def chosen_profile(config: Config, names: list[Machine]) -> Profile | None:
+    """The profile that training uses: `$AUTOTUNE_PROFILE`, else that of the first of the machine's `names`."""
+    if named := os.environ.get("AUTOTUNE_PROFILE"):
+        return read_profile(Path(named).expanduser().absolute())
+    return next(filter(None, (find_profile(config, machine) for machine in dict.fromkeys(names))), None)

@@ -1,0 +1,1 @@
+"""Tell the result: findings, the terminal output, the HTML page and exports."""

@@ -1,0 +1,40 @@
+"""Say why training is slow. Every finding rests on a measurement, and no clock or process is touched here."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from autotune.report.analysis import RunAnalysis
+from autotune.report.bottlenecks import limits
+from autotune.report.code_findings import WORTH_ADVICE, at_the_start, in_loading, in_the_loop
+from autotune.report.doubts import fewer_cpus
+from autotune.report.findings import Finding, format_duration
+from autotune.report.gains import of_the_whole
+from autotune.search.epoch import WholeEpoch
+
+_EXPLAINS = 1.2  # a cause whose fix gains this much is said before the cores that it fills
+_LONG_VALIDATION = 1 / 3  # of an epoch
+
+
+def diagnose(run: RunAnalysis, epoch: WholeEpoch | None, *, has_step: bool) -> list[Finding]:
+    """What could still be gained, ranked by the gain for the whole run."""
+    own = [*in_the_loop(run), *(in_loading(run) if run.bottleneck != "step" else ())]
+    own = [each for each in own if (each.gain or 0) >= WORTH_ADVICE]
+    general = list(limits(run, has_step=has_step, is_explained=any((each.gain or 0) >= _EXPLAINS for each in own)))
+    if any(each.kind == "views" for each in own):
+        general = [each for each in general if each.kind != "transfer"]
+    if run.bottleneck == "cpu" and run.waits:
+        general += fewer_cpus(run.ranking, run.settings, run.found)
+    findings = [*own, *at_the_start(run), *general]
+    if epoch:
+        share = epoch.parts[0].after.total / epoch.seconds("after")
+        findings = [dataclasses.replace(each, gain=each.gain and of_the_whole(each.gain, share)) for each in findings]
+        findings += _validation(epoch)
+    return sorted(findings, key=lambda each: (not each.next_step, -(each.gain or 0)))
+
+
+def _validation(epoch: WholeEpoch) -> Iterator[Finding]:
+    whole, seconds = epoch.seconds("after"), sum(part.after.total for part in epoch.parts if not part.trains)
+    if seconds > _LONG_VALIDATION * whole:
+        text = f"It takes {format_duration(seconds)} of an epoch's {format_duration(whole)}."
+        advice = "Validate every few epochs, or on a part of the data."
+        yield Finding("validation", "tuned", "Validation is much of the run", text, whole / (whole - seconds), advice)

@@ -1,0 +1,88 @@
+"""Findings about the machine rather than the workload: CPUs that are missing, and figures to distrust."""
+
+import statistics
+from collections.abc import Iterator
+
+from autotune.config.settings import Settings
+from autotune.measure.records import Measurement
+from autotune.report.findings import Finding, format_bytes
+from autotune.search.ranking import Ranking
+
+
+def fewer_cpus(ranking: Ranking, settings: Settings, found: Measurement) -> Iterator[Finding]:
+    has = ranking.evidence.workload.resources
+    usable = has.cpus_per_rank * has.ranks
+    possible: float = has.installed_cpus
+    if has.cpu_quota and has.cpu_quota < has.allowed_cpus:
+        text = f"The machine shows {has.allowed_cpus} CPUs, but the container's quota is {has.cpu_quota:g}."
+        advice = "Raise the limit: --cpus in Docker, resources.limits.cpu in Kubernetes."
+    elif has.slurm_cpus and has.allowed_cpus < has.slurm_cpus:
+        text = f"SLURM reserved {has.slurm_cpus} CPUs for the task, but it may run on {has.allowed_cpus}."
+        advice, possible = (
+            "Pass --cpus-per-task to srun too, or use --cpu-bind=none.",
+            has.slurm_cpus * has.ranks,
+        )
+    elif usable < has.installed_cpus:
+        text = f"The machine has {has.installed_cpus} CPUs, but this job may run on {usable:g}."
+        advice = "Check taskset, numactl, --cpuset-cpus and SLURM's --cpus-per-task."
+    else:
+        return
+    model = ranking.model
+    gain = model.bound(settings, cores=possible / has.ranks) / model.bound(settings)
+    yield Finding("cpus", "tuned", "Fewer CPUs than it seems", text, gain, advice)
+
+
+CUT_SHORT = Finding(
+    "doubt",
+    "measurement",
+    "The search was cut short",
+    "The findings are of the best settings that it had tried, in few runs. Others may yet cure some of them.",
+    None,
+    "Search again with a larger --budget.",
+)
+
+
+def doubts(ranking: Ranking, settings: Settings, tuned: list[Measurement]) -> Iterator[Finding]:
+    evidence = ranking.evidence
+    has, found = evidence.workload.resources, tuned[-1]
+    workers_on = found.loads.allowed_cpus if found.loads else 0
+    if workers_on == 1 < has.allowed_cpus and found.data_wait > 0.1 and found.cpu_cores - found.host_cores < 1.1:
+        yield Finding(
+            "cpus",
+            "tuned",
+            "Workers are pinned to one core",
+            f"A worker may run on 1 of the {has.allowed_cpus} CPUs, and all together kept "
+            f"{found.cpu_cores - found.host_cores:.1f} busy.",
+            max(1.0, ranking.model.bound(settings) / found.samples_per_sec),
+            "Unset OMP_PROC_BIND, GOMP_CPU_AFFINITY and KMP_AFFINITY, or widen the affinity in worker_init_fn.",
+        )
+
+    def doubt(title: str, text: str, advice: str) -> Finding:
+        return Finding("doubt", "measurement", title, text, None, advice)
+
+    if others := statistics.median_low(evidence.taken(each) for _, each in evidence.trials):
+        text = f"Other programs used {others:.1f} of {evidence.cores:g} cores during the trials."
+        yield doubt("The machine was busy", text, "Search again when it is as busy as it will be in training.")
+    if (busy := max((each.gpu_busy_before or 0 for _, each in evidence.probes), default=0)) > 0.2:
+        text = f"The GPU read {busy:.0%} busy before the first step."
+        yield doubt("The GPU was in use", text, "Search again on a GPU that nothing else uses.")
+    rates = [each.samples_per_sec for same, each in evidence.trials if same == settings]
+    if len(rates) >= 3 and max(rates[-2:]) < rates[0] * (0.85 - 3 * max(each.error for each in tuned)):
+        text = f"The same settings ran at {rates[0]:,.0f} samples/s at first, and at {rates[-1]:,.0f} at the end."
+        yield doubt(
+            "The rate fell during the search",
+            text,
+            "Look for thermal throttling, burst credits or another job.",
+        )
+    if (reading := evidence.reading) and evidence.epoch_samples:
+        total = reading.read_bytes * evidence.epoch_samples * evidence.workload.world
+        if total > has.memory_free and reading.blocked < 0.02 * reading.cpu + 2e-5:
+            text = (
+                f"The trials never waited for storage, but an epoch reads {format_bytes(total)}, and "
+                f"{format_bytes(has.memory_free)} can stay cached."
+            )
+            yield doubt(
+                "The reads came from cache",
+                text,
+                "Unless it reads the same bytes over and over, it may be slower. Drop the page cache and search again.",
+            )

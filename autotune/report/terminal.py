@@ -1,0 +1,237 @@
+"""Progress on stderr, results on stdout. A terminal gets a live line and tables; a log gets plain lines."""
+
+import contextlib
+import dataclasses
+import shlex
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.progress import Progress as Spinner
+from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from autotune.config.choices import choices_named_in
+from autotune.config.settings import describe_knobs, knob_values, with_knobs
+from autotune.config.train_config import DEFAULT_NAME, Config, display_path
+from autotune.measure.records import Record, Request, Workload
+from autotune.profiles.storage import as_document
+from autotune.report import wording
+from autotune.report.findings import action, format_seconds, format_workers, next_steps
+from autotune.report.outcome import Outcome
+from autotune.report.time_breakdown import TimeBreakdown, shortened
+from autotune.search.runner import Progress
+
+_NESTED = ("loads", "timeline", "sampler")
+_STAGES = 5  # rows for each lane
+
+
+def console(stderr: bool = False) -> Console:
+    # Users' text is never markup, and a log's lines are not wrapped.
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 10_000
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width, force_jupyter=False)
+
+
+def print_table(out: Console, headings: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int]) -> None:
+    lines = box.SIMPLE_HEAD if out.is_terminal else None
+    table = Table(box=lines, show_edge=False, pad_edge=False, padding=(0, 0 if lines else 1))
+    for number, heading in enumerate(headings):
+        table.add_column(heading, justify="left" if number in left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    out.print(table)
+
+
+def _activity(request: Request) -> str:
+    settings = request.settings
+    if request.kind == "inspect":
+        return "reading samples without workers"
+    if request.kind == "survey":
+        return "looking at the rest of the epoch"
+    if request.kind == "epochs":
+        return "checking set_epoch"
+    if request.kind == "sizes":
+        return "checking whether batches vary in size"
+    if request.kind == "specimens":
+        return "reading the batches that the choices are compared by"
+    if request.kind == "boosts":
+        return "comparing boosted batches with plain ones"
+    if request.kind == "check":
+        return f"checking the data with {format_workers(settings)}"
+    if request.kind == "probe":
+        return f"ceiling at batch {settings.batch_size}, threads {settings.intra_op_threads}"
+    cells = zip(wording.SETTING_HEADINGS, wording.setting_cells(settings), strict=True)
+    words = [f"{name} {value}" for name, value in (*cells, *settings.boosts) if value != "-"]
+    return f"{request.purpose}: {', '.join(words)}"
+
+
+class TerminalProgress(Progress):
+    def __init__(self, *, is_script: bool) -> None:
+        self._is_script, self._is_ready = is_script, False
+        self._err, self._best = console(stderr=True), 0.0
+        columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+        self._spinner = Spinner(
+            *columns, console=self._err, transient=True, refresh_per_second=2, redirect_stdout=False
+        )
+        self._task = self._spinner.add_task("setting up the workload")
+
+    @contextlib.contextmanager
+    def shown(self) -> Iterator["TerminalProgress"]:
+        with self._spinner if self._err.is_terminal else contextlib.nullcontext():
+            yield self
+
+    def say(self, line: str) -> None:
+        self._err.print(line)
+
+    def ready(self, workload: Workload) -> None:
+        names = wording.loaders(workload.stage.loaders) if workload.stage else ""
+        if self._is_ready:
+            self._best = 0.0
+            self.say(f"Next loader: {names}.")
+            return
+        # `workload.nodes` counts searches, and srun may start one for each GPU.
+        self._is_ready, nodes = True, min(workload.nodes, workload.world // workload.machine.ranks_per_node)
+        self.say(f"Machine: {workload.machine}" + f", on each of {nodes} nodes" * (nodes > 1))
+        if self._is_script:
+            self.say(f"Training loader: {names}. To take another, set train_loader.")
+
+    def choosing(self, choices: str) -> None:
+        self._spinner.update(self._task, description=f"setting up with {choices}")
+        if not self._err.is_terminal:
+            self.say(f"With {choices}:")
+
+    def running(self, request: Request) -> None:
+        best = f"best {wording.rate(self._best)}/s | " if self._best else ""
+        self._spinner.update(self._task, description=best + _activity(request))
+
+    def recorded(self, record: Record) -> None:
+        found, result = record.measurement, "done"
+        if record.failure:
+            result = f"failed: {record.failure.message}"
+        elif found:
+            result = f"{wording.rate(found.samples_per_sec)} samples/s"
+            self._best = max(self._best, found.samples_per_sec * (record.request.kind == "trial"))
+        elif record.check and record.check.problem:
+            result = "excluded"
+        if record.failure or not self._err.is_terminal:
+            self.say(f"{_activity(record.request)}: {result} ({record.seconds:.1f} s)")
+
+
+def _print_account(out: Console, account: TimeBreakdown) -> None:
+    rows = []
+    for name, lane in wording.lanes(account).items():
+        rows.append([name, format_seconds(sum(each.seconds for each in lane)), "", ""])
+        cells = (wording.entry_cells(entry, lane) for entry in shortened(lane, _STAGES))
+        rows += [[f"  {stage}", *rest] for stage, *rest in cells]
+    print_table(out, wording.STAGE_HEADINGS, rows, [0, 3])
+
+
+def print_indented(out: Console, text: str) -> None:
+    out.print(Padding.indent(Text(text), 2) if out.is_terminal else f"  {text}")
+
+
+def print_paragraph(out: Console, title: str, text: str) -> None:
+    out.print(title, style="bold")
+    print_indented(out, text)
+
+
+def print_findings(outcome: Outcome) -> None:
+    """The verdict, the stages and the best next steps. The trials and the other findings are on the page."""
+    out, measured = console(), outcome.measured
+    colour = " yellow" if outcome.baseline_fault else " green" * (measured.verdict == "faster")
+    out.print(wording.headline(outcome), style=f"bold{colour}")
+    for line in (
+        *(f"  {change}" for change in wording.changes(outcome)),
+        wording.ceiling_line(measured),
+        wording.epoch_line(outcome.epoch),
+        wording.stand_in(measured),
+    ):
+        if line:
+            out.print(line)
+    for finding in outcome.findings:
+        if finding.about == "baseline":
+            print_paragraph(out, wording.finding_title(finding), finding.evidence)
+    if outcome.tried:
+        out.print()
+        rows = [[name, wording.rate(rate) if rate else "excluded"] for name, rate in outcome.tried.items()]
+        print_table(out, ("choices", "samples/s"), rows, [0])
+    if outcome.account:
+        out.print()
+        _print_account(out, outcome.account)
+    out.print()
+    for number, finding in enumerate(next_steps(outcome.findings), 1):
+        is_step = finding.about == "tuned" and finding.next_step
+        title = f"{number}. {finding.title}." if is_step else wording.finding_title(finding)
+        print_paragraph(out, title, f"{finding.evidence} {action(finding)}".strip())
+    for exclusion in outcome.excluded:
+        print_paragraph(out, f"Excluded: {exclusion.scope}.", exclusion.reason)
+    out.print()
+    for note in outcome.notes:
+        out.print(note, style="dim")
+
+
+def print_outcome(config: Config, outcome: Outcome) -> None:
+    print_findings(outcome)
+    out, measured, path = console(), outcome.measured, display_path(outcome.profile.path)
+    if outcome.kept:
+        out.print(f"\nKept {path}: no other settings were confirmed better than its own.", soft_wrap=True)
+        if (kept := with_knobs(outcome.profile.settings, **outcome.profile.boost)) != outcome.settings:
+            out.print(f"  It has {describe_knobs(knob_values(kept) | dict(kept.boosts))}")
+    else:
+        then = "Search again before you commit it." if measured.cut_short else "Commit it."
+        out.print(f"\nWrote {path} in {outcome.seconds:.0f} s. {then}", soft_wrap=True)
+    if config.command:
+        out.print("Train with:")
+        words = [
+            "OUTPUT_FOLDER" if word == "{scratch}" else word.replace("{scratch}", "OUTPUT_FOLDER")
+            for word in config.command
+        ]
+        tail = f" -- {shlex.join(words)}" if config.has_placeholder("scratch") else ""
+        out.print(f"  autotune run {shlex.quote(config.shown)}{tail}", soft_wrap=True)
+    else:
+        # A dataset that is passed in would not have the choices.
+        arguments = ["dataset"] * (not choices_named_in(config.dataset))
+        arguments += [f"config={config.shown!r}"] * (config.path.name != DEFAULT_NAME)
+        out.print(
+            "In your training code:\n  from autotune import load_tuned_loader\n  loader = "
+            f"load_tuned_loader({', '.join(arguments)})",
+            soft_wrap=True,
+        )
+
+
+def outcome_document(outcome: Outcome) -> dict[str, Any]:
+    """What `search --json` prints."""
+    evidence, epoch = outcome.evidence, outcome.epoch
+
+    def trial(record: Record) -> dict[str, Any]:
+        found, failure = record.measurement, record.failure
+        figures = {name: value for name, value in vars(found).items() if name not in _NESTED} if found else {}
+        return {
+            "purpose": record.request.purpose,
+            "settings": knob_values(record.settings),
+            "boosts": dict(record.settings.boosts),
+            "score": evidence.score(found) if found else None,
+            "failure": {"kind": failure.kind, "message": failure.message} if failure else None,
+        } | figures
+
+    return as_document(outcome.profile) | {
+        "verdict": outcome.measured.verdict,
+        "profile": str(outcome.profile.path),
+        "written": not outcome.kept,
+        "baseline": knob_values(evidence.baseline),
+        "baseline_fault": outcome.baseline_fault,
+        "speedup": outcome.speedup,
+        "epoch": epoch and {"speedup": epoch.speedup, "baseline": epoch.split("before"), "tuned": epoch.split("after")},
+        "findings": [dataclasses.asdict(finding) for finding in outcome.findings],
+        "stages": outcome.account and dataclasses.asdict(outcome.account),
+        "combinations": outcome.tried,
+        "excluded": [dataclasses.asdict(exclusion) for exclusion in outcome.excluded],
+        "notes": [*filter(None, [wording.stand_in(outcome.measured)]), *outcome.notes],
+        "trials": [trial(record) for record in evidence.records if record.request.kind == "trial"],
+        "seconds": round(outcome.seconds, 1),
+        "log": outcome.log,
+    }

@@ -1,0 +1,147 @@
+"""Sentences and cells that the terminal and the page share."""
+
+from collections.abc import Sequence
+
+from autotune.config.knobs import KNOBS, LOADER_KNOBS, WORKER_KNOBS
+from autotune.config.settings import Settings, describe_knobs
+from autotune.measure.evidence import BOOST_CONFIRM
+from autotune.measure.records import LoaderInfo, Record
+from autotune.profiles.storage import Measured
+from autotune.report.findings import Finding, format_seconds
+from autotune.report.outcome import Outcome
+from autotune.report.time_breakdown import StageTime, TimeBreakdown
+from autotune.search.epoch import WholeEpoch
+
+SETTING_HEADINGS = tuple(dict.fromkeys(knob.heading for knob in KNOBS.values()))
+TRIAL_HEADINGS = ("#", "purpose", *SETTING_HEADINGS, "samples/s", "wait", "GPU")
+STAGE_HEADINGS = ("stage", "a batch", "share", "where")
+_SUBJECTS = {"baseline": "Baseline", "tuned": "Now", "measurement": "Doubt"}
+
+
+def cell(value: object) -> str:
+    return "-" if value is None else ("no", "yes")[value] if isinstance(value, bool) else str(value)
+
+
+def share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0%}"
+
+
+def rate(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def setting_cells(settings: Settings) -> list[str]:
+    """Threads read as the training process's, then each worker's."""
+    threads = f"{cell(settings.intra_op_threads)}/{cell(settings.worker_threads if settings.num_workers else None)}"
+    return [*(cell(getattr(settings, knob)) for knob in LOADER_KNOBS), threads]
+
+
+def trial_cells(number: int, record: Record) -> list[str]:
+    found = record.measurement
+    figures = [record.failure.kind.replace("_", " ") if record.failure else "", "-", "-"]
+    if found:
+        figures = [rate(found.samples_per_sec), share(found.data_wait), share(found.gpu_busy)]
+    is_rival = record.request.purpose == BOOST_CONFIRM and not record.settings.boosts
+    return [
+        str(number),
+        "confirm plain" if is_rival else record.request.purpose,
+        *setting_cells(record.settings),
+        *figures,
+    ]
+
+
+def stand_in(measured: Measured) -> str | None:
+    return {
+        "sleep": "The step was a sleep that stands in for an accelerator, not real training.",
+        "none": "There was no step: this is the loader alone, not real training.",
+    }.get(measured.step or "")
+
+
+def headline(outcome: Outcome) -> str:
+    measured = outcome.measured
+    now, before = rate(measured.samples_per_sec), rate(measured.baseline_samples_per_sec)
+    limits = "{:.2f}x to {:.2f}x".format(*measured.speedup_interval) if measured.speedup_interval else ""
+    if measured.verdict == "repaired":
+        return (
+            f"Repaired: the baseline is not safe to train with. {outcome.baseline_fault} The new settings run at "
+            f"{now} samples/s."
+        )
+    if measured.verdict in ("faster", "leaner") and outcome.speedup is None:
+        return f"{measured.verdict.title()} outside training, which stays at {now} samples/s."
+    if measured.verdict == "faster":
+        return f"Faster: {outcome.speedup:.2f}x ({limits}), from {before} to {now} samples/s."
+    if measured.verdict == "leaner":
+        return f"Leaner: as fast as the baseline on less ({limits}), {now} against {before} samples/s."
+    if measured.cut_short:
+        return f"Unchanged, at {now} samples/s: the budget ran out before anything was confirmed. Raise --budget."
+    return f"Unchanged: nothing was confirmed faster than the baseline's {now} samples/s."
+
+
+def ceiling_line(measured: Measured) -> str | None:
+    if not measured.ceiling_samples_per_sec or not measured.samples_per_sec:
+        return None
+    reached = min(1.0, measured.samples_per_sec / measured.ceiling_samples_per_sec)
+    return (
+        f"That is {reached:.0%} of the ceiling: the {rate(measured.ceiling_samples_per_sec)} samples/s of the "
+        "step alone."
+    )
+
+
+def changes(outcome: Outcome) -> list[str]:
+    lines, measured = [*outcome.chosen, *_changes(outcome.evidence.baseline, outcome.settings)], outcome.measured
+    if measured.plain_samples_per_sec and measured.samples_per_sec:
+        lines.append(
+            f"boosts: {describe_knobs(dict(outcome.settings.boosts))}, for "
+            f"{measured.samples_per_sec / measured.plain_samples_per_sec:.2f}x the best plain DataLoader's "
+            f"{rate(measured.plain_samples_per_sec)} samples/s"
+        )
+    for part in outcome.epoch.parts[1:] if outcome.epoch else ():
+        if part.baseline and part.settings and (own := _changes(part.baseline, part.settings)):
+            lines.append(f"for {loaders(part.loaders)}: {', '.join(own)}")
+    return lines
+
+
+def _changes(before: Settings, after: Settings) -> list[str]:
+    idle = () if after.num_workers else WORKER_KNOBS
+    return [
+        f"{knob}: {cell(getattr(before, knob))} -> {cell(getattr(after, knob))}"
+        for knob in KNOBS
+        if getattr(before, knob) != getattr(after, knob) and knob not in idle
+    ]
+
+
+def loaders(signs: Sequence[LoaderInfo]) -> str:
+    return " together with ".join(
+        f"{each.loader_class} over {each.name.removesuffix(', no. 1')}"
+        + (f", {each.items} items" if each.items else "")
+        for each in signs
+    )
+
+
+def epoch_line(epoch: WholeEpoch | None) -> str | None:
+    if not epoch:
+        return None
+    before, after = epoch.split("before"), epoch.split("after")
+
+    def span(then: float, now: float) -> str:
+        return format_seconds(now) if then == now else f"{format_seconds(then)} -> {format_seconds(now)}"
+
+    whole = span(epoch.seconds("before"), epoch.seconds("after"))
+    gain = "" if before == after else f", {epoch.speedup:.2f}x"
+    shown = [name for name in before if max(before[name], after[name]) >= 0.01 * epoch.seconds("after")]
+    return f"A whole epoch: {whole}{gain} ({', '.join(f'{name} {span(before[name], after[name])}' for name in shown)})."
+
+
+def finding_title(finding: Finding) -> str:
+    return f"{_SUBJECTS[finding.about]}: {finding.title[0].lower()}{finding.title[1:]}."
+
+
+def lanes(account: TimeBreakdown) -> dict[str, tuple[StageTime, ...]]:
+    place = {0: "the loop's wait", 1: "the worker"}.get(account.workers, f"each of {account.workers} workers")
+    return {"The loop": account.loop, f"Loading, in {place}": account.loading}
+
+
+def entry_cells(entry: StageTime, lane: Sequence[StageTime]) -> list[str]:
+    whole = sum(each.seconds for each in lane)
+    place = ", ".join(filter(None, (entry.place, entry.package)))
+    return [entry.stage, format_seconds(entry.seconds), share(entry.seconds / whole), place]

@@ -1,1 +1,0 @@
-"""What runs inside a host: beside the config's factories, or beside an unmodified script."""

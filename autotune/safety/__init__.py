@@ -1,0 +1,1 @@
+"""Evidence about a loader, the policy that turns it into allowed settings, and repairs."""

@@ -1,1 +1,0 @@
-"""A search from start to profile: the one place where decisions meet processes, files and the clock."""

@@ -1,1 +1,0 @@
-"""Follow a real run, and tune its loaders while it trains."""

@@ -1,0 +1,78 @@
+import pytest
+
+from autotune.hosts.supervisor import LOG_LIMIT
+from autotune.hosts.watchdog import HangLimits, HostWatchdog
+from autotune.profiles import limits
+from tests.conftest import linux_only, ref
+from tests.profiles.test_machine import V2
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "words"),
+    [
+        ("raise", "error", "ValueError: this sample is cursed"),
+        ("segfault", "crash", "DataLoader worker (pid"),
+        ("kill", "host_memory", "DataLoader worker (pid"),
+        ("exit", "crash", "exited unexpectedly"),
+        ("stdin", "error", "EOFError"),
+        ("deadlock", "hang", "no progress"),
+    ],
+)
+def test_a_failing_worker_is_recorded_and_the_next_trial_runs(project, fault, kind, words):
+    with project.host(ref("Faulty", fault=fault)) as host:
+        record = host.ask("trial", num_workers=3)
+        assert host.ask("trial", num_workers=1).measurement
+    assert record.failure.kind == kind and words in record.failure.message
+    if fault == "deadlock":
+        assert "in misbehave" in project.log()
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"), [("deadlock", "no progress"), ("exit", "exit(3)"), ("segfault", "SIGSEGV"), ("stdin", "EOF")]
+)
+def test_a_failing_step_is_recorded(project, fault, words):
+    with project.host(step=ref("faulty_step", fault=fault, after=6)) as host:
+        assert words in host.ask("trial").failure.message
+    assert "in misbehave" in project.log() or fault in ("exit", "stdin")
+
+
+def test_a_step_that_prints_without_end_fills_no_disk(project):
+    with project.host(step=ref("faulty_step", fault="babble", after=6), search={"timeout": 3}) as host:
+        assert host.ask("trial").failure.kind == "hang"
+    assert LOG_LIMIT / 2 < len(project.log()) < 2 * LOG_LIMIT
+
+
+def test_a_slow_first_step_is_no_hang(project):
+    with project.host(step=ref("slow_start_step", seconds=9)) as host:
+        assert host.ask("trial").failure is None
+
+
+@linux_only
+def test_a_trial_is_stopped_before_memory_runs_out(project, monkeypatch):
+    monkeypatch.setattr(limits, "ROOT", project.folder)
+    for name, text in (V2 | {"cg/job/memory.max": 2**30, "cg/job/memory.current": 0}).items():
+        project.write(name, str(text))
+    with project.host(step=ref("faulty_step", fault="hog")) as host:
+        project.write("cg/job/memory.current", str(2**30 - 2**20))
+        assert host.ask("trial").failure.kind == "host_memory"
+
+
+def seconds_until_hang(patience, phase, cores, pulses=()):
+    now = 0.0
+    watchdog = HostWatchdog(patience, lambda: cores * now, lambda: now)
+    watchdog.enter(phase)
+    while now < 600 and not ((failure := watchdog.check()) and failure.kind == "hang"):
+        now += 0.5
+        if now in pulses:
+            watchdog.progress()
+    return now
+
+
+def test_patience_grows_with_busy_cpus_and_with_the_work_seen():
+    assert seconds_until_hang(HangLimits(), "running", cores=0) == 6.5
+    assert seconds_until_hang(HangLimits(), "running", cores=1) == 24.5
+    assert seconds_until_hang(HangLimits(), "running", cores=0, pulses=[5]) == 5 + 4 * 5 + 0.5
+    assert seconds_until_hang(HangLimits(load_seconds=10), "running", cores=0) == 40.5
+    assert seconds_until_hang(HangLimits(), "first step", cores=0) == 30.5
+    assert seconds_until_hang(HangLimits(), "first step", cores=1) == 600
+    assert seconds_until_hang(HangLimits(), "starting workers", cores=1) == 600

@@ -1,0 +1,207 @@
+"""`live()`, in the test's own process."""
+
+import functools
+import itertools
+import pickle
+import random
+import time
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import autotune
+from autotune.config.settings import with_knobs
+from autotune.config.train_config import optional_config
+from autotune.live_run.run import _run
+from autotune.profiles import limits
+from autotune.profiles.machine import Machine
+from autotune.profiles.storage import all_profiles
+from tests.live_run.loaders import Episodes, Fragile, Numbered, draws, seed_all, telling
+from tests.safety import datasets
+
+pytestmark = pytest.mark.usefixtures("runs")
+
+
+def until(loader, condition, step=0.005):
+    """Train until the condition holds for a batch. Returns the batches."""
+    batches, deadline = [], time.monotonic() + 60
+    for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
+        batches.append([each.clone() for each in batch] if isinstance(batch, list) else batch.clone())
+        time.sleep(step)
+        if condition(batch):
+            break
+        assert time.monotonic() < deadline
+    return batches
+
+
+@pytest.fixture
+def follower(runs):
+    return lambda: runs[0].followers[0]
+
+
+def profiles():
+    return all_profiles(optional_config(None))[0]
+
+
+def test_a_move_whose_boosts_are_not_allowed_costs_no_check(project, follower, monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_BOOST", "0")
+    next(iter(autotune.live(telling(Numbered(40), 4, num_workers=1))))
+    own, clearance = follower().own, follower().clearance
+    assert clearance.permit(with_knobs(own, worker_threads=1, handover="pooled"), own) is None and not clearance.seconds
+
+
+def test_it_gains_keeps_the_order_writes_a_profile_and_starts_from_that(project, capsys, runs):
+    def loader():
+        seed_all()
+        return telling(Numbered(4000, ms=5), 4, shuffle=True)
+
+    own = loader()
+    assert autotune.live(own) is own
+    batches = until(own, lambda batch: profiles())
+    plain = loader()
+    plain.dataset.ms = 0
+    assert [batch[0].tolist() for batch in batches] == [batch[0].tolist() for batch in plain][: len(batches)]
+    [profile] = profiles()
+    assert profile.measured.live and profile.measured.speedup_interval[0] > 1 and profile.settings.num_workers > 1
+    assert "a live run" in profile.path.read_text() and own.num_workers == 0
+    runs[0].report()
+    assert "Commit it." in capsys.readouterr().err
+    _run.cache_clear()
+    assert next(iter(autotune.live(loader())))[1][0] == profile.boost.get("num_workers", profile.settings.num_workers)
+
+
+def test_another_machines_profile_is_scaled_to_these_cores(project, capsys):
+    project.configure()
+    project.profile(machine=Machine("Other", 4 * limits.allowed_cpus(), None, 1), num_workers=12)
+    assert next(iter(autotune.live(telling(Numbered(), shuffle=True))))[1] == 3
+    assert "scaled to this machine" in capsys.readouterr().err
+
+
+def test_a_searched_batch_size_is_not_written_over(project, capsys, follower, runs):
+    project.configure()
+    text = project.profile(batch_size=64, num_workers=0).path.read_text()
+    until(autotune.live(telling(Numbered(ms=10), 4, shuffle=True)), lambda batch: follower().tuner.gain.ratio > 1)
+    runs[0].report()
+    assert project.profiles()[0].read_text() == text and "another workload" in capsys.readouterr().err
+
+
+def test_the_configs_limits_hold(project):
+    project.configure(search={"num_workers": [1, 2], "boost": False})
+    batches = until(autotune.live(telling(Numbered(ms=10), 4, shuffle=True)), lambda batch: profiles())
+    assert {int(batch[1][0]) for batch in batches} == {0, 2}
+
+
+def test_the_memory_budget_holds_before_anything_is_widened(project, monkeypatch, follower):
+    monkeypatch.setattr(limits, "shared_memory_free", lambda: 0)
+    batches = until(autotune.live(telling(Numbered(ms=5), 4)), lambda batch: follower().reasons)
+    assert "--shm-size" in follower().reasons[0] and not any(batch[1].any() for batch in batches)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "reason"),
+    [
+        (functools.partial(datasets.make, datasets.Traits(handle=True)), "share a file"),
+        (datasets.Windows, "count"),
+        (functools.partial(datasets.make, datasets.Traits(split="unsharded")), "random"),
+    ],
+)
+def test_data_that_workers_would_spoil_keeps_its_settings(dataset, reason, follower):
+    until(autotune.live(DataLoader(dataset(), 4)), lambda batch: follower().feed.final)
+    assert reason in follower().reasons[0] and follower().feed.wanted.num_workers == 0
+
+
+def test_a_dataset_that_hangs_in_a_worker_only_delays_the_run(monkeypatch, follower):
+    class Hanging(Fragile):
+        def __getitem__(self, index):
+            time.sleep(600 if torch.utils.data.get_worker_info() else 0.005)
+            return index
+
+    monkeypatch.setattr("autotune.live_run.feed._LEAST_PATIENCE", 1.0)
+    until(autotune.live(DataLoader(Hanging("hang"), 4)), lambda batch: follower().feed.final)
+    assert "hung" in follower().feed.final
+
+
+def test_a_sampler_that_shares_the_loops_random_numbers_is_not_drawn_from_early(follower):
+    def run(loader, condition):
+        seed_all()
+        seen = []
+        until(loader, lambda batch: seen.append((batch[0].tolist(), random.random())) or condition(seen))
+        return seen
+
+    def loader(ms):
+        return telling(Numbered(ms=ms), batch_sampler=Episodes(), num_workers=1)
+
+    seen = run(autotune.live(loader(5)), lambda seen: profiles())
+    assert follower().tuner.best.num_workers == 2 and "sampler" in follower().reasons[0]
+    assert seen == run(loader(0), lambda plain: len(plain) == len(seen))
+
+
+def test_validation_keeps_its_own_random_numbers(follower):
+    def epochs(loader):
+        with torch.no_grad():
+            seed_all()
+            return torch.cat([batch for _ in range(2) for batch in loader]).tolist(), draws()
+
+    def loader(ms):
+        return DataLoader(Numbered(160, ms, is_random=True), 4)
+
+    assert epochs(autotune.live(loader(8))) == epochs(loader(0))
+    assert "evaluate" in follower().feed.final
+
+
+def test_rows_in_memory_come_to_be_indexed_in_place(follower):
+    loader = autotune.live(DataLoader(TensorDataset(torch.arange(100_000)), 512, num_workers=1))
+    batches = until(loader, lambda batch: "indexing" in dict(follower().now.boosts), step=0)
+    assert (rows := torch.cat([batch[0] for batch in batches])).equal(torch.arange(len(rows)) % 100_000)
+
+
+def test_a_fault_in_the_tuner_warns_once_and_training_goes_on(monkeypatch):
+    monkeypatch.setattr("autotune.live_run.tuner.LiveTuner.see", lambda *arguments: 1 / 0)
+    loader = autotune.live(telling(Numbered(120, ms=4), 4))
+    with pytest.warns(autotune.AutotuneWarning, match="ZeroDivisionError") as warned:
+        assert [int(index) for _ in range(2) for batch in loader for index in batch[0]] == [*range(120)] * 2
+    assert len(warned) == 1
+
+
+def test_the_mark_survives_a_framework_and_a_pickle(follower):
+    loader = pickle.loads(pickle.dumps(autotune.live(telling(Numbered()))))
+    next(iter(DataLoader(loader.dataset, 2, worker_init_fn=loader.worker_init_fn)))
+    assert follower().own.batch_size == 2
+
+
+def test_what_is_no_loader_is_refused():
+    with pytest.raises(autotune.ConfigError, match="not Numbered"):
+        autotune.live(Numbered())
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_workers_that_are_not_forked_are_tuned_in_the_plain_order(method):
+    def loader(ms, **options):
+        seed_all()
+        return telling(Numbered(40_000, ms=ms), 4, shuffle=True, **options)
+
+    own = autotune.live(loader(20, num_workers=1, multiprocessing_context=method))
+    batches = until(own, lambda batch: batch[1][0] > 1)
+    assert [each[0].tolist() for each in batches] == [each[0].tolist() for each in loader(0)][: len(batches)]
+
+
+@pytest.mark.integration
+def test_a_loader_that_accelerate_has_rebuilt_is_tuned():
+    accelerate = pytest.importorskip("accelerate")
+    loader = accelerate.Accelerator(cpu=True).prepare(autotune.live(telling(Numbered(40_000, ms=5), 4)))
+    indices = [int(index) for batch in until(loader, lambda batch: batch[1][0] > 1) for index in batch[0]]
+    assert indices == [*range(len(indices))]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        for index in range(240):
+            time.sleep(0.002)
+            yield [index]
+
+
+def test_a_stream_gets_a_worker_between_epochs_and_stays_the_same():
+    batches = until(autotune.live(telling(Stream(), 4)), lambda batch: batch[1][0] and batch[0][-1] == 239, 0.008)
+    assert [int(index) for batch in batches for index in batch[0]] == [*range(240)] * (len(batches) // 60)
+    assert [int(batch[1]) for batch in batches[-61:]] == [0, *[1] * 60]

@@ -1,0 +1,163 @@
+"""The live tuner's decisions, on a loop that is only arithmetic and has no clock."""
+
+import dataclasses
+import random
+
+import pytest
+
+from autotune.config.settings import Settings, with_knobs
+from autotune.live_run.moves import Move, Room
+from autotune.live_run.tuner import Gain, LiveTuner
+from autotune.measure.batch_timer import IntervalStats
+
+
+@dataclasses.dataclass
+class Loop:
+    """Seconds are for one batch."""
+
+    workers: int
+    step: float = 0.01
+    cpu: float = 0.001
+    blocked: float = 0.1
+    disk: float = 0.0  # the shortest period that storage allows
+    cores: int = 16
+    ranks: int = 1
+    others: float = 0.0  # cores that other programs keep busy
+    noise: float = 0.01
+    first: Move | None = None
+
+    def __post_init__(self):
+        self.now, self.events, self.random = 0.0, [], random.Random(0)
+        self.tuner = LiveTuner(
+            with_knobs(Settings(), num_workers=self.workers), self, lambda: self.now, Gain(), self.first
+        )
+
+    def room(self):
+        return Room(self.cores, self.cores, self.ranks, length=10**6)
+
+    def permit(self, settings, now):
+        settings = dataclasses.replace(settings, boosts=())
+        return settings if settings.num_workers != now.num_workers else None
+
+    def is_another_trying(self):
+        return False
+
+    def tell(self, event, text=""):
+        self.events.append(event)
+
+    def crowded_cpu(self, workers):
+        return self.cpu * (1 + 0.01 * max(0, workers - self.cores) * (self.cpu > self.blocked))
+
+    def period(self, workers):
+        load = self.cpu + self.blocked
+        return (
+            max(self.step, load / workers, self.crowded_cpu(workers) / self.cores, self.disk)
+            if workers
+            else self.step + load
+        )
+
+    def run(self, seconds):
+        until = self.now + seconds
+        while self.now < until:
+            settings = self.tuner.wanted
+            workers, drift = settings.num_workers, self.random.lognormvariate(0, self.noise)
+            period, round_size = self.period(workers) * drift, max(1, workers)
+            count = round_size * (1 + int(0.25 / period / round_size))
+            wall, wait, cpu = (
+                count * period,
+                count * (period - self.step * drift),
+                count * self.crowded_cpu(workers) * drift,
+            )
+            blocked = max(self.blocked, workers * self.disk - self.cpu)
+            loading = {"worker_cpu": cpu, "loaded": count, "load_cpu": cpu, "load_blocked": count * blocked}
+            place = loading if workers else {"wait_cpu": cpu, "host_cpu": cpu}
+            self.now += wall
+            place["machine_cpu"] = cpu + self.others * wall
+            self.tuner.see(settings, IntervalStats(count, wait, steps=count, step=wall - wait, wall=wall, **place))
+        return self
+
+    @property
+    def share(self):
+        return min(map(self.period, range(257))) / self.period(self.tuner.wanted.num_workers)
+
+
+@pytest.mark.parametrize("workers", [0, 1, 4])
+@pytest.mark.parametrize("costs", [{}, {"blocked": 1.2}, {"cpu": 0.06, "blocked": 0}, {"cpu": 0.5, "blocked": 0}])
+def test_it_reaches_the_best_rate_and_then_leaves_the_settings_alone(workers, costs):
+    loop = Loop(workers, **costs).run(25)
+    assert loop.share > 0.95
+    assert loop.tuner.gain.ratio == pytest.approx(loop.period(workers) / loop.period(loop.tuner.best.num_workers), 0.1)
+    loop.events.clear()
+    assert "trying" not in loop.run(3600).events
+
+
+def test_the_time_saved_is_that_of_the_same_batches_on_the_scripts_own_settings():
+    assert Loop(2).run(600).tuner.saved == pytest.approx(600 * (0.101 / 2 / 0.01 - 1), 0.05)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_slow_storage_gets_workers_even_where_other_programs_fill_the_cores(workers):
+    assert Loop(workers, cpu=0.003, cores=2, others=2).run(40).share > 0.9
+
+
+def test_a_fed_loop_is_never_disturbed():
+    assert Loop(12, noise=0.05).run(3600).events == []
+
+
+def test_slower_storage_is_met_with_more_workers_and_one_line():
+    loop = Loop(2).run(20)
+    loop.blocked *= 5
+    assert loop.run(20).share > 0.9 and loop.events.count("again") == 1
+
+
+def test_workers_that_only_queue_for_a_full_disk_are_dropped_and_not_tried_for_ever():
+    loop = Loop(4, blocked=0.05, disk=0.03, noise=0.04).run(3600)
+    assert loop.tuner.best.num_workers == 4 and loop.tuner.gain.ratio == 1 and loop.events.count("trying") <= 4
+
+
+def test_storage_that_comes_and_goes_does_not_make_it_flap():
+    loop = Loop(2).run(20)
+    for _ in range(50):
+        loop.blocked *= 3
+        loop.run(10).blocked /= 3
+        loop.run(10)
+    assert loop.events.count("trying") <= 3
+
+
+def test_a_rank_keeps_workers_that_end_its_wait_while_another_rank_holds_up_the_step():
+    loop = Loop(1, blocked=0.04, ranks=2)
+    while not loop.tuner.trial:
+        loop.run(0.1)
+    loop.step = 0.08
+    loop.run(5).step = 0.01
+    assert loop.run(5).share > 0.95
+
+
+def test_a_wait_in_which_a_device_works_costs_one_trial():
+    loop = Loop(4, step=0.005, blocked=0.04, disk=0.01)
+    while not loop.tuner.trial:
+        loop.run(0.1)
+    loop.step = 0.0101  # it now waits for the step before
+    while loop.tuner.trial:
+        loop.run(0.1)
+    loop.step = 0.005
+    assert loop.run(600).events == ["trying", "dropped"] and loop.tuner.is_harmless(0.005)
+
+
+def test_a_crowd_on_full_cores_is_thinned():
+    assert Loop(32, cpu=0.2, blocked=0, cores=4).run(40).tuner.best.num_workers <= 8
+
+
+def test_a_step_that_warms_up_is_no_gain():
+    loop = Loop(4, step=0.02, blocked=0.01, disk=0.03)
+    while not loop.tuner.trial:
+        loop.run(0.1)
+    loop.step, loop.disk = 0.005, 0.015
+    assert loop.run(30).tuner.gain.ratio == 1
+
+
+@pytest.mark.parametrize(("own", "kept"), [(2, 12), (16, 16)])
+def test_borrowed_settings_are_compared_with_the_scripts_own(own, kept):
+    first = Move("own", with_knobs(Settings(), num_workers=own))
+    loop = Loop(12, blocked=0.11 if kept == 12 else 0.15, first=first).run(20)
+    assert loop.tuner.best.num_workers == kept and (loop.tuner.gain.ratio > 1) == (kept == 12)
