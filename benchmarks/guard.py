@@ -53,8 +53,8 @@ def _readers(folder: Path) -> Iterator[dict]:
         log.touch()
         config, readers = load_config(folder), {}
         for name, layers in LAYERS.items():
-            policy = layers and GuardPlanner(config, command, layers)
-            host = HostProcess(config, log, HostSetup(), HangLimits(), policy=policy)
+            planner = layers and GuardPlanner(config, command, layers)
+            host = HostProcess(config, log, HostSetup(), HangLimits(), planner=planner)
             stack.callback(host.close)
             readers[name] = stack.enter_context(listener.accept())
         yield readers

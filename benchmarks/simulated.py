@@ -30,8 +30,7 @@ from autotune.measure.timeline import Timeline
 from autotune.measure.window import TrialWindow
 from autotune.profiles.machine import Machine
 from autotune.search.decision import Decision
-from autotune.search.loop import Deadlines, search_stage
-from autotune.search.runner import Progress
+from autotune.search.session import Session
 from autotune.search.study import Study
 from benchmarks.simulator import Simulation, World, true_rate
 
@@ -70,7 +69,9 @@ class SimulatedHost:
         world = self.world
         if request.kind == "inspect":
             blocked = world.latency + world.ranks / world.disk_rate
-            return Record(request, reading=SampleCosts(world.cpu, blocked, world.cpu, blocked, 0, world.sample_bytes))
+            return Record(
+                request, sample_costs=SampleCosts(world.cpu, blocked, world.cpu, blocked, 0, world.sample_bytes)
+            )
         if request.kind in ("check", "epochs", "sizes"):
             return Record(request, check=DataCheck())
         if request.settings.batch_size > world.gpu_samples:
@@ -114,7 +115,7 @@ class SimulatedHost:
     def _trial(self, request: Request) -> Measurement:
         world = self.world
         simulation = self._simulation(request)
-        line, request = Timeline(["loader"]), dataclasses.replace(request, rival=request.rival / world.ranks)
+        line, request = Timeline(["loader"]), dataclasses.replace(request, best_rate=request.best_rate / world.ranks)
         window = TrialWindow(line, request, world.epoch, simulation.batches, world.burst)
         line.read([Event(START, "loader", 0.0, 0.0)])
         due, marks, asked = 1, {0: (0.0, 0.0)}, 0.0
@@ -125,7 +126,7 @@ class SimulatedHost:
             if kind == "epoch":
                 line.read([Event(END, "loader", at, at, whole=True), Event(START, "loader", at, at)])
             else:
-                line.asks_again(asked := at)
+                line.finish_step(asked := at)
                 if window.opens_now():
                     window.opened = len(line.done)
                 marks[len(line.done)] = at, simulation.cpu.used
@@ -133,23 +134,19 @@ class SimulatedHost:
                 if not (more := window.remaining()):
                     break
                 due = len(line.done) + more
-        found = window.rates()
+        found = window.measure()
         self.now += simulation.now
-        seconds, cpu = np.subtract((simulation.now, simulation.cpu.used), marks[found.first])
-        return Measurement(
-            world.ranks * found.rate,
-            world.ranks * found.steady,
-            found.error,
-            found.batch_samples,
-            found.step_seconds,
-            data_wait=found.data_wait,
-            start_share=found.start_share,
+        seconds, cpu = np.subtract((simulation.now, simulation.cpu.used), marks[window.first_batch])
+        return dataclasses.replace(
+            found,
+            samples_per_sec=world.ranks * found.samples_per_sec,
+            steady_per_sec=world.ranks * found.steady_per_sec,
             epoch_start=line.got[0],
             seconds=float(seconds),
             cpu_cores=float(cpu / seconds),
             host_cores=simulation.host_cpu / simulation.now,
             timeline=line.rows(),
-            epoch_seconds=world.epoch / found.rate,
+            epoch_seconds=world.epoch / found.samples_per_sec,
             **self._common(simulation),
         )
 
@@ -163,8 +160,12 @@ def search(
     study: Study | None = None,
 ) -> Decision:
     evidence = Evidence(workload, build_space(candidates or {}, workload))
-    deadlines = Deadlines(budget, budget, lambda: host.now)
-    return search_stage(host, evidence, study or Study(evidence.space, seed=0), deadlines, Progress(), committed)
+    return session_on(host, evidence, budget, study).search_knobs(evidence, committed)
+
+
+def session_on(host: Any, evidence: Evidence, limit: float = math.inf, study: Study | None = None) -> Session:
+    """Return a session that goes by the simulated host's clock."""
+    return Session(host, study or Study(evidence.space, seed=0), limit, limit, clock=lambda: host.now)
 
 
 def worlds(seed: int) -> Iterator[tuple[str, World, dict]]:
@@ -247,11 +248,11 @@ def calibration_run(seed: int) -> tuple[str, bool | None, bool]:
     world = World(cores, drift=draw.uniform(0.01, 0.08), jitter=draw.uniform(0.05, 0.3), **costs)
     host, baseline = SimulatedHost(world, seed), Settings(workers, 64, 2, False, False, 1, 1)
     decision = search(host, host.workload(baseline))
-    if not (decision.duel and decision.duel.interval):
+    if not (decision.confirmation and decision.confirmation.gain):
         return kind, None, False
-    truth = true_rate(world, decision.duel.challenger) / true_rate(world, baseline)
-    low, high = decision.duel.interval
-    return kind, low <= truth <= high, decision.verdict == "faster" and truth <= 1.005
+    truth = true_rate(world, decision.confirmation.candidate) / true_rate(world, baseline)
+    gain = decision.confirmation.gain
+    return kind, gain.low <= truth <= gain.high, decision.verdict == "faster" and truth <= 1.005
 
 
 def simulator_check(seed: int) -> Iterator[str]:

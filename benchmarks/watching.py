@@ -50,18 +50,18 @@ def leaks(seed: int) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         batches = iter(autotune.live(DataLoader(range(10**6), None)))
         feed, count = batches._feed, 0
-        feed.final, feed.may_draw_early = "the benchmark steers", True
+        feed.stop_reason, feed.may_draw_early = "the benchmark steers", True
 
         def change(times: int) -> str:
             nonlocal count
             for number in range(times + 1):
                 workers = 1 + number % 4 if number < times else 0
-                feed.wanted = with_knobs(feed.own, num_workers=workers, handover="pooled" * (number % 3 == 0))
+                feed.wanted = with_knobs(feed.baseline, num_workers=workers, handover="pooled" * (number % 3 == 0))
                 for step in range(12):
                     assert next(batches) == count
                     count += 1
                     if number % 10 == 9 and step == 9:
-                        feed.workers()[0].kill()
+                        multiprocessing.active_children()[0].kill()
             gc.collect()
             time.sleep(0.5)
             me = psutil.Process()

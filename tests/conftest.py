@@ -19,9 +19,9 @@ from autotune.config.train_config import HASH_VERSION, load_config
 from autotune.measure.records import Request
 from autotune.profiles.machine import detect
 from autotune.profiles.storage import Measured, Profile, profile_folder, write_profile
-from autotune.safety.in_training import _known
-from autotune.search.hosting import SearchOptions, hosted, set_up
-from autotune.search.runner import Progress
+from autotune.safety.in_training import _checked
+from autotune.search.run import SearchOptions, hosted, wait_for_workload
+from autotune.search.session import Progress
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -78,7 +78,7 @@ def clean_environment(monkeypatch, request):
     if not any(part in request.node.nodeid for part in WITH_BOOSTS):
         os.environ["AUTOTUNE_BOOST"] = "0"  # their trials would lengthen every search
     errors.warn_once.cache_clear()
-    _known.clear()
+    _checked.clear()
     yield
     monkeypatch.undo()
     os.environ.clear()
@@ -162,7 +162,7 @@ class Project:
 
 class Host:
     def __init__(self, runner):
-        self.runner, self.workload = runner, set_up(runner, 200, time.monotonic() + 200)
+        self.runner, self.workload = runner, wait_for_workload(runner, 200, time.monotonic() + 200)
 
     def ask(self, kind, seconds=0.2, **knobs):
         return self.runner.run(Request(kind, with_knobs(self.workload.baseline, **knobs), seconds=seconds))

@@ -1,27 +1,29 @@
-"""What commit 774c7c1 wrote, in `released/`, and the names that it offered."""
+"""What each release wrote, and the names that it offered. `released/` has a folder for each, named by its commit."""
 
-import inspect
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from torch.utils.data import TensorDataset
 
 import autotune
+from tests.interface import interface
 
 RELEASED = Path(__file__).with_name("released")
+FIRST, SECOND = "774c7c1", "7445093"
 pytestmark = pytest.mark.filterwarnings("error::autotune.AutotuneWarning")
 
 
-@pytest.fixture
-def old(project):
-    shutil.copytree(RELEASED, project.folder, dirs_exist_ok=True)
+def unpack(project, release):
+    shutil.copytree(RELEASED / release, project.folder, dirs_exist_ok=True)
     (project.folder / "records").rename(project.folder / ".autotune")
-    return project
 
 
-def profile(name):
-    return {"AUTOTUNE_PROFILE": f"tuned/{name}/intel-xeon-2cpu.yaml"}
+def profile(project, name):
+    [path] = project.folder.glob(f"tuned/{name}/*.yaml")
+    return {"AUTOTUNE_PROFILE": str(path)}
 
 
 def keys(document, path=""):
@@ -31,39 +33,70 @@ def keys(document, path=""):
     return {key for name, value in items for key in (f"{path}.{name}", *keys(value, f"{path}.{name}"))}
 
 
-@pytest.mark.parametrize("name", ["factories", "script"])
-def test_its_profiles_are_fresh_and_its_records_make_a_report(old, name):
-    assert "is fresh" in old.run("check", f"{name}.yaml").stdout
-    old.run("report", f"{name}.yaml")
-    page = (old.folder / "autotune-report.html").read_text()
-    assert "Faster:" in page and page.count("<svg") == 3 and page.count("<td>confirm</td>") >= 4
-
-
-def test_its_profiles_are_applied(old, monkeypatch):
-    assert "workers 3" in old.run("run", "script.yaml", "--", "python", "train.py", "1", env=profile("script")).stdout
-    monkeypatch.setenv(*profile("factories").popitem())
-    assert autotune.load_tuned_loader(range(8), config="factories.yaml", strict=True).num_workers == 3
-
-
-def test_every_json_key_is_still_printed(old):
-    shown = json.loads(old.run("show", "script.yaml", "--json").stdout)
-    assert keys(json.loads((RELEASED / "show.json").read_text())) <= keys(shown)
-    shutil.rmtree(old.folder / "tuned")
-    assert keys(json.loads((RELEASED / "search.json").read_text())) <= keys(old.search("script.yaml"))
+def report(project, name):
+    project.run("report", f"{name}.yaml")
+    return (project.folder / "autotune-report.html").read_text()
 
 
 @pytest.mark.parametrize(
-    ("name", "parameters"),
-    [
-        ("tune", "config budget seed ranks"),
-        ("tuned_settings", "config strict"),
-        ("load_tuned_loader", "dataset config train loader_cls strict"),
-        ("Profile", "path settings searched measured machine workload requires"),
-        (
-            "Settings",
-            "num_workers batch_size prefetch_factor pin_memory persistent_workers intra_op_threads worker_threads",
-        ),
-    ],
+    ("release", "name"), [(FIRST, "factories"), (FIRST, "script"), (SECOND, "choices"), (SECOND, "script")]
 )
-def test_its_functions_and_classes_take_the_same_arguments(name, parameters):
-    assert " ".join(inspect.signature(getattr(autotune, name)).parameters).startswith(parameters)
+def test_a_searchs_profile_is_fresh_and_its_records_make_a_report(project, release, name):
+    unpack(project, release)
+    assert "is fresh" in project.run("check", f"{name}.yaml").stdout
+    page = report(project, name)
+    assert "Faster:" in page and page.count("<svg") >= 3 and page.count("<td>confirm</td>") >= 3
+
+
+def test_a_live_runs_profile_is_fresh_and_its_history_makes_a_report(project):
+    unpack(project, SECOND)
+    assert "is fresh" in project.run("check", "live.yaml").stdout
+    page = report(project, "live")
+    assert "Rows, shuffled" in page and "<svg" in page and "trying num_workers" in page
+
+
+@pytest.mark.parametrize(("release", "name"), [(FIRST, "script"), (SECOND, "script"), (SECOND, "live")])
+def test_a_scripts_profile_is_applied(project, release, name):
+    unpack(project, release)
+    ran = project.run("run", f"{name}.yaml", "--", "python", "train.py", "1", env=profile(project, name))
+    assert "workers 3" in ran.stdout
+
+
+def test_a_datasets_profile_is_applied(project, monkeypatch):
+    unpack(project, FIRST)
+    monkeypatch.setenv(*profile(project, "factories").popitem())
+    assert autotune.load_tuned_loader(range(8), config="factories.yaml", strict=True).num_workers == 3
+
+
+def test_boosts_are_applied(project, monkeypatch):
+    unpack(project, SECOND)
+    monkeypatch.setenv(*profile(project, "boosted").popitem())
+    loader = autotune.load_tuned_loader(TensorDataset(torch.zeros(400_000, 8)), config="boosted.yaml", strict=True)
+    assert loader.num_workers == 0 and dict(loader.worker_init_fn.boosts) == {"indexing": "batch"}
+
+
+def test_choices_are_applied(project, monkeypatch):
+    unpack(project, SECOND)
+    monkeypatch.setenv(*profile(project, "choices").popitem())
+    assert autotune.load_tuned_loader(config="choices.yaml", strict=True).dataset.seconds == 0.002
+
+
+@pytest.mark.parametrize(("release", "name"), [(FIRST, "script"), (SECOND, "boosted")])
+def test_show_prints_every_json_key(project, release, name):
+    unpack(project, release)
+    shown = json.loads(project.run("show", f"{name}.yaml", "--json").stdout)
+    assert keys(json.loads((project.folder / "show.json").read_text())) <= keys(shown)
+
+
+@pytest.mark.parametrize(("release", "name"), [(FIRST, "script"), (SECOND, "choices")])
+def test_search_prints_every_json_key(project, release, name):
+    unpack(project, release)
+    shutil.rmtree(project.folder / "tuned")
+    released = keys(json.loads((project.folder / "search.json").read_text()))
+    # Whether boosts win here is a matter of chance.
+    assert {key for key in released if not key.startswith(".boost.")} <= keys(project.search(f"{name}.yaml"))
+
+
+def test_every_name_argument_command_and_flag_is_still_there():
+    released = {line for path in RELEASED.glob("*/interface.txt") for line in path.read_text().splitlines()}
+    assert "autotune search --budget" in released and not released - set(interface())

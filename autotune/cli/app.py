@@ -1,4 +1,4 @@
-"""Arguments, wiring and exit status."""
+"""The commands' arguments, and the exit status."""
 
 import enum
 import io
@@ -12,6 +12,7 @@ import typer
 
 from autotune.config.environment import LIVE, WATCH
 from autotune.config.errors import AutotuneError, ConfigError
+from autotune.config.files import display_path, write_atomically
 from autotune.config.run_folders import run_folders
 from autotune.config.train_config import DEFAULT_NAME, Config, load_config, optional_config
 from autotune.profiles.storage import config_of_profiles, profile_folder
@@ -98,9 +99,16 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Write an offline HTML page of the last search, live run or watched run."""
-    from autotune.cli.report import write_report
+    from autotune.report.page import render
+    from autotune.report.storage import latest_result
 
-    path = write_report(_with_files(config), output)
+    parsed = _with_files(config)
+    file = (output or parsed.folder / "autotune-report.html").absolute()
+    path = display_path(file)
+    try:
+        write_atomically(file, render(latest_result(parsed)))
+    except OSError as error:
+        raise AutotuneError(f"{path}: cannot be written: {error.strerror}.") from None
     _result(as_json, {"report": path}, f"Wrote {path}")
 
 
@@ -130,11 +138,12 @@ def run(
 
     if live and watch:
         raise ConfigError("--live changes settings and --watch does not. Give one of them.")
-    command.run(optional_config(config), context.obj, LIVE if live else WATCH if watch else "")
+    mode = LIVE if live else WATCH
+    command.run(optional_config(config), context.obj, mode if live or watch else "")
 
 
 def _with_files(given: str | None) -> Config:
-    """For commands that read profiles or records. A live or a watched run leaves those without a config."""
+    """Load the config for a command that reads profiles or records. A live or watched run leaves those without one."""
     config = optional_config(given)
     return config if profile_folder(config).exists() or run_folders(config) else load_config(given)
 
@@ -144,10 +153,11 @@ def _result(as_json: bool, document: dict[str, Any], line: str) -> None:
 
 
 def _terminate(number: int, frame: object) -> None:
-    sys.exit(128 + number)  # unwinds, so that the host is ended on the way
+    """Exit on SIGTERM by unwinding, so that the host is ended on the way."""
+    sys.exit(128 + number)
 
 
-class _Unread(io.FileIO):
+class _TolerantOutput(io.FileIO):
     """Output whose reader may leave, as `head` does. The work goes on, and its exit status stays true."""
 
     def write(self, data: Any, /) -> int:
@@ -158,8 +168,9 @@ class _Unread(io.FileIO):
 
 
 def _tolerant(stream: Any) -> Any:
+    """Return a standard stream that survives a closed pipe and text that its encoding lacks."""
     if stream and not stream.isatty():
-        raw = io.BufferedWriter(_Unread(stream.fileno(), "w", closefd=False))
+        raw = io.BufferedWriter(_TolerantOutput(stream.fileno(), "w", closefd=False))
         stream = io.TextIOWrapper(raw, stream.encoding, line_buffering=True)
     stream = stream or io.TextIOWrapper(io.BytesIO())  # it was closed before the start
     stream.reconfigure(errors="backslashreplace")
@@ -167,6 +178,7 @@ def _tolerant(stream: Any) -> Any:
 
 
 def main() -> None:
+    """Run the `autotune` command. What follows `--` is the user's command, which typer never sees."""
     words = sys.argv[1:]
     takes_command = words[:1] in (["search"], ["run"])
     split = words.index("--") if takes_command and "--" in words else len(words)

@@ -11,14 +11,15 @@ from autotune.report import exports
 
 
 def export(config: Config, style: str, prefix: str, ranks: int | None, as_json: bool) -> None:
+    """Print this machine's settings as another tool's arguments, and on stderr what that tool cannot take."""
     found = resolve(config, strict=True, ranks=ranks or ranks_of_only_profile(config))
     assert found.profile
-    knobs = {knob: getattr(found.profile.settings, knob) for knob in KNOBS} | found.tuned
-    if not config.dataset and "batch_size" not in found.tuned:
+    knobs = {knob: getattr(found.profile.settings, knob) for knob in KNOBS} | found.knobs
+    if not config.dataset and "batch_size" not in found.knobs:
         del knobs["batch_size"]  # it is the script's own
-    if "pin_memory" not in found.tuned:
+    if "pin_memory" not in found.knobs:
         del knobs["pin_memory"]  # it was not measured
-    text, left = exports.export(knobs, style, prefix, config, found.combination)
+    text, left = exports.export(knobs, style, prefix, found.config)
     if as_json and style != "json":
         text = json.dumps({"arguments": text, "unsupported": left})
     print(text)

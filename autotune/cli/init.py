@@ -27,6 +27,7 @@ search:                         # a list gives candidates, and one value fixes a
 
 
 def _create(path: Path, content: str) -> None:
+    """Write a new file. It is an error if one exists."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(exist_ok=False)
@@ -44,7 +45,7 @@ def write_template(path: Path) -> None:
 
 
 def save_command(path: Path, command: list[str], *, replace: bool) -> str | None:
-    """Put `command` in a config. Returns what was done, or None if the same one is already there."""
+    """Put `command` in a config. Returns a line on what was done, or None if the config has it already."""
     is_template = path.is_file() and path.read_bytes().splitlines() == _TEMPLATE.encode().splitlines()
     config = load_config(path) if path.exists() and not is_template else None
     if config and config.command == command:

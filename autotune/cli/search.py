@@ -9,6 +9,7 @@ from typing import Any
 
 import typer
 
+from autotune.api import search_and_save
 from autotune.cli.init import save_command
 from autotune.config.errors import ConfigError
 from autotune.config.knobs import KNOBS
@@ -30,19 +31,19 @@ def search(
     allow_writes: bool,
     replace: bool,
 ) -> None:
+    """Run a search, or with `dry_run` only describe it, and print the result."""
     if replace and not command:
         raise ConfigError("--replace needs the new command: autotune search --replace -- python train.py ARGS")
     if command and (done := save_command(Path(path := path or DEFAULT_NAME), command, replace=replace)):
         print(done, file=sys.stderr)
     config = load_config(path)
     config.check_references()
-    for remark in config.remarks():
-        print(f"warning: {remark}", file=sys.stderr)
+    for warning in config.warnings():
+        print(f"warning: {warning}", file=sys.stderr)
     from autotune.report import terminal
-    from autotune.search.hosting import WRITES_WARNING, SearchOptions, needs_consent
-    from autotune.search.run import search as run_search
+    from autotune.search.run import WRITES_WARNING, SearchOptions, needs_consent
 
-    options = dataclasses.replace(SearchOptions.given(budget, seed, ranks), resume=not fresh, allow_writes=allow_writes)
+    options = dataclasses.replace(SearchOptions.parse(budget, seed, ranks), resume=not fresh, allow_writes=allow_writes)
     if dry_run:
         _dry_run(config, options.ranks, options.budget or config.budget, as_json)
         return
@@ -50,8 +51,8 @@ def search(
         typer.confirm(f"{WRITES_WARNING}\nStart it?", abort=True, err=True)
         options = dataclasses.replace(options, allow_writes=True)
     try:
-        with terminal.TerminalProgress(is_script=bool(config.command)).shown() as progress:
-            outcome = run_search(config, options, progress)
+        with terminal.TerminalProgress(is_script=bool(config.command)).showing() as progress:
+            outcome = search_and_save(config, options, progress)
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes the search.", file=sys.stderr)
         raise typer.Exit(130) from None
@@ -62,14 +63,15 @@ def search(
 
 
 def _dry_run(config: Config, ranks: int, budget: float, as_json: bool) -> None:
+    """Print the machine and the search space, without running any of the user's code."""
     from autotune.measure.evidence import build_space
     from autotune.measure.records import Workload
     from autotune.measure.usage import resources
 
-    here, has = machine.detect(ranks), resources(ranks)
+    here, node = machine.detect(ranks), resources(ranks)
     baseline = with_knobs(Settings(), **config.baseline | config.fixed)
-    space = build_space(config.candidates, Workload(here, has, baseline, tuple(KNOBS), can_pin=here.gpu is not None))
-    memory = {"memory_free_mb": has.memory_free, "shared_memory_free_mb": has.shared_memory_free}
+    space = build_space(config.candidates, Workload(here, node, baseline, tuple(KNOBS), can_pin=here.gpu is not None))
+    memory = {"memory_free_mb": node.memory_free, "shared_memory_free_mb": node.shared_memory_free}
     free = {name: count and count // 2**20 for name, count in memory.items()}
     offered = {name: choice.values for name, choice in config.choices.items()}
     if as_json:
@@ -82,7 +84,7 @@ def _dry_run(config: Config, ranks: int, budget: float, as_json: bool) -> None:
         }
         print(json.dumps(document | free | {"searched": space.searched, "choices": offered}, indent=2))
         return
-    shared = "" if has.shared_memory_free is None else f", {free['shared_memory_free_mb']:,} MB of shared memory"
+    shared = "" if node.shared_memory_free is None else f", {free['shared_memory_free_mb']:,} MB of shared memory"
     print(f"Machine: {here}\nFree: {free['memory_free_mb']:,} MB of memory{shared}")
     given = describe_knobs(config.baseline | config.fixed) or "torch's defaults"
     print(f"Baseline: {'the loader that the script builds' if config.command else given}")

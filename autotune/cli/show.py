@@ -2,20 +2,23 @@
 
 import json
 import sys
+from typing import Any
 
-from autotune.config.train_config import Config, display_path
+from autotune.config.files import display_path
+from autotune.config.train_config import Config
 from autotune.profiles.machine import detect
 from autotune.profiles.resolver import is_for_this_machine
-from autotune.profiles.storage import all_profiles, as_document, stale_keys
-from autotune.report import team, terminal, wording
+from autotune.profiles.storage import Profile, all_profiles, as_document, stale_keys
+from autotune.report import terminal, wording
 
 
 def show(config: Config, as_json: bool) -> None:
+    """Print this machine's profile with its findings, and a table of all machines' profiles."""
     profiles, broken = all_profiles(config)
     for error in broken.values():
         print(f"warning: {error}", file=sys.stderr)
     if as_json:
-        documents = [team.profile_document(profile, config) for profile in profiles]
+        documents = [profile_document(profile, config) for profile in profiles]
         print(
             json.dumps(
                 {
@@ -30,11 +33,11 @@ def show(config: Config, as_json: bool) -> None:
     out, own = terminal.console(), list(filter(is_for_this_machine, profiles))
     out.print(f"This machine: {detect()}")
     if not own:
-        out.print(f"It has no profile. Run: autotune search {config.shown}")
+        out.print(f"It has no profile. Run: autotune search {config.display_path}")
     for profile in own:
         out.print(f"\n{display_path(profile.path)}", style="bold")
         if changed := stale_keys(profile, config):
-            out.print(f"  Stale: {', '.join(changed)} changed. Run: autotune search {config.shown}")
+            out.print(f"  Stale: {', '.join(changed)} changed. Run: autotune search {config.display_path}")
         document = as_document(profile)
         for section in filter(document.get, ("settings", "boost", "choices", "measured")):
             out.print(f"  {section}:")
@@ -62,3 +65,13 @@ def show(config: Config, as_json: bool) -> None:
     terminal.print_table(out, ("machine", *wording.SETTING_HEADINGS, "samples/s", "limit", "verdict"), rows, [0])
     for line in {wording.stand_in(profile.measured) for profile in profiles} - {None}:
         out.print(line)
+
+
+def profile_document(profile: Profile, config: Config) -> dict[str, Any]:
+    """Return a profile as `show --json` prints it."""
+    extra = {
+        "path": str(profile.path),
+        "stale": stale_keys(profile, config),
+        "this_machine": is_for_this_machine(profile),
+    }
+    return as_document(profile) | extra

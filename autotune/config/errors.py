@@ -1,4 +1,4 @@
-"""What autotune raises and warns with."""
+"""The exceptions and warnings that autotune raises."""
 
 import difflib
 import functools
@@ -24,22 +24,23 @@ class WorkloadError(AutotuneError):
 
 
 class AutotuneWarning(UserWarning):
-    """Training goes on, but not as tuned."""
+    """Training goes on, but not with the tuned settings."""
 
 
 def workload_error(summary: str, failure: Any) -> WorkloadError:
-    """`failure` is that of a record."""
+    """Make the error for a recorded `Failure`, with the user's traceback below the summary."""
     details = f"\n\n{failure.details}" if failure.details else ""
     return WorkloadError(f"{summary}: {failure.message.rstrip('.')}.{details}")
 
 
 @functools.cache
 def warn_once(message: str) -> None:
+    """Issue an `AutotuneWarning`, unless this process has issued the same one before."""
     warnings.warn(message, AutotuneWarning, stacklevel=2)
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """The likely fix for a name that is not among `known`."""
+    """Return a sentence that offers the closest of the `known` names, or lists them all."""
     names = sorted(known)
     close = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.55)
     return f"Did you mean '{close[0]}'?" if close else f"Known: {', '.join(names)}." if names else ""

@@ -1,6 +1,7 @@
-"""The knob table. A new knob is a row here, a field of `Settings`, and the code that applies it.
+"""The table of knobs and the table of boosts.
 
-A new boost is a row here, and a file of its name in `boosts/`.
+A knob is a DataLoader argument or a thread count that a search may vary. A boost speeds a DataLoader up in a way that
+no argument can. docs/architecture.md says how to add either.
 """
 
 import dataclasses
@@ -8,54 +9,56 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-_MOST_WORKERS = 512
-_MOST_WAITING_WORKERS = 256  # workers that wait for an object store need no core each
-_LARGEST_BATCH = 2**16
-_FEWEST_BATCHES = 8  # in an epoch, for `batch_size: auto`
+_MAX_WORKERS = 512
+_MIN_WORKER_LIMIT = 256  # workers that wait for an object store need no core each
+_MAX_BATCH_SIZE = 2**16
+_MIN_BATCHES = 8  # in an epoch, for `batch_size: auto`
 
 
 @dataclasses.dataclass(frozen=True)
 class KnobBounds:
-    """What bounds the values of a knob that is left on `auto`."""
+    """The facts that limit the values of a knob that is left on `auto`."""
 
     cores: float
     epoch_samples: int | None
-    today: Any  # the baseline's value
+    baseline: Any  # the baseline's value
 
 
 @dataclasses.dataclass(frozen=True)
 class Knob:
+    """One setting that a search may vary. `Settings` has a field of the same name."""
+
     name: str
     heading: str  # in tables
-    values: Callable[[KnobBounds], Iterable[Any]]
-    # Of equally fast settings the cheapest win. `cost` takes a value and the baseline's. A low `rank` counts first.
-    cost: Callable[[Any, Any], float]
-    rank: int
-    flag: bool = False  # else a count
-    least: int = 1
-    of_loader: bool = True  # an argument of the DataLoader; else a thread count, which `threads.py` applies
+    values: Callable[[KnobBounds], Iterable[Any]]  # the candidates under `auto`
+    cost: Callable[[Any, Any], float]  # of a value, given the baseline's. Among equally fast settings the cheapest win
+    rank: int  # the order in which costs are compared, lowest first
+    is_flag: bool = False  # True or False, and not a count
+    minimum: int = 1
+    is_loader_argument: bool = True  # otherwise it is a thread count, which `threads.py` applies
     needs_workers: bool = False
     needs_accelerator: bool = False
     on_request: bool = False  # searched only if the config names it
-    options: Mapping[str, str] = dataclasses.field(default_factory=dict)  # other tools' names for it
-    variables: tuple[str, ...] = ()  # the libraries' own names for it
+    options: Mapping[str, str] = dataclasses.field(default_factory=dict)  # its flag in other tools, for `export`
+    variables: tuple[str, ...] = ()  # the environment variables that set it in libraries, for `export`
 
 
-def _worker_counts(room: KnobBounds) -> list[int]:
-    """Every count up to 8, then steps of an eighth to a quarter."""
+def _worker_counts(bounds: KnobBounds) -> list[int]:
+    """Return every count up to 8, and then counts that are an eighth to a quarter apart."""
     counts = [0]
-    while (last := counts[-1]) < min(_MOST_WORKERS, max(_MOST_WAITING_WORKERS, 8 * room.cores)):
+    while (last := counts[-1]) < min(_MAX_WORKERS, max(_MIN_WORKER_LIMIT, 8 * bounds.cores)):
         counts.append(last + (1 if last < 8 else max(2, 2 ** (last.bit_length() - 4))))
     return counts
 
 
-def _batch_sizes(room: KnobBounds) -> list[int]:
-    size, largest = room.today or 1, min(_LARGEST_BATCH, (room.epoch_samples or 2**31) // _FEWEST_BATCHES)
+def _batch_sizes(bounds: KnobBounds) -> list[int]:
+    """Return the baseline's batch size, halved and doubled as often as the epoch allows."""
+    size, largest = bounds.baseline or 1, min(_MAX_BATCH_SIZE, (bounds.epoch_samples or 2**31) // _MIN_BATCHES)
     return [size // 2**n for n in range(size.bit_length())] + [size * 2**n for n in range(17) if size * 2**n <= largest]
 
 
-def _thread_counts(room: KnobBounds) -> range:
-    return range(1, max(1, math.floor(room.cores)) + 1)
+def _thread_counts(bounds: KnobBounds) -> range:
+    return range(1, max(1, math.floor(bounds.cores)) + 1)
 
 
 _ROWS = (
@@ -65,7 +68,7 @@ _ROWS = (
         _worker_counts,
         lambda count, _: count,
         rank=1,
-        least=0,
+        minimum=0,
         options={"hf": "--dataloader_num_workers", "timm": "--workers"},
     ),
     Knob(
@@ -91,9 +94,9 @@ _ROWS = (
         "pin_memory",
         "pin",
         lambda _: (False, True),
-        lambda pin, today: pin != today,
+        lambda pin, baseline: pin != baseline,
         rank=4,
-        flag=True,
+        is_flag=True,
         needs_accelerator=True,
         options={"hf": "--dataloader_pin_memory", "timm": "--pin-mem"},
     ),
@@ -103,17 +106,17 @@ _ROWS = (
         lambda _: (False, True),
         lambda kept, _: kept,
         rank=2,
-        flag=True,
+        is_flag=True,
         needs_workers=True,
         options={"hf": "--dataloader_persistent_workers"},
     ),
     Knob(
         "intra_op_threads",
         "threads",
-        lambda room: (*_thread_counts(room), room.today),
+        lambda bounds: (*_thread_counts(bounds), bounds.baseline),
         lambda count, _: count or math.inf,
         rank=6,
-        of_loader=False,
+        is_loader_argument=False,
         variables=("OMP_NUM_THREADS", "MKL_NUM_THREADS"),
     ),
     Knob(
@@ -122,24 +125,27 @@ _ROWS = (
         _thread_counts,
         lambda count, _: count or math.inf,
         rank=5,
-        of_loader=False,
+        is_loader_argument=False,
         needs_workers=True,
         variables=("OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"),
     ),
 )
 
 KNOBS = {knob.name: knob for knob in _ROWS}
-LOADER_KNOBS = tuple(knob.name for knob in _ROWS if knob.of_loader)
-THREAD_KNOBS = tuple(knob.name for knob in _ROWS if not knob.of_loader)
+LOADER_KNOBS = tuple(knob.name for knob in _ROWS if knob.is_loader_argument)
+THREAD_KNOBS = tuple(knob.name for knob in _ROWS if not knob.is_loader_argument)
 WORKER_KNOBS = tuple(knob.name for knob in _ROWS if knob.needs_workers)
 
 
 @dataclasses.dataclass(frozen=True)
 class Boost:
-    """A change to how a loader fetches or hands over, which leaves its batches equal."""
+    """A change to how a loader fetches or hands over batches, which leaves them equal.
+
+    Its code is the module of the same name in `loading/boosts/`.
+    """
 
     name: str
-    on: str | None  # its value in a profile. None for a count
+    on: str | None  # the word that turns it on in a profile. None if its value is a count
     needs_workers: bool = True
     on_request: bool = False  # used only if the config names it
 
@@ -155,3 +161,7 @@ _BOOST_ROWS = (
 
 BOOSTS = {boost.name: boost for boost in _BOOST_ROWS}
 Boosts = tuple[tuple[str, str | int], ...]  # names and values, in the table's order
+
+
+# The boosts that are tried together whenever there are workers, with the words that turn them on.
+WORKER_BOOSTS = {boost.name: boost.on for boost in _BOOST_ROWS if boost.needs_workers and not boost.on_request}

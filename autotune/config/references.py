@@ -35,7 +35,7 @@ def expand(value: Any, folder: Path) -> Any:
 
 
 def check_form(spec: object) -> None:
-    """Refuse what cannot be a reference."""
+    """Raise `Invalid` unless `spec` is written like a reference."""
     if isinstance(spec, dict) and "_target_" not in spec:
         raise Invalid("a reference with arguments needs a '_target_' key, such as _target_: data.py:make.")
     target = spec["_target_"] if isinstance(spec, dict) else spec
@@ -44,15 +44,16 @@ def check_form(spec: object) -> None:
 
 
 def targets(spec: object) -> Iterator[Any]:
-    """Every `_target_` in a value, however deep."""
+    """Yield every `_target_` in a value, at any depth."""
     if isinstance(spec, dict) and "_target_" in spec:
         yield spec["_target_"]
-    for item in spec.values() if isinstance(spec, dict) else spec if isinstance(spec, list) else ():
-        yield from targets(item)
+    if isinstance(spec, dict | list):
+        for item in spec.values() if isinstance(spec, dict) else spec:
+            yield from targets(item)
 
 
 def check_exists(reference: str, folder: Path) -> None:
-    """Find a missing file or function without running anything."""
+    """Raise `Invalid` if a reference names a missing file or function. None of the user's code runs."""
     where, _, name = expand(reference, folder).rpartition(":")
     if where.endswith(".py"):
         source = _file(where, folder).read_text("utf-8", errors="replace")
@@ -62,8 +63,8 @@ def check_exists(reference: str, folder: Path) -> None:
             raise Invalid(f"{where} has no '{first}'. {suggest(first, defined)}")
 
 
-def resolve(reference: str, folder: Path) -> Any:
-    """The object that a reference names."""
+def import_reference(reference: str, folder: Path) -> Any:
+    """Import and return the object that a reference names."""
     reference = expand(reference, folder)
     where, _, name = reference.rpartition(":")
     if str(folder) not in sys.path:
@@ -77,8 +78,9 @@ def resolve(reference: str, folder: Path) -> Any:
         where, _, name = reference.partition(".")
         found = _import(where)
     for part in name.split("."):
-        if not hasattr(found, part) and hasattr(found, "__path__"):
-            importlib.util.find_spec(submodule := f"{found.__name__}.{part}") and _import(submodule)
+        is_in_package = not hasattr(found, part) and hasattr(found, "__path__")
+        if is_in_package and importlib.util.find_spec(submodule := f"{found.__name__}.{part}"):
+            _import(submodule)
         if not hasattr(found, part):
             public = [known for known in dir(found) if not known.startswith("_")]
             raise Invalid(f"{where} has no '{part}'. {suggest(part, public)[:200]}")
@@ -87,7 +89,7 @@ def resolve(reference: str, folder: Path) -> Any:
 
 
 def instantiate(spec: Any, folder: Path, dataset: Any = None) -> Any:
-    """Build a value in Hydra's convention. A target that asks for the dataset gets `dataset`."""
+    """Build a value in Hydra's convention. A target with a `dataset` or `data_source` parameter gets `dataset`."""
     if isinstance(spec, list):
         return [instantiate(item, folder, dataset) for item in spec]
     if not isinstance(spec, dict):
@@ -99,7 +101,7 @@ def instantiate(spec: Any, folder: Path, dataset: Any = None) -> Any:
     if "_target_" not in arguments:
         return arguments
     name = arguments.pop("_target_")
-    target, positional = resolve(name, folder), arguments.pop("_args_", [])
+    target, positional = import_reference(name, folder), arguments.pop("_args_", [])
     if arguments.pop("_partial_", False):
         return functools.partial(target, *positional, **arguments)
     if not callable(target) and not arguments:
@@ -143,7 +145,7 @@ def _import(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    # Under its plain name and with its folder on the path, spawned workers can import it again.
+    """Import a Python file under its own name, with its folder on the path, so that spawned workers find it too."""
     if str(path.parent) not in sys.path[:1]:
         sys.path.insert(0, str(path.parent))
     unique = f"{path.stem.replace('.', '_')}_{zlib.crc32(bytes(path)):x}"

@@ -6,29 +6,24 @@ from pathlib import Path
 
 from autotune.config.train_config import Config
 
-_KEPT = 10  # and any from the last week
+_KEPT_RUNS = 10  # older ones are removed once they are a week old
 
 
 def _root(config: Config) -> Path:
     return config.folder / ".autotune" / config.name
 
 
-def _newest_first(root: Path) -> list[Path]:
-    return sorted(root.glob("2*"), reverse=True)
-
-
 def run_folders(config: Config) -> list[Path]:
-    return _newest_first(_root(config))
+    """Return the config's run folders, newest first."""
+    return sorted(_root(config).glob("2*"), reverse=True)
 
 
-def new_run_path(config: Config) -> Path:
-    return _root(config) / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{time.time_ns() % 10**9:09}"
-
-
-def create_run_folder(path: Path) -> None:
-    """Make a run's folder, and remove old ones."""
+def create_run_folder(config: Config) -> Path:
+    """Create a folder that is named after the present time, and remove old ones."""
+    path = _root(config) / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{time.time_ns() % 10**9:09}"
     path.mkdir(parents=True)
     (path.parent.parent / ".gitignore").write_text("*\n")
-    for old in _newest_first(path.parent)[_KEPT:]:
+    for old in run_folders(config)[_KEPT_RUNS:]:
         if time.time() - old.stat().st_mtime > 7 * 86400:
             shutil.rmtree(old, ignore_errors=True)
+    return path

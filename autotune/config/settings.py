@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from autotune.config import values
 from autotune.config.knobs import BOOSTS, KNOBS, Boosts
-from autotune.config.threads import WorkerInit, set_process_threads
+from autotune.config.threads import set_process_threads, set_worker_threads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Settings:
     persistent_workers: bool = False
     intra_op_threads: int | None = None
     worker_threads: int | None = None
-    boosts: Boosts = dataclasses.field(default=(), repr=False)  # a search's own; what users are given has none
+    boosts: Boosts = dataclasses.field(default=(), repr=False)  # always empty in what the public API returns
 
     @property
     def choices(self) -> Mapping[str, Any]:
@@ -40,30 +41,110 @@ class Settings:
             set_process_threads(self.intra_op_threads)
 
 
+@dataclasses.dataclass(frozen=True)
+class TuningInfo:
+    """What the safeguards must know of a loader that has been given tuned settings."""
+
+    baseline: Settings  # what the loader had before
+    plain: Settings  # the tuned settings without their boosts
+    dataset: str = ""  # the class of the dataset that was tuned. Empty if the profile does not say
+    checked: bool | None = None  # whether its data passed the checks with these settings. None if unknown
+    reseed: bool = False  # its workers repeat random numbers unless they are reseeded
+    is_vouched_for: bool = False  # the user has fixed the worker count, so no check is made
+    trusts_stream: bool = False  # the config's `search.trust_stream`
+
+    def is_about(self, dataset: object) -> bool:
+        """Whether `dataset` is of the class that was tuned, as far as that is known."""
+        return self.dataset in ("", type(dataset).__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkerInit:
+    """A picklable `worker_init_fn` that sets the worker's threads, calls the user's function, and then reseeds.
+
+    Frameworks that rebuild a loader keep its `worker_init_fn`. So this object also carries all that autotune must
+    remember about the loader.
+    """
+
+    threads: int | None
+    user_fn: Callable[[int], None] | None = None
+    fixed: frozenset[str] = frozenset()  # the knobs that the user passed to `load_tuned_loader()`
+    train: bool = True  # False for `load_tuned_loader(train=False)`
+    tuning: TuningInfo | None = None
+    reseed: Callable[[], None] | None = None
+    boosts: Boosts = ()
+
+    @staticmethod
+    def of(loader: Any) -> WorkerInit:
+        """Return the loader's `worker_init_fn` if it is a `WorkerInit`, or else one that wraps it."""
+        init = loader.worker_init_fn
+        return init if isinstance(init, WorkerInit) else WorkerInit(None, init)
+
+    def __call__(self, worker_id: int) -> None:
+        if self.threads:
+            set_worker_threads(self.threads)
+        if self.user_fn is not None:
+            self.user_fn(worker_id)
+        elif os.environ.get("PL_SEED_WORKERS") == "1":
+            # Lightning adds its seeding only to loaders that have no worker_init_fn.
+            for package in ("lightning.fabric", "lightning_fabric"):
+                if seeding := sys.modules.get(f"{package}.utilities.seed"):
+                    seeding.pl_worker_init_function(worker_id)
+                    break
+        if self.reseed:
+            self.reseed()
+
+
 def knob_values(settings: Settings) -> dict[str, Any]:
+    """Return the knobs by name, without the boosts."""
     return {knob: getattr(settings, knob) for knob in KNOBS}
 
 
 def with_knobs(settings: Settings, **knobs: Any) -> Settings:
-    """`settings` with other values, in the one form that equal loaders share. A boost that is None is off."""
+    """Return `settings` with other values for some knobs or boosts. A boost that is None is turned off.
+
+    The result is normalised, so that two `Settings` are equal if they describe the same loader.
+    """
     merged: dict[str, Any] = knob_values(settings) | dict(settings.boosts) | knobs
     if workers := merged["num_workers"]:
         merged["prefetch_factor"] = merged["prefetch_factor"] or 2
     else:
         merged |= {"prefetch_factor": None, "persistent_workers": False}
-    values = [(row, merged.pop(name, None)) for name, row in BOOSTS.items()]
-    return Settings(
-        **merged, boosts=tuple((row.name, v) for row, v in values if v and (workers or not row.needs_workers))
-    )
+    boosts = []
+    for name, boost in BOOSTS.items():
+        if (value := merged.pop(name, None)) and (workers or not boost.needs_workers):
+            boosts.append((name, value))
+    return Settings(**merged, boosts=tuple(boosts))
 
 
-def changed_knobs(plain: Settings, boosted: Settings) -> dict[str, Any]:
-    """The knobs that differ with the boosts, and the boosts."""
-    differing = {knob: value for knob, value in knob_values(boosted).items() if value != getattr(plain, knob)}
-    return differing | dict(boosted.boosts)
+def restarts_workers(settings: Settings) -> bool:
+    """Whether each epoch starts new workers, which have new copies of the dataset."""
+    return bool(settings.num_workers) and not settings.persistent_workers
+
+
+def has_other_workers(old: Settings, new: Settings) -> bool:
+    """Whether the number of workers or their persistence differs. No other knob can change a dataset's samples."""
+    return (old.num_workers, restarts_workers(old)) != (new.num_workers, restarts_workers(new))
+
+
+def queued_batches(settings: Settings) -> int:
+    """Return how many batches the workers are asked for ahead of the training loop."""
+    return settings.num_workers * (settings.prefetch_factor or 0)
+
+
+def loading_knobs(settings: Settings) -> Settings:
+    """Leave out the training process's threads, the one knob that can change without new workers."""
+    return dataclasses.replace(settings, intra_op_threads=None)
+
+
+def changed_knobs(before: Settings, after: Settings) -> dict[str, Any]:
+    """Return the knobs in which `after` differs, and its boosts."""
+    differing = {knob: value for knob, value in knob_values(after).items() if value != getattr(before, knob)}
+    return differing | dict(after.boosts)
 
 
 def parse_knob(knob: str, value: object) -> Any:
+    """Parse the value of a knob or a boost, as it stands in a config or a profile."""
     if knob in BOOSTS:
         if not (on := BOOSTS[knob].on):
             return values.whole(value, 1)
@@ -71,19 +152,22 @@ def parse_knob(knob: str, value: object) -> Any:
             raise values.expected(f"'{on}', or no such line", value)
         return on
     row = KNOBS[knob]
-    if row.flag:
+    if row.is_flag:
         return values.flag(value)
-    return None if row.least and value in (None, "None") else values.whole(value, row.least)
+    return None if row.minimum and value in (None, "None") else values.whole(value, row.minimum)
 
 
 def monai_arguments() -> dict[str, Any]:
-    """For a loader that the caller builds. MONAI's seeds its transforms only if it is given no `worker_init_fn`."""
+    """Return MONAI's `worker_init_fn` as a loader argument, if MONAI is imported.
+
+    MONAI's loader seeds its transforms only if it is given no `worker_init_fn`, and autotune always gives one.
+    """
     monai = sys.modules.get("monai.data.utils")
     return {"worker_init_fn": monai.worker_init_fn} if monai else {}
 
 
 def overridden_arguments(passed: Mapping[str, Any], train: bool = True) -> set[str]:
-    """The config's loader arguments that a call leaves no room for."""
+    """Return the names of the config's loader arguments that the `passed` arguments replace or contradict."""
     names = set(passed)
     if not train or passed.get("batch_sampler") is not None:
         names |= {"shuffle", "drop_last", "sampler", "batch_sampler"}
@@ -97,7 +181,7 @@ def overridden_arguments(passed: Mapping[str, Any], train: bool = True) -> set[s
 def loader_arguments(
     settings: Settings, inherited: Mapping[str, Any], passed: Mapping[str, Any], train: bool = True
 ) -> dict[str, Any]:
-    """Merge the knobs, the config's other arguments and the call's into what torch accepts."""
+    """Merge the knobs, the config's other arguments and the caller's into a set that DataLoader accepts."""
     merged = {**knob_values(settings), **inherited, **passed}
     del merged["intra_op_threads"]
     fixed = frozenset(passed).intersection(KNOBS)
@@ -120,10 +204,12 @@ def describe_knobs(knobs: Mapping[str, Any]) -> str:
 
 
 def describe_changes(before: Settings, after: Settings) -> str:
-    """What `after` changes, in words."""
-    applied = (knob for knob, row in KNOBS.items() if after.num_workers or not row.needs_workers)
-    pairs = ((knob, getattr(before, knob), getattr(after, knob)) for knob in applied)
-    words = [
-        f"{knob}={new}" + f" (was {old})" * (old is not None) for knob, old, new in pairs if new not in (old, None)
-    ]
-    return ", ".join(filter(None, [*words, describe_knobs(dict(after.boosts)) * (after.boosts != before.boosts)]))
+    """Describe what `after` changes, as in `num_workers=4 (was 16), handover=pooled`."""
+    words = []
+    for knob, row in KNOBS.items():
+        old, new = getattr(before, knob), getattr(after, knob)
+        if new not in (old, None) and (after.num_workers or not row.needs_workers):
+            words.append(f"{knob}={new}" if old is None else f"{knob}={new} (was {old})")
+    if after.boosts and after.boosts != before.boosts:
+        words.append(describe_knobs(dict(after.boosts)))
+    return ", ".join(words)

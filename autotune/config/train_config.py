@@ -22,6 +22,7 @@ from autotune.config.choices import (
     parse_choices,
 )
 from autotune.config.errors import ConfigError
+from autotune.config.files import display_path
 from autotune.config.knobs import BOOSTS, KNOBS
 from autotune.config.settings import parse_knob
 from autotune.config.values import Invalid, under
@@ -31,9 +32,10 @@ DEFAULT_NAME = "train_cfg.yaml"
 HASH_VERSION = 1
 
 _WORKLOAD_KEYS = ("dataset", "step", "command", "count_samples", "train_loader")
-_FUNCTIONS = ("collate_fn", "worker_init_fn")
-_OBJECTS = ("sampler", "batch_sampler", "generator")
-_PLAIN: dict[str, Callable[[Any], Any]] = {
+_FUNCTION_ARGUMENTS = ("collate_fn", "worker_init_fn")
+_OBJECT_ARGUMENTS = ("sampler", "batch_sampler", "generator")
+_REFERENCE_ARGUMENTS = (*_FUNCTION_ARGUMENTS, *_OBJECT_ARGUMENTS, "_target_")
+_SIMPLE_ARGUMENTS: dict[str, Callable[[Any], Any]] = {
     "shuffle": values.flag,
     "drop_last": values.flag,
     "in_order": values.flag,
@@ -41,7 +43,7 @@ _PLAIN: dict[str, Callable[[Any], Any]] = {
     "multiprocessing_context": values.text,
     "pin_memory_device": str,
 }
-_OPTIONS: dict[str, Callable[[Any], Any]] = {
+_SEARCH_OPTIONS: dict[str, Callable[[Any], Any]] = {
     "budget": values.duration,
     "timeout": values.duration,
     "gpu_busy_weight": values.number,
@@ -51,7 +53,7 @@ _OPTIONS: dict[str, Callable[[Any], Any]] = {
     "choices": parse_choices,
     "boost": lambda value: _is_auto(value) or values.flag(value),
 }
-_ON_REQUEST = tuple(name for name, row in BOOSTS.items() if row.on_request)
+_OPT_IN_BOOSTS = tuple(name for name, row in BOOSTS.items() if row.on_request)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,9 +81,10 @@ class Config:
     boost: bool = True
     named_boosts: dict[str, tuple[int, ...] | None] = dataclasses.field(default_factory=dict)  # None is `auto`
     choices: dict[str, Choice] = dataclasses.field(default_factory=dict)
-    combination: Combination = ()  # of the choices, for the references that it builds
+    combination: Combination = ()  # the values of the choices that `build` fills in
 
-    def choosing(self, combination: Combination) -> "Config":
+    def with_choices(self, combination: Combination) -> "Config":
+        """Return a copy that builds its references with another combination of the choices."""
         return dataclasses.replace(self, combination=combination)
 
     @property
@@ -89,52 +92,54 @@ class Config:
         return self.path.parent
 
     @property
-    def shown(self) -> str:
+    def display_path(self) -> str:
         return display_path(self.path)
 
     @property
     def fixed(self) -> dict[str, Any]:
+        """The knobs that have one value under `search:`."""
         return {knob: listed[0] for knob, listed in self.candidates.items() if listed and len(listed) == 1}
 
     @property
     def allowed_boosts(self) -> dict[str, tuple[int, ...] | None]:
         """The boosts that a search may try and training may use, each with the values that are listed for it."""
-        unasked = dict.fromkeys(name for name in BOOSTS if name not in _ON_REQUEST)
+        unasked = dict.fromkeys(name for name in BOOSTS if name not in _OPT_IN_BOOSTS)
         return unasked | self.named_boosts if self.boost else {}
 
     @property
     def step_kind(self) -> str:
-        """`real`, or the stand-in that a result must own up to: `sleep` or `none`."""
+        """`real`, `sleep` if a sleep stands in for the step, or `none` if there is no step."""
         if isinstance(self.step, float):
             return "sleep"
         return "real" if self.step or self.command else "none"
 
     def has_placeholder(self, name: str) -> bool:
+        """Whether the command contains `{name}`."""
         return any(f"{{{name}}}" in word for word in self.command or ())
 
     @contextlib.contextmanager
     def blame(self, key: str) -> Iterator[None]:
-        """Report a bad value met in the block as a fault of this file's `key`."""
-        with _reported(self.path), under(key):
+        """Turn an `Invalid` from the block into a `ConfigError` that names this file and `key`."""
+        with _as_config_error(self.path), under(key):
             yield
 
     def build(self, key: str, spec: Any, dataset: Any = None, *, call: bool = True) -> Any:
-        """The object for a reference. Without `call`, a bare reference is the function itself."""
+        """Build the object for a reference. With `call=False`, a bare reference gives the function itself."""
         spec = fill_reference(spec, self.choices, self.combination)
         with self.blame(key):
             if isinstance(spec, str) and not call:
-                return references.resolve(spec, self.folder)
+                return references.import_reference(spec, self.folder)
             spec = {"_target_": spec} if isinstance(spec, str) else spec
             return references.instantiate(spec, self.folder, dataset)
 
     def build_arguments(self, dataset: Any, without: set[str]) -> dict[str, Any]:
-        """The loader's other arguments, as objects."""
+        """Build the loader's arguments that are not knobs, such as its sampler, except those in `without`."""
         built = {}
         for name, spec in self.arguments.items():
             if name in without:
                 continue
-            if name in _FUNCTIONS + _OBJECTS:
-                built[name] = self.build(f"loader.{name}", spec, dataset, call=name in _OBJECTS)
+            if name in _FUNCTION_ARGUMENTS + _OBJECT_ARGUMENTS:
+                built[name] = self.build(f"loader.{name}", spec, dataset, call=name in _OBJECT_ARGUMENTS)
             else:
                 with self.blame(f"loader.{name}"):
                     spec = fill_reference(spec, self.choices, self.combination)
@@ -143,13 +148,13 @@ class Config:
 
     @property
     def specs(self) -> dict[str, Any]:
-        """Its references, by their keys."""
+        """All references in the config, by key."""
         specs = {"dataset": self.dataset, "step": self.step, "count_samples": self.count_samples}
         specs |= {"loader._target_": self.loader_target}
         return specs | {f"loader.{name}": spec for name, spec in self.arguments.items()}
 
-    def remarks(self) -> Iterator[str]:
-        """What is allowed, but more often a slip."""
+    def warnings(self) -> Iterator[str]:
+        """Yield a message for each thing that is allowed but is probably a mistake."""
         for name, choice in self.choices.items():
             if len(choice.values) == 1:
                 yield f"The choice '{name}' has one value, {choice.texts[0]!r}. Put commas between values."
@@ -158,7 +163,7 @@ class Config:
 
     def check_references(self) -> None:
         """Find missing files, functions and variables before any process starts."""
-        bare = {*_WORKLOAD_KEYS, *(f"loader.{name}" for name in (*_FUNCTIONS, *_OBJECTS, "_target_"))}
+        bare = {*_WORKLOAD_KEYS, *(f"loader.{name}" for name in _REFERENCE_ARGUMENTS)}
         for key, spec in fill_reference(self.specs, self.choices, self.combination).items():
             with self.blame(key):
                 references.expand(json.dumps(spec, default=str), self.folder)
@@ -167,12 +172,8 @@ class Config:
                     references.check_exists(target, self.folder)
 
 
-def display_path(path: Path) -> str:
-    """A path as short as the working folder allows."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
-
 def find_config(given: str | os.PathLike[str] | None) -> Path:
+    """Return the config's path: the `given` one, `$AUTOTUNE_CONFIG`, or the default name here or by the script."""
     if named := given or os.environ.get("AUTOTUNE_CONFIG"):
         places = [Path(named).expanduser()]
     else:
@@ -187,24 +188,26 @@ def find_config(given: str | os.PathLike[str] | None) -> Path:
 
 
 def load_config(given: str | os.PathLike[str] | None) -> Config:
+    """Find, read and validate a config. Raises ConfigError if it is missing or bad."""
     path = find_config(given)
-    with _reported(path):
+    with _as_config_error(path):
         config = _parse(path, read_yaml(path, inside="autotune"))
         _check_combinations(config)
     return _with_environment(config)
 
 
 def blank_config(path: Path) -> Config:
+    """Return the config that an empty file at `path` would give."""
     return _with_environment(_parse(path, {}))
 
 
 def config_or_blank(path: Path) -> Config:
-    """Live and watched runs need no config. Without one, their files lie where that config's would."""
+    """Load the config at `path`, or return a blank one. Live and watched runs need no config."""
     return load_config(path) if path.exists() else blank_config(path)
 
 
 def optional_config(given: str | os.PathLike[str] | None) -> Config:
-    """Only a config that is named must exist."""
+    """Like `load_config`, but a missing config is an error only if the user named it."""
     try:
         path = find_config(given)
     except ConfigError:
@@ -215,6 +218,7 @@ def optional_config(given: str | os.PathLike[str] | None) -> Config:
 
 
 def _with_environment(config: Config) -> Config:
+    """Apply `$AUTOTUNE_BOOST`."""
     try:
         return dataclasses.replace(config, boost=values.flag(os.environ.get("AUTOTUNE_BOOST") or True) and config.boost)
     except Invalid as error:
@@ -222,7 +226,7 @@ def _with_environment(config: Config) -> Config:
 
 
 @contextlib.contextmanager
-def _reported(path: Path) -> Iterator[None]:
+def _as_config_error(path: Path) -> Iterator[None]:
     try:
         yield
     except Invalid as error:
@@ -233,9 +237,10 @@ def _parse(path: Path, document: Any) -> Config:
     # A key that starts so holds anchors, as in Compose and GitLab files.
     top = {key: value for key, value in values.section(document).items() if not key.startswith(("x-", ".", "_"))}
     for key in top:
-        if key in (*KNOBS, *_PLAIN, *_OPTIONS, *_ON_REQUEST):
+        if key in (*KNOBS, *_SIMPLE_ARGUMENTS, *_SEARCH_OPTIONS, *_OPT_IN_BOOSTS):
             raise Invalid(
-                f"belongs under '{'loader' if key in (*KNOBS, *_PLAIN) else 'search'}:'. Indent it there.", key
+                f"belongs under '{'loader' if key in (*KNOBS, *_SIMPLE_ARGUMENTS) else 'search'}:'. Indent it there.",
+                key,
             )
     try:
         values.section(top, (*_WORKLOAD_KEYS, "name", "loader", "search"))
@@ -261,18 +266,18 @@ def _parse(path: Path, document: Any) -> Config:
     candidates = {}
     options: dict[str, Any] = {}
     with under("search"):
-        for key, value in values.section(top.get("search"), (*KNOBS, *_OPTIONS, *_ON_REQUEST)).items():
+        for key, value in values.section(top.get("search"), (*KNOBS, *_SEARCH_OPTIONS, *_OPT_IN_BOOSTS)).items():
             with under(key):
                 if key in KNOBS:
                     candidates[key] = _candidates(key, value, path.parent)
-                elif key in _ON_REQUEST:
+                elif key in _OPT_IN_BOOSTS:
                     if value not in (None, False):
                         options.setdefault("named_boosts", {})[key] = _candidates(key, value, path.parent)
                 elif key == "writable":
                     listed = (values.for_system(references.expand(each, path.parent)) for each in values.texts(value))
                     options[key] = tuple(os.path.abspath(os.path.join(path.parent, each)) for each in listed)
                 elif value is not None:
-                    options[key] = _OPTIONS[key](references.expand(value, path.parent))
+                    options[key] = _SEARCH_OPTIONS[key](references.expand(value, path.parent))
     if options.get("choices"):
         hashed["search.choices"] = {name: vars(choice) for name, choice in options["choices"].items()}
     target = loader.pop("_target_", None)
@@ -326,16 +331,16 @@ def _command(value: object) -> list[str]:
 
 def _loader(value: object) -> dict[str, Any]:
     custom = isinstance(value, dict) and "_target_" in value
-    loader = values.section(value, None if custom else (*KNOBS, *_PLAIN, *_FUNCTIONS, *_OBJECTS, "_target_"))
+    loader = values.section(value, None if custom else (*KNOBS, *_SIMPLE_ARGUMENTS, *_REFERENCE_ARGUMENTS))
     for key, item in list(loader.items()):
         with under(key):
             if key in KNOBS:
                 loader[key] = item if "${" in str(item) else parse_knob(key, item)
-            elif key in (*_PLAIN, *_FUNCTIONS, *_OBJECTS, "_target_") and item is None:
+            elif key in (*_SIMPLE_ARGUMENTS, *_REFERENCE_ARGUMENTS) and item is None:
                 del loader[key]
-            elif key in _PLAIN:
-                loader[key] = _PLAIN[key](item)
-            elif key in (*_FUNCTIONS, *_OBJECTS, "_target_"):
+            elif key in _SIMPLE_ARGUMENTS:
+                loader[key] = _SIMPLE_ARGUMENTS[key](item)
+            elif key in _REFERENCE_ARGUMENTS:
                 loader[key] = _reference(item)
     return loader
 
@@ -345,6 +350,7 @@ def _is_auto(value: object) -> bool:
 
 
 def _candidates(knob: str, value: object, folder: Path) -> tuple[Any, ...] | None:
+    """Parse a knob under `search:` into its sorted values. `auto` gives None."""
     if _is_auto(value):
         return None
     listed = value if isinstance(value, list) else [value]
@@ -355,6 +361,7 @@ def _candidates(knob: str, value: object, folder: Path) -> tuple[Any, ...] | Non
 
 
 def _check_combinations(config: Config) -> None:
+    """Raise `Invalid` for keys that are valid alone but contradict each other."""
     arguments, baseline = config.arguments, config.baseline
     batch_searched = "batch_size" in config.candidates and "batch_size" not in config.fixed
     unbatched = (baseline | config.fixed).get("batch_size", 1) is None

@@ -1,4 +1,4 @@
-"""Values as people type them, turned into what they mean."""
+"""Parse values as people type them, such as `yes` or `1h 30m`. Each function raises `Invalid` for a bad one."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ _TIME_PART = r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(
 
 
 class Invalid(Exception):
-    """A bad value. Whoever opened the file adds its name."""
+    """A bad value, with the key that it stands under. The code that opened the file adds the file's name."""
 
     def __init__(self, problem: str, key: str = "") -> None:
         super().__init__(f"{key}: {problem}" if key else problem)
@@ -28,7 +28,7 @@ class Invalid(Exception):
 
 @contextlib.contextmanager
 def under(key: str) -> Iterator[None]:
-    """Name the key in what the block raises."""
+    """Prefix `key` to the key of any `Invalid` that the block raises."""
     try:
         yield
     except Invalid as error:
@@ -36,10 +36,12 @@ def under(key: str) -> Iterator[None]:
 
 
 def expected(what: str, value: object) -> Invalid:
+    """Make the error for a value that is not `what`."""
     return Invalid(f"expected {what}, got {'nothing' if value is None else reprlib.repr(value)}.")
 
 
 def number(value: object, what: str = "a number, 0 or more") -> float:
+    """Parse a finite number that is not negative."""
     if isinstance(value, int | float | str) and not isinstance(value, bool):
         with contextlib.suppress(ValueError, OverflowError):
             if 0 <= float(value) < math.inf:
@@ -48,6 +50,7 @@ def number(value: object, what: str = "a number, 0 or more") -> float:
 
 
 def whole(value: object, least: int = 0) -> int:
+    """Parse an integer that is at least `least`."""
     what = f"a whole number, {least} or more"
     parsed = number(value, what)
     if not parsed.is_integer() or parsed < least:
@@ -56,6 +59,7 @@ def whole(value: object, least: int = 0) -> int:
 
 
 def flag(value: object) -> bool:
+    """Parse true or false, in any of their usual spellings."""
     try:
         return _FLAGS[str(value).strip().lower()]
     except KeyError:
@@ -63,7 +67,7 @@ def flag(value: object) -> bool:
 
 
 def duration(value: object) -> float:
-    """Seconds, from a number or text such as `90s`, `2m` or `1h 30m`."""
+    """Parse seconds from a number, or from text such as `90s`, `2m` or `1h 30m`."""
     what = "a time such as 90s, 2m or 1h"
     written = str(value).strip().lower()
     if re.fullmatch(f"(?:{_TIME_PART})+", written):
@@ -79,13 +83,14 @@ def duration(value: object) -> float:
 
 
 def text(value: object) -> str:
+    """Parse text that is not blank. A number counts as text."""
     if isinstance(value, str | int | float) and not isinstance(value, bool) and str(value).strip():
         return str(value).strip()
     raise expected("text", value)
 
 
 def for_system(name: str) -> str:
-    """A file name or an argument that the system takes in any locale. Under ASCII it gets UTF-8's bytes."""
+    """Make a file name or an argument usable in any locale. In an ASCII locale it gets UTF-8's bytes."""
     try:
         os.fsencode(name)
     except UnicodeEncodeError:
@@ -94,12 +99,12 @@ def for_system(name: str) -> str:
 
 
 def texts(value: object) -> list[str]:
-    """A list of texts. A single one needs no brackets."""
+    """Parse a list of texts. A single one needs no brackets."""
     return [text(each) for each in (value if isinstance(value, list) else [] if value is None else [value])]
 
 
 def section(value: object, known: Collection[str] | None = None) -> dict[str, Any]:
-    """A mapping with only `known` keys. An empty section is an empty mapping."""
+    """Parse a mapping that has only `known` keys. An empty section is an empty mapping."""
     if value is None:
         return {}
     if not isinstance(value, dict):
@@ -111,7 +116,11 @@ def section(value: object, known: Collection[str] | None = None) -> dict[str, An
 
 
 def typed(kind: Any, value: object) -> Any:
-    """`value` as the annotation `kind`. A dataclass is read from a section, and keys that it lacks are passed over."""
+    """Parse `value` as the type annotation `kind`.
+
+    A dataclass is read from a mapping, and keys that it has no field for are ignored. Profiles are read with this and
+    not with pydantic, so that training need not import pydantic.
+    """
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
         return None if value is None else typed(parts[0], value)

@@ -1,4 +1,4 @@
-"""Read a YAML file safely, within stated limits."""
+"""Read a YAML file within stated limits, and replace one value in it without touching its comments."""
 
 import re
 from pathlib import Path
@@ -19,13 +19,15 @@ _AS_TYPED = "autotune as typed"
 
 
 class AsTyped(NamedTuple):
-    """One of a choice's values, with its text."""
+    """A value of a choice together with the text that was typed for it, so that `1.10` can stay `1.10`."""
 
     value: Any
     text: str
 
 
 class _Loader(yaml.SafeLoader):
+    """PyYAML's safe loader, with a limit on nesting and without YAML 1.1's surprises about numbers and dates."""
+
     depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -54,7 +56,7 @@ _Loader.add_implicit_resolver(*EXPONENT)
 
 
 def read_yaml(path: Path, *, inside: str | None = None) -> Any:
-    """The file's content, or only what stands under the top-level key `inside` if it has one."""
+    """Return the file's content, or only what stands under the top-level key `inside` if it has that key."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -90,7 +92,7 @@ def read_yaml(path: Path, *, inside: str | None = None) -> Any:
 
 
 def _keep_texts(node: yaml.Node, path: tuple[str | None, ...]) -> None:
-    """Have the lists under `path` read as `AsTyped`. None is any key."""
+    """Mark the lists under `path` to be read as `AsTyped` values. None in `path` matches any key."""
     for number, (key, value) in enumerate(node.value if isinstance(node, yaml.MappingNode) else ()):
         if path and path[0] not in (None, key.value):
             continue
@@ -101,6 +103,7 @@ def _keep_texts(node: yaml.Node, path: tuple[str | None, ...]) -> None:
 
 
 def _hint(problem: str, data: bytes) -> str:
+    """Return advice for the usual causes of a syntax error, such as tabs or pasted Markdown."""
     if "\xa0".encode() in data:
         return " The file has non-breaking spaces: type plain ones."
     if "'`'" in problem:
@@ -146,7 +149,7 @@ def _check_limits(node: yaml.Node, depth: int, allowance: list[int]) -> None:
 
 
 def replace_value(path: Path, key: str, value: str, *, inside: str) -> None:
-    """`key` stands at the top level, or under the key `inside`."""
+    """Set `key` to the text `value`, in place. The key is at the top level, or under the key `inside`."""
     path = path.resolve()  # a link to the file stays one
     data = path.read_bytes()
     encoding = yaml.SafeLoader(data).encoding or "utf-8"

@@ -2,5 +2,5 @@
 
 The kernel refuses every change outside a few folders: `landlock.py` and `traps.py`.
 The script's writes succeed somewhere else: `overlays.py`, or without those `mirror.py` and `redirect.py`.
-The driver makes a plan in `policy.py`. The keeper follows it in `sandbox.py`, and the script in `inside.py`.
+The driver makes a plan in `planner.py`. The supervisor follows it in `sandbox.py`, and the script in `inside.py`.
 """

@@ -1,4 +1,4 @@
-"""The guard of one search, as the driver sees it."""
+"""The driver's part of the guard: tell whether the guard made a script fail, and say what the user can do."""
 
 import ast
 import os
@@ -7,29 +7,32 @@ import shlex
 from pathlib import Path
 
 from autotune.config.errors import WorkloadError
-from autotune.config.train_config import Config, display_path
+from autotune.config.files import display_path
+from autotune.config.train_config import Config
 from autotune.guard.plan import GuardReport, existing_folder, is_device, is_within
 from autotune.guard.planner import GuardPlanner, kernel_layers
 
 
 class FileGuard:
+    """The guard of one search. It outlives the hosts."""
+
     def __init__(self, config: Config, words: list[str]) -> None:
-        self.policy = GuardPlanner(config, words, kernel_layers())
+        self.planner = GuardPlanner(config, words, kernel_layers())
         self._config = config
         self._exceeded = False
         self._notes: dict[str, str] = {}
 
     @property
     def notes(self) -> list[str]:
-        """What the result must say."""
+        """What the result must say about writes that were refused or thrown away."""
         return list(self._notes.values())
 
     def progressed(self) -> None:
-        """A trial has finished, so a start can get somewhere within the limit on writes."""
+        """Note that a trial has finished, which shows that a start gets somewhere within the limit on writes."""
         self._exceeded = False
 
     def take_note(self, report: GuardReport, output: str) -> None:
-        """Learn from a start that the guard did not end."""
+        """Learn from the report of a start that the guard did not end."""
         if note := _describe_prepared_data(report):
             self._notes.setdefault("first use", note)
         if ignored := _refused_paths(report, output):
@@ -46,10 +49,10 @@ class FileGuard:
             self._exceeded = True
             return "The script has written as much as a search throws away"
         causes = _causes(report, error, output, self._config.folder) if error else []
-        if not (causes := [path for path in causes if not self.policy.is_free(path)]):
+        if not (causes := [path for path in causes if not self.planner.is_free(path)]):
             self.take_note(report, output)
             return None
-        if not self.policy.widen(causes):
+        if not self.planner.widen(causes):
             raise WorkloadError(f"{error}\n\n{_describe_refusal(self._config, causes[0])}")
         return f"The script writes to {display_path(Path(causes[0]))}, which the file guard now diverts"
 
@@ -68,7 +71,7 @@ def _could_write(path: str) -> bool:
 
 
 def _refused_paths(report: GuardReport, output: str) -> list[str]:
-    """The paths that the script could not write, or that other programs could not find. The latest is first."""
+    """Return the paths that the script could not write, or that other programs could not find, latest first."""
     refused = [path for path in reversed(report.refused) if _HARMLESS.isdisjoint(Path(path).parts)]
     missing = "\n".join(line for line in output.splitlines() if re.search("No such file|does not exist", line))
     unseen = [path for path in report.mirrored if os.path.basename(path) in missing]
@@ -76,7 +79,7 @@ def _refused_paths(report: GuardReport, output: str) -> list[str]:
 
 
 def _causes(report: GuardReport, text: str, output: str, working: Path) -> list[str]:
-    """The refused paths that a failure with this text is due to."""
+    """Return the refused paths that a failure with this text is due to."""
     literals = (literal for pair in _ERROR.findall(text) for literal in pair if literal)
     named = [os.path.realpath(working / ast.literal_eval(literal)) for literal in literals]
     seen = [
@@ -92,7 +95,7 @@ def _shown(path: str) -> str:
 
 
 def with_scratch(config: Config, path: str) -> str:
-    """The command, with `{scratch}` for the argument that leads to `path`, or else for a new one."""
+    """Return the command with `{scratch}` for the argument that leads to `path`, or else for a new argument."""
     words, working = list(config.command or ()), os.path.realpath(config.folder)
     for place, word in reversed(list(enumerate(words))[1:]):
         flag, value = re.fullmatch(r"(?s)([\w.+-]+=)?(.*)", word).groups("")  # type: ignore[union-attr]
@@ -111,7 +114,7 @@ def _advice(config: Config, path: str) -> str:
         return f"{_shown(missing[0])} is under search.writable, but only Python can create it here. Create it first."
     return (
         "Send that output to a folder that is thrown away:\n"
-        f"  autotune search {shlex.quote(config.shown)} --replace -- {with_scratch(config, path)}\n"
+        f"  autotune search {shlex.quote(config.display_path)} --replace -- {with_scratch(config, path)}\n"
         "Or, if the search may really write there, add it to 'writable' under 'search:'."
     )
 
@@ -130,7 +133,7 @@ def _describe_excess(report: GuardReport) -> str:
 
 
 def _describe_prepared_data(report: GuardReport) -> str | None:
-    """A note for a script that may have prepared its data."""
+    """Return a note if the script wrote much before training, which may be data that it prepares once."""
     path, size = next(iter(report.prepared.items()), ("", 0))
     if size < _WORTH_KEEPING:
         return None

@@ -33,14 +33,15 @@ _NATIVE_READERS = (
 
 
 def install_guard(after_import: AfterImport) -> None:
+    """Apply the guard's plan to this process. It exits if it runs on a machine that the plan does not reach."""
     try:
         with open(os.environ[PLAN_VARIABLE], "rb") as file:
             plan = GuardPlan(**json.load(file))
     except OSError:
         print("autotune cannot guard a process on another machine. Run the search on every node.", file=sys.stderr)
         os._exit(1)
-    # Landlock hides the keeper from its children. A process that a daemon started, as under srun, is not one.
-    if "landlock" in plan.layers and os.path.exists(f"/proc/{plan.keeper}/cwd"):
+    # Landlock hides the supervisor from its children. A process that a daemon started, as under srun, is not one.
+    if "landlock" in plan.layers and os.path.exists(f"/proc/{plan.supervisor}/cwd"):
         landlock.restrict(plan.free)
         plan = dataclasses.replace(plan, covered=[], layers=["mirror"])
     if "mirror" not in plan.layers:
@@ -54,6 +55,7 @@ def install_guard(after_import: AfterImport) -> None:
 
 
 def _locate_first(locate: Function, dotted: str, place: int, keyword: str, owner: Any) -> None:
+    """Wrap a library's function, so that `locate` translates its path argument before native code gets it."""
     *parents, name = dotted.split(".")
     for parent in parents:
         owner = getattr(owner, parent, None)

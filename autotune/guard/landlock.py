@@ -1,4 +1,4 @@
-"""Linux system calls that Python has no function for."""
+"""Have the kernel refuse to write, create, rename or delete anything outside some folders."""
 
 import contextlib
 import ctypes
@@ -28,6 +28,7 @@ def libc_call(function: str, *arguments: int | str | bytes | None) -> int:
 
 
 def syscall(number: int, *arguments: int | str | bytes | None) -> int:
+    """Make a Linux system call that Python has no function for."""
     return libc_call("syscall", number, *arguments)
 
 
@@ -48,9 +49,11 @@ def restrict(writable: Iterable[str], *, truncation: bool = True) -> None:
     Guarding `truncation` slows every open, also for reading, so it is left to the traps where they work.
     """
     version = syscall(_CREATE_RULESET, None, 0, _ASK_VERSION)
-    handled = (
-        _WRITE_FILE | _MAKE_OR_REMOVE_ANYTHING | _REFER * (version >= 2) | _TRUNCATE * (truncation and version >= 3)
-    )
+    handled = _WRITE_FILE | _MAKE_OR_REMOVE_ANYTHING
+    if version >= 2:
+        handled |= _REFER
+    if version >= 3 and truncation:
+        handled |= _TRUNCATE
     ruleset = syscall(_CREATE_RULESET, struct.pack("=Q", handled), 8, 0)
     for path, rights in (_SYSTEM | dict.fromkeys(writable, handled)).items():
         with contextlib.suppress(FileNotFoundError, PermissionError):
@@ -61,6 +64,7 @@ def restrict(writable: Iterable[str], *, truncation: bool = True) -> None:
 
 
 def _allow(ruleset: int, path: str, rights: int) -> None:
+    """Add a rule that grants `rights` at and below `path`."""
     descriptor = os.open(path, os.O_PATH)
     if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
         rights &= _WRITE_FILE | _TRUNCATE

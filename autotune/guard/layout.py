@@ -19,12 +19,14 @@ _MANY_FILES = 500
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
+    """The folders that get an overlay."""
+
     covered: list[str]
     left_out: list[str]  # inside covered folders: read directly, and not written
 
 
 def mounts() -> dict[str, str]:
-    """The kind of file system at each mount point."""
+    """Return the kind of file system at each mount point."""
     found = {}
     table = limits.ROOT / "proc/self/mountinfo"
     for line in table.read_bytes().splitlines() if table.exists() else ():
@@ -35,25 +37,31 @@ def mounts() -> dict[str, str]:
 
 
 def file_system(path: str) -> str:
-    """The kind of file system that holds `path`."""
+    """Return the kind of file system that holds `path`."""
     table = mounts()
     return table.get(max((point for point in table if is_within(path, [point])), key=len, default=""), "")
 
 
 def can_cover(folder: str) -> bool:
-    """An overlay needs a local folder with nothing else mounted inside it."""
+    """Whether an overlay can go on the folder: it must be local and writable, with nothing mounted inside it."""
     if any(point != folder and is_within(point, [folder]) for point in mounts()):
         return False
     return file_system(folder) in _LOCAL and os.access(folder, os.W_OK)
 
 
 def cover_for(path: str) -> str | None:
-    """The folder to cover for writing to `path`. The one above is preferred: a mount point cannot be removed."""
+    """Return the folder to cover for writing to `path`.
+
+    The one above is preferred, as a mount point cannot be removed.
+    """
     return next(filter(can_cover, (existing_folder(os.path.dirname(path)), existing_folder(path))), None)
 
 
 def choose_layout(working: str, named: Sequence[str], written: Sequence[str], free: Sequence[str]) -> Layout:
-    """`named` are the paths in the command, `written` those that the script is known to write, `free` need no help."""
+    """Choose the overlays for a script in the `working` folder.
+
+    `named` are the paths in its command, `written` those that it is known to write, and `free` those that need no help.
+    """
     named = [path for path in named if not is_within(path, free) and not _read_directly(path)]
     wanted = [cover_for(path) for path in (*named, *written) if not is_within(os.path.dirname(path), [working])]
     inside = [path for path in written if is_within(path, [working])]
@@ -72,15 +80,17 @@ def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
 
 
 def _is_special(entry: os.DirEntry[str]) -> bool:
-    """Sockets and pipes do not reach their other end through an overlay."""
+    """Whether it is a socket, a pipe or a device, which would not reach its other end through an overlay."""
     return not (entry.is_symlink() or entry.is_file() or entry.is_dir())
 
 
 def _is_flat_data(folder: str) -> bool:
+    """Whether the folder itself holds very many files."""
     return any(count >= _MANY_FILES for count, _ in enumerate(each for each in _entries(folder) if each.is_file()))
 
 
 def _read_directly(folder: str) -> bool:
+    """Whether the folder is better left out of an overlay: it has very many files, or a special one."""
     pending, count = [folder], 0
     while pending:
         for entry in _entries(pending.pop()):
@@ -93,6 +103,7 @@ def _read_directly(folder: str) -> bool:
 
 
 def _left_out(folder: str, kept: Sequence[str], free: Sequence[str]) -> Iterator[str]:
+    """Yield the entries of a covered folder that bypass its overlay, except those on the way to `kept` paths."""
     for entry in _entries(folder):
         if is_within(entry.path, free):
             continue

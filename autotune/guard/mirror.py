@@ -1,4 +1,9 @@
-"""How the processes that share a mirror tell each other which paths have changed."""
+"""The file system as the script should see it, where no overlay can show it so.
+
+The first change to a file copies it into the mirror, a folder laid out like the file system. The mirror then owns that
+path: whatever is there, or is missing there, is the truth for the path and all below it. So a delete or a rename really
+happens, to the copy. All the script's processes share one mirror, and tell each other of changes in a journal.
+"""
 
 import contextlib
 import errno
@@ -26,7 +31,10 @@ def create_journal(folder: str) -> None:
 
 
 class MirrorJournal:
-    """A path that ends in none of `names`, and passes through none of `folder_links`, is as it was."""
+    """One process's view of the list of changed paths.
+
+    A path that ends in none of `names`, and passes through none of `folder_links`, is as it was.
+    """
 
     def __init__(self, folder: str) -> None:
         self._path = os.path.join(folder, "journal")
@@ -72,7 +80,7 @@ class MirrorJournal:
                     fcntl.flock(self._file, fcntl.LOCK_UN)  # closing is not enough, if another thread has forked
 
     def note(self, kind: str, path: str) -> None:
-        """Needs the lock."""
+        """Append an entry. The caller must hold the lock."""
         if kind != NAME or os.path.basename(path) not in self.names:
             self._file.seek(self.size[0])
             self.size[0] += self._file.write(os.fsencode(f"{kind}{path}\0"))
@@ -80,10 +88,10 @@ class MirrorJournal:
 
 
 def _unwatched(path: str, flags: int) -> int:
-    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0))  # the keeper does not hold up such a call
+    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0))  # the supervisor does not hold up such a call
 
 
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 
 
 def _os_error(code: int) -> OSError:
@@ -91,9 +99,10 @@ def _os_error(code: int) -> OSError:
 
 
 class Mirror:
-    """Paths are as `resolve` gives them. The methods need the real `os`, and those that change need the journal's lock.
+    """Redirects changes to copies. Paths are as `resolve` returns them.
 
-    A `for_...` method prepares for an operation, and returns the path on which to carry it out.
+    A `for_...` method prepares for an operation, and returns the path on which to carry it out. All methods need the
+    real `os` functions, and those that change the mirror need the journal's lock.
     """
 
     def __init__(self, plan: GuardPlan, journal: MirrorJournal) -> None:
@@ -106,18 +115,19 @@ class Mirror:
         return bool(name)
 
     def _is_direct(self, path: str) -> bool:
+        """Whether the path may really be changed."""
         return self._plan.may_change(path) or is_device(path)
 
     def logical(self, path: str) -> str:
-        """The script's name for a path that may lie in the mirror."""
+        """Return the script's name for a path that may lie in the mirror."""
         return path.removeprefix(self._root) or os.sep if is_within(path, [self._root]) else path
 
     def stored(self, path: str) -> str:
-        """Where the content of `path` is."""
+        """Return where the content of `path` really is."""
         return path_under(self._root, path) if self._owns(path) else path
 
     def _mode(self, path: str) -> int:
-        """Zero for what does not exist."""
+        """Return the path's `st_mode`, or zero if it does not exist."""
         try:
             return os.lstat(self.stored(path)).st_mode
         except FileNotFoundError:
@@ -134,7 +144,7 @@ class Mirror:
             if done == "/proc":  # its links lead to open files, not to names
                 return os.path.join(done, *reversed(pending))
             if (pending or follow) and stat.S_ISLNK(self._mode(done)):
-                if (links := links + 1) > _MOST_LINKS:
+                if (links := links + 1) > _MAX_LINKS:
                     raise _os_error(errno.ELOOP)
                 pending += reversed(PurePath(self.logical(os.readlink(self.stored(done)))).parts)
                 done = os.path.dirname(done)
@@ -145,6 +155,7 @@ class Mirror:
         return folder in self._journal.owned or self._owns(folder) or folder == os.path.dirname(self._root)
 
     def listing(self, folder: str) -> list[str]:
+        """List a folder as the script should see it."""
         if self._owns(folder):
             return os.listdir(self.stored(folder))
         owned = self._journal.owned.get(folder, set())
@@ -168,7 +179,7 @@ class Mirror:
         return self._own(path, needs=os.path.dirname(path))
 
     def for_linking(self, path: str) -> str:
-        """For a new symbolic link, which may lead to a folder."""
+        """Prepare for a new symbolic link, which may lead to a folder."""
         stored = self.for_making(path)
         self._journal.note(FOLDER_LINK, path)
         return stored
@@ -181,7 +192,10 @@ class Mirror:
         return self._own(source, needs=os.path.dirname(target)), stored
 
     def for_altering(self, path: str) -> str:
-        """For a change of mode, times or length. One of the user's folders would have to be copied whole."""
+        """Prepare for a change of mode, times or length.
+
+        It is refused for a real folder, which would be copied whole.
+        """
         if not (mode := self._mode(path)):
             raise _os_error(errno.ENOENT)
         if stat.S_ISDIR(mode) and not self._owns(path) and not self._is_direct(path):
@@ -201,7 +215,7 @@ class Mirror:
             raise _os_error(errno.ENOTEMPTY)
 
     def for_renaming(self, source: str, target: str) -> tuple[str, str]:
-        """Call `note_names` on the target afterwards."""
+        """Prepare for a rename. Call `note_names` on the target afterwards."""
         if not (mode := self._mode(source)):
             raise _os_error(errno.ENOENT)
         if source != target and is_within(target, [source]):
@@ -254,7 +268,7 @@ class Mirror:
         shutil.copystat(path, copy, follow_symlinks=False)
 
     def _note_links_above(self, path: str) -> None:
-        """One of the user's links nearby, such as `latest.pt`, may lead to what has changed."""
+        """Note the user's links in the folders above `path`, as one such as `latest.pt` may lead to it."""
         for folder in map(str, PurePath(path).parents):
             if folder not in self._searched_for_links:
                 self._searched_for_links.add(folder)

@@ -20,7 +20,7 @@ _DETACH = 2
 
 
 def stable_path(path: str) -> str:
-    """A path that goes on leading to what `path` is now, whatever is mounted over it later."""
+    """Return a path that goes on leading to what `path` is now, whatever is mounted over it later."""
     return f"/proc/self/fd/{os.open(path, os.O_PATH)}"
 
 
@@ -38,7 +38,7 @@ def enter_namespace() -> None:
 
 
 def _new(kind: str, **options: str | None) -> int:
-    """A new file system, not yet attached anywhere."""
+    """Create a file system that is not attached anywhere yet, and return its descriptor."""
     context = syscall(_FS_OPEN, kind, _CLOSE_ON_EXEC)
     for name, value in options.items():
         syscall(_FS_CONFIG, context, _SET_FLAG if value is None else _SET_TEXT, name, value, 0)
@@ -65,10 +65,12 @@ def show_again(source: str, path: str, *, writable: bool) -> None:
 
 
 def hide(folder: str) -> None:
+    """Mount an empty file system over the folder."""
     _attach(_new("tmpfs", size="4096"), folder)
 
 
 def mount_tmpfs(folder: str, size: int) -> None:
+    """Mount a file system in memory, of at most `size` bytes, on the folder."""
     _attach(_new("tmpfs", size=str(size)), folder)
 
 
@@ -96,5 +98,8 @@ def replace_shared_memory() -> None:
             if os.path.islink(source):
                 os.symlink(os.readlink(source), path)
                 continue
-            os.mkdir(path) if os.path.isdir(source) else Path(path).touch()
+            if os.path.isdir(source):
+                os.mkdir(path)
+            else:
+                Path(path).touch()
             show_again(source, path, writable=False)

@@ -1,4 +1,4 @@
-"""Replace functions of the standard library so that its own code does not notice."""
+"""Replace file functions of the standard library, so that not even its own code notices."""
 
 import errno
 import functools
@@ -14,7 +14,7 @@ Function = Callable[..., Any]
 
 
 class _Unbound(functools.partial[Any]):
-    """Like a built-in function, it is pickled by name, and does not become a method when a class holds it."""
+    """A wrapper that behaves like a built-in function: it is pickled by name, and never becomes a method."""
 
     def __get__(self, instance: object, owner: object = None) -> "_Unbound":
         return self
@@ -40,6 +40,7 @@ def replace_everywhere(wrappers: Mapping[Function, Function]) -> None:
 
 
 def _replace_in(owner: object, by_id: Mapping[int, Function]) -> None:
+    """Replace the functions in a module's or a class's attributes, and in its functions' defaults."""
     for name, value in list(vars(owner).items()):
         if type(value) is staticmethod:
             value = value.__func__
@@ -50,6 +51,10 @@ def _replace_in(owner: object, by_id: Mapping[int, Function]) -> None:
 
 
 def rename_anywhere(real: Function, src: Any, dst: Any, **options: Any) -> None:
+    """Rename with the `real` function, or copy and delete if only the guard makes that fail.
+
+    An overlay cannot rename one of the user's folders, and the guard puts one disk's folders on several mounts.
+    """
     try:
         real(src, dst, **options)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Small questions about absolute paths."""
+"""What the driver, the supervisor and the script's processes tell each other about the guard."""
 
 import dataclasses
 import os
@@ -11,7 +11,7 @@ def is_within(path: str, folders: Iterable[str]) -> bool:
 
 
 def outermost(paths: Iterable[str]) -> list[str]:
-    """The paths that lie in none of the others."""
+    """Return the paths that lie in none of the others."""
     found: list[str] = []
     for path in sorted(paths, key=len):
         if not is_within(path, found):
@@ -20,14 +20,14 @@ def outermost(paths: Iterable[str]) -> list[str]:
 
 
 def existing_folder(path: str) -> str:
-    """`path` if it is a folder, else the nearest folder above it."""
+    """Return `path` if it is a folder, or else the nearest folder above it."""
     while not os.path.isdir(path) and path != os.path.dirname(path):
         path = os.path.dirname(path)
     return path
 
 
 def path_under(root: str, path: str) -> str:
-    """Where `path` lies in a copy of the file system that starts at `root`."""
+    """Return where `path` lies in a copy of the file system that starts at `root`."""
     drive, rest = os.path.splitdrive(path)
     return root + (os.sep + drive.strip("\\:") if drive else "") + rest.rstrip(os.sep)
 
@@ -48,7 +48,7 @@ class GuardPlan:
     covered: list[str]  # by an overlay
     left_out: list[str]  # inside covered folders, but read directly and not written
     layers: list[str]  # of "landlock", "traps", "namespace" and "mirror"
-    keeper: int = 0  # its process id
+    supervisor: int = 0  # its process id
 
     @property
     def mirror(self) -> str:
@@ -61,7 +61,7 @@ class GuardPlan:
 
 @dataclasses.dataclass(frozen=True)
 class GuardReport:
-    """What the keeper saw of one start of the script."""
+    """What the supervisor saw of one start of the script."""
 
     refused: dict[str, float] = dataclasses.field(default_factory=dict)  # seconds before the end, by path
     prepared: dict[str, int] = dataclasses.field(default_factory=dict)  # bytes written before training, by path

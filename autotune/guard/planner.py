@@ -1,4 +1,4 @@
-"""Where libraries keep what they download or compile. A search may write there, so that it is done once."""
+"""Plan the guard for each start of the script, and widen the plan when a write was refused."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from pathlib import Path
 from autotune.config.files import make_temporary_folder, remove_folder
 from autotune.config.train_config import Config
 from autotune.guard.layout import Layout, choose_layout
-from autotune.guard.plan import SHARED_MEMORY, GuardPlan, is_within, outermost
+from autotune.guard.plan import GuardPlan, is_within, outermost
 
 _HUGGING_FACE = {
     "hub": "HF_HUB_CACHE",
@@ -35,7 +35,7 @@ _VARIABLES = (
 
 
 def _compile_cache() -> dict[str, str]:
-    """torch.compile keeps its cache in TMPDIR, which a search replaces. This variable leads it to the usual place."""
+    """Return the variable that keeps torch.compile's cache in its usual place, although a search replaces TMPDIR."""
     with contextlib.suppress(KeyError, OSError):  # a user without a name
         usual = os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
         return {"TORCHINDUCTOR_CACHE_DIR": usual}
@@ -43,7 +43,10 @@ def _compile_cache() -> dict[str, str]:
 
 
 def _cache_folders(environment: dict[str, str]) -> list[str]:
-    """HF_HOME and TORCH_HOME are not among them, as people keep their own models there too."""
+    """List where libraries keep what they download or compile. A search may write there, so that it is done once.
+
+    HF_HOME and TORCH_HOME are not among them, as people keep their own models there too.
+    """
     home = environment.get("HOME") or os.path.expanduser("~")
     general = environment.get("XDG_CACHE_HOME") or os.path.join(home, ".cache")
     hugging_face = environment.get("HF_HOME") or os.path.join(general, "huggingface")
@@ -63,7 +66,7 @@ _PROBE = Path(__file__).with_name("probe.py")
 
 @functools.cache
 def kernel_layers() -> tuple[str, ...]:
-    """Those of "landlock", "traps" and "namespace" that work here."""
+    """Return those of "landlock", "traps" and "namespace" that work on this system."""
     if sys.platform != "linux":
         return ()
     folder = make_temporary_folder()
@@ -75,21 +78,17 @@ def kernel_layers() -> tuple[str, ...]:
 
 
 def is_guard_off(config: Config) -> bool:
-    """`dataset` configs are not guarded, and nor is a script that may write everywhere."""
+    """Whether nothing is guarded: for a `dataset` config, and for a script that may write everywhere."""
     return not config.command or os.path.abspath(os.sep) in config.writable
 
 
 def are_files_safe(config: Config) -> bool:
     """Whether the kernel keeps the script from changing the user's files."""
-    if is_guard_off(config):
-        return False
-    # Without a namespace, the real /dev/shm must stay open for batches.
-    exposed = is_within(os.path.realpath(config.folder), [SHARED_MEMORY]) and "namespace" not in kernel_layers()
-    return "traps" in kernel_layers() and not exposed
+    return not is_guard_off(config) and "traps" in kernel_layers()
 
 
 class GuardPlanner:
-    """Outlives the hosts of a search, with what they have shown about where the script writes."""
+    """Makes the plan for each host of a search, from what earlier hosts have shown about where the script writes."""
 
     def __init__(self, config: Config, words: list[str], layers: Iterable[str]) -> None:
         self._working = os.path.realpath(config.folder)
@@ -101,7 +100,7 @@ class GuardPlanner:
         self._plan: GuardPlan | None = None
 
     def prepare(self, scratch: Path, folder: Path, environment: dict[str, str]) -> tuple[GuardPlan, dict[str, str]]:
-        """The plan for one start, and the script's environment under it."""
+        """Return the plan for one start, and the script's environment under it."""
         environment = _compile_cache() | environment | {"PYTHONDONTWRITEBYTECODE": "1"}
         self._caches = self._usable(_cache_folders(environment))
         temporary = _private_temporary(folder, environment.get("TMPDIR") or tempfile.gettempdir())
@@ -111,7 +110,7 @@ class GuardPlanner:
         later = [path for path in self._writable if not is_within(path, free)]
         chosen = self._layout(free, later)
         mirrors = "landlock" not in self._layers or not is_within(self._working, [*chosen.covered, *free])
-        layers = self._layers + ["mirror"] * (mirrors and "mirror" not in self._layers)
+        layers = [*self._layers, "mirror"] if mirrors and "mirror" not in self._layers else list(self._layers)
         self._plan = GuardPlan(real_scratch, str(folder), free, later, chosen.covered, chosen.left_out, layers)
         return self._plan, environment | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), temporary)
 
@@ -121,7 +120,7 @@ class GuardPlanner:
         return choose_layout(self._working, self._named, [*self._written, *later], free)
 
     def _usable(self, candidates: list[str]) -> list[str]:
-        """The caches that hold nothing of the user's that we know of. Missing ones are made."""
+        """Keep the cache folders that hold nothing of the user's, as far as is known. Missing ones are created."""
         precious = [self._working, os.path.realpath(Path.home()), *self._named]
         resolved = (os.path.realpath(os.path.join(self._working, folder)) for folder in candidates)
         usable = outermost(folder for folder in resolved if not any(is_within(path, [folder]) for path in precious))
@@ -131,10 +130,11 @@ class GuardPlanner:
         return list(filter(os.path.isdir, usable))
 
     def is_free(self, path: str) -> bool:
+        """Whether the last plan let the script really write to `path`."""
         return bool(self._plan and is_within(path, [*self._plan.free, self._plan.scratch]))
 
     def widen(self, refused: list[str]) -> bool:
-        """Take the next step that may let these writes succeed. False if there is none."""
+        """Take the next step that may let these writes succeed. Returns False if there is none."""
         assert self._plan
         plan = self._plan
         if "namespace" in self._layers and (new := [path for path in refused if path not in self._written]):
@@ -151,14 +151,14 @@ class GuardPlanner:
 
 
 def _paths_in(words: list[str], working: str) -> list[str]:
-    """What may be a path among the arguments of a command, as in `--out runs/a` or `out=/data/a`."""
+    """Return all that may be a path among a command's arguments, as in `--out runs/a` or `out=/data/a`."""
     values = (re.sub(r"^[\w.+-]+=", "", word) for word in words if "{scratch}" not in word)
     paths = (os.path.join(working, os.path.expanduser(value)) for value in values if value and "://" not in value)
     return [os.path.realpath(path) for path in paths if "\0" not in path]
 
 
 def _private_temporary(folder: Path, real: str) -> str:
-    """A TMPDIR that goes with the host. Links let the script read what the real one holds, such as staged data."""
+    """Create a TMPDIR that ends with the host. Links let the script read what the real one holds."""
     (temporary := folder / "tmp").mkdir()
     with contextlib.suppress(OSError):
         for name in os.listdir(real):

@@ -1,4 +1,7 @@
-"""Find out which of the guard's layers work here, by trying them. A version number does not tell."""
+"""Find out which of the guard's layers work here, by trying them. A version number does not tell.
+
+Trying a layer cannot be undone, so this file is run as a program, which prints their names.
+"""
 
 import os
 import subprocess
@@ -10,6 +13,7 @@ from pathlib import Path
 from autotune.guard import landlock
 from autotune.guard.overlays import cover, enter_namespace, mount_tmpfs, show_again, stable_path
 from autotune.guard.sandbox import restricted
+from autotune.guard.traps import Rules
 
 
 def _landlock(folder: str) -> bool:
@@ -18,18 +22,18 @@ def _landlock(folder: str) -> bool:
 
 
 def _traps(folder: str) -> bool:
-    """The keeper must also be allowed to read a child's memory."""
+    """Try the traps. The supervisor must also be allowed to read a child's memory."""
     allowed = os.path.join(folder, "allowed")
     Path(allowed).touch()
     refusal = threading.Event()
     script = "import os, sys; os.utime(sys.argv[1]); os.utime(sys.argv[2])"
-    with restricted([], lambda path: path in (allowed, os.devnull), lambda path: refusal.set()) as thread:
+    with restricted([], Rules(lambda path: path in (allowed, os.devnull), lambda path: refusal.set())) as thread:
         status = thread.submit(subprocess.call, [sys.executable, "-IS", "-c", script, allowed, folder]).result()
     return bool(status) and refusal.is_set()
 
 
 def _namespace(folder: str) -> bool:
-    """Ubuntu 24.04 grants the namespace, and then refuses the mounts."""
+    """Try a namespace with an overlay. Ubuntu 24.04 grants the namespace, and then refuses the mounts."""
     enter_namespace()
     mount_tmpfs(folder, 2**20)
     os.makedirs(inner := os.path.join(folder, "lower", "inner"))
@@ -40,6 +44,7 @@ def _namespace(folder: str) -> bool:
 
 
 def _works(attempt: Callable[[str], bool], folder: str) -> bool:
+    """Run an attempt in a forked process, and return whether it succeeded."""
     if not (child := os.fork()):
         try:
             os._exit(not attempt(folder))
@@ -49,7 +54,7 @@ def _works(attempt: Callable[[str], bool], folder: str) -> bool:
 
 
 def working_layers(folder: str) -> list[str]:
-    """`folder` is empty, and may be written to."""
+    """Return the names of the layers that work. `folder` is empty, and may be written to."""
     attempts = {"landlock": _landlock, "traps": _traps, "namespace": _namespace}
     return [name for name, attempt in attempts.items() if _works(attempt, folder)]
 

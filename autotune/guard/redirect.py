@@ -1,4 +1,4 @@
-"""What `os.scandir` gives for a folder that the mirror has changed. The real entries would have the mirror's paths."""
+"""Send the file operations that Python makes to the mirror."""
 
 import contextlib
 import functools
@@ -15,6 +15,8 @@ from autotune.guard.plan import GuardPlan
 
 
 class _DirEntry:
+    """An `os.DirEntry` for a folder that the mirror has changed. A real one would have the mirror's path."""
+
     def __init__(self, folder: str, prefix: Any, name: Any) -> None:
         self.name, self.path = name, os.path.join(prefix, name)
         self._full = os.path.join(folder, os.fsdecode(name))
@@ -48,6 +50,8 @@ class _DirEntry:
 
 
 class _ScandirIterator:
+    """What `os.scandir` returns for such a folder."""
+
     def __init__(self, entries: list[_DirEntry]) -> None:
         self._entries = iter(entries)
 
@@ -73,6 +77,8 @@ _getcwd = os.getcwd  # the real one
 
 
 class Redirect:
+    """Wraps `open` and the file functions of `os`. Each private method makes the wrapper for one kind of them."""
+
     def __init__(self, plan: GuardPlan) -> None:
         self._journal = MirrorJournal(plan.folder)
         self._mirror = Mirror(plan, self._journal)
@@ -99,11 +105,12 @@ class Redirect:
         return os.pardir not in path or os.pardir not in path.lstrip("./\\").split(os.sep)
 
     def _busy(self) -> bool:
+        """Whether this thread is inside a wrapper already, and so needs the real functions."""
         return getattr(self._thread, "busy", False)
 
     @contextlib.contextmanager
     def _working(self, *named: Any, changes: bool = False) -> Iterator[None]:
-        """In the block `os` is the real one, and an error names the script's paths, not the mirror's."""
+        """Make the wrappers pass calls through in the block, and make its errors name the script's own paths."""
         self._thread.busy = True
         try:
             self._journal.catch_up()
@@ -124,14 +131,14 @@ class Redirect:
         return self._mirror.resolve(path, follow=follow)
 
     def for_reading(self, path: Any) -> Any:
-        """The path to give native code."""
+        """Return the path to give native code that reads a file."""
         if self._busy() or self.is_untouched(path):
             return path
         with self._working(path):
             return self._mirror.stored(self._resolve(path))
 
     def for_writing(self, path: Any) -> Any:
-        """The path to give native code that writes a whole file."""
+        """Return the path to give native code that writes a whole file."""
         if self._busy():
             return path
         with self._working(path, changes=True):
@@ -143,7 +150,7 @@ class Redirect:
                 return real(path, *arguments, **options)
             with self._working(path):
                 found = self._resolve(path, options.pop("dir_fd", None), options.get("follow_symlinks", follows))
-                stored = self._mirror.stored(found) + os.sep * os.fsdecode(path).endswith(os.sep)
+                stored = self._mirror.stored(found) + (os.sep if os.fsdecode(path).endswith(os.sep) else "")
                 return real(os.fsencode(stored) if isinstance(path, bytes) else stored, *arguments, **options)
 
         return read
@@ -248,6 +255,7 @@ class Redirect:
         return chdir
 
     def install(self) -> None:
+        """Put the wrappers in place of the real functions."""
         mirror, partial = self._mirror, functools.partial
         wrappers: dict[tuple[str, ...], Callable[[Function], Function]] = {
             ("stat", "statvfs", "getxattr", "listxattr"): self._reader,
@@ -273,6 +281,7 @@ class Redirect:
 
 
 def _path_of(descriptor: int) -> str:
+    """Return the path of an open descriptor."""
     if sys.platform == "darwin":
         import fcntl
 

@@ -1,4 +1,4 @@
-"""Keep the writes that are thrown away from filling the disk or the memory."""
+"""The supervisor's part of the guard: set its layers up around the script, and take stock when that has stopped."""
 
 import contextlib
 import dataclasses
@@ -7,11 +7,12 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from autotune.guard import landlock, traps
+from autotune.guard import traps
+from autotune.guard.landlock import restrict
 from autotune.guard.layout import can_cover, file_system
 from autotune.guard.mirror import create_journal
 from autotune.guard.overlays import (
@@ -36,11 +37,12 @@ from autotune.guard.plan import (
 )
 from autotune.profiles.limits import SystemMemory
 
-_SHARE = 4  # a quarter of what is free
-_MOST = 100 * 10**9
+_QUOTA_SHARE = 4  # one part in so many, of the space that is free
+_MAX_QUOTA = 100 * 10**9
 
 
 def stored_files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield each file below a folder with its `lstat`."""
     for at, _, names in os.walk(folder):
         for name in names:
             with contextlib.suppress(OSError):
@@ -48,12 +50,14 @@ def stored_files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 class _Store:
+    """One folder that takes the script's writes, with the bytes that it may hold."""
+
     def __init__(self, folder: str, limit: int) -> None:
         self.limit, self._folder = limit, folder
         self._free_when_counted, self._counted = shutil.disk_usage(folder).free, 0
 
     def is_over(self) -> bool:
-        """Files are counted only when the disk has lost enough space, which others may have taken."""
+        """Whether it holds too much. Its files are counted only once the disk has lost enough space for that."""
         free = shutil.disk_usage(self._folder).free
         self._free_when_counted = max(free, self._free_when_counted)
         # What is left must also exceed what we hold, however much the others take.
@@ -64,13 +68,18 @@ class _Store:
 
 
 class WriteQuota:
-    """Watches the folders that take the script's writes. Each comes with whether it lies in memory."""
+    """Keeps the writes that are thrown away from filling the disk or the memory.
+
+    `folders` says for each folder that takes such writes whether it lies in memory.
+    """
 
     def __init__(self, folders: Mapping[str, bool]) -> None:
         self._stores = []
         for folder, in_memory in folders.items():
-            room = min(shutil.disk_usage(folder).free, SystemMemory().free() if in_memory else _SHARE * _MOST)
-            self._stores.append(_Store(folder, min(room // _SHARE, _MOST)))
+            room = min(
+                shutil.disk_usage(folder).free, SystemMemory().free() if in_memory else _QUOTA_SHARE * _MAX_QUOTA
+            )
+            self._stores.append(_Store(folder, min(room // _QUOTA_SHARE, _MAX_QUOTA)))
         self.broken: int | None = None  # the limit that was exceeded
 
     def exceeded(self) -> bool:
@@ -78,29 +87,39 @@ class WriteQuota:
         return self.broken is not None
 
 
-_MOST_PATHS = 100  # of each kind in a report
+_MAX_PATHS = 100  # of each kind in a report
+# The names in /dev/shm of semaphores, and of the shared memory of torch, Python, NCCL, CUDA and OpenMP.
+_NOT_DATA = ("sem.", "torch_", "pym-", "psm_", "nccl-", "cuda.shm.", "__KMP_")
 
 
 @contextlib.contextmanager
-def restricted(
-    writable: Iterable[str], may_change: Callable[[str], bool] | None, refused: Callable[[str], None]
-) -> Iterator[ThreadPoolExecutor]:
-    """A thread under the kernel's guard, to start processes from. The other threads stay free to clean up."""
+def restricted(writable: Iterable[str], rules: traps.Rules | None) -> Iterator[ThreadPoolExecutor]:
+    """Provide a thread under the kernel's guard, to start processes from. The other threads stay free to clean up."""
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(landlock.restrict, writable, truncation=not may_change).result()
-        if may_change:
-            listener = thread.submit(traps.intercept).result()
-            threading.Thread(target=traps.serve, args=(listener, may_change, refused), daemon=True).start()
+        thread.submit(restrict, writable, truncation=not rules).result()
+        if rules:
+            listener = thread.submit(traps.intercept, rules).result()
+            threading.Thread(target=traps.serve, args=(listener, rules), daemon=True).start()
         yield thread
 
 
+def _staged_data() -> list[str]:
+    """List what /dev/shm holds that may be the user's data. Landlock must leave that folder open for batches."""
+    names = os.listdir(SHARED_MEMORY) if os.path.isdir(SHARED_MEMORY) else []
+    return [os.path.join(SHARED_MEMORY, name) for name in names if not name.startswith(_NOT_DATA)]
+
+
 class Sandbox:
-    """Make it while the process has one thread. `root` leads to the real files, past any overlay."""
+    """The guard around one start of the script.
+
+    Create it while the process has one thread. `root` is a path that leads to the real files, past any overlay.
+    """
 
     def __init__(self, plan: GuardPlan, root: str) -> None:
-        self._plan = dataclasses.replace(plan, keeper=os.getpid())
+        self._plan = dataclasses.replace(plan, supervisor=os.getpid())
         self._refused: dict[str, float] = {}
         self._root = root
+        self._staged = [] if "namespace" in plan.layers else _staged_data()  # a namespace has its own /dev/shm
         self._layers = os.path.join(plan.scratch, "layers")
         stores = {folder: file_system(folder) == "tmpfs" for folder in (plan.scratch, plan.folder)}
         for folder in (self._layers, plan.mirror):
@@ -108,7 +127,7 @@ class Sandbox:
         create_journal(plan.folder)
         if "namespace" in plan.layers:
             stores = {self._real(folder): stores[folder] for folder in stores} | dict.fromkeys(self._mount(), True)
-        self.allowance = WriteQuota(stores)
+        self.quota = WriteQuota(stores)
         file = Path(plan.folder, "guard.json")
         file.write_text(json.dumps(dataclasses.asdict(self._plan)))
         self.environment = {PLAN_VARIABLE: str(file)}
@@ -141,28 +160,32 @@ class Sandbox:
                 show_again(source, path, writable=path in plan.free)
         if is_within(hidden, covered):
             hide(hidden)  # an overlay fails to list its own upper folder
-        missing = ["mirror"] * (covered != plan.covered)
+        missing = [] if covered == plan.covered else ["mirror"]
         self._plan = dataclasses.replace(plan, free=free, covered=covered, layers=plan.layers + missing)
         return stores
 
     def starter(self) -> contextlib.AbstractContextManager[ThreadPoolExecutor]:
-        """The thread to start the script from."""
-        plan = self._plan
+        """Provide the thread to start the script from."""
+        plan, rules = self._plan, None
         if "landlock" not in plan.layers:
             return ThreadPoolExecutor(1)
-        may_change = (lambda path: plan.may_change(path) or is_device(path)) if "traps" in plan.layers else None
-        return restricted([*plan.free, *plan.covered], may_change, self._note_refusal)
+        if "traps" in plan.layers:
+            rules = traps.Rules(lambda path: plan.may_change(path) or is_device(path), self._note_refusal, self._staged)
+        return restricted([*plan.free, *plan.covered], rules)
 
     def _note_refusal(self, path: str) -> None:
-        if is_within(path, [SHARED_MEMORY]):  # Landlock lets files be made there
+        if is_within(path, [SHARED_MEMORY]) and not is_within(path, self._staged):  # new files may be made there
             return
         self._refused.pop(path, None)
         self._refused[path] = time.monotonic()
-        if len(self._refused) > _MOST_PATHS:
+        if len(self._refused) > _MAX_PATHS:
             del self._refused[next(iter(self._refused))]
 
     def finish(self, ended: float) -> GuardReport:
-        """Call when the script's processes have gone. `ended` is when it was told to stop, or stopped."""
+        """Move new `writable` paths into place, and report. Call it once the script's processes have gone.
+
+        `ended` is when the script stopped, or was told to.
+        """
         plan = self._plan
         upper, mirrored = os.path.join(self._layers, "upper"), self._real(plan.mirror)
         for path in plan.later:
@@ -181,12 +204,12 @@ class Sandbox:
         return GuardReport(
             {path: ended - when for path, when in list(self._refused.items())},
             dict(sorted(prepared.items(), key=lambda pair: -pair[1])[:1]),
-            [path.removeprefix(mirrored) for path, _ in stored_files(mirrored)][:_MOST_PATHS],
-            self.allowance.broken,
+            [path.removeprefix(mirrored) for path, _ in stored_files(mirrored)][:_MAX_PATHS],
+            self.quota.broken,
         )
 
     def _first_new(self, path: str) -> str:
-        """The outermost part of `path` that the user does not have."""
+        """Return the outermost part of `path` that does not really exist."""
         while not os.path.exists(self._real(os.path.dirname(path))):
             path = os.path.dirname(path)
         return path

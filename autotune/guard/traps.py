@@ -1,7 +1,8 @@
-"""Show the keeper each system call that is about to change a file, through a seccomp filter.
+"""Show the supervisor each system call that is about to change a file, through a seccomp filter.
 
-Landlock lets changes to a file's mode, owner, times and length through, so those are refused here. The keeper only
-watches the other calls, to learn which paths Landlock refuses. Reading and handing batches over are never held up.
+Landlock lets changes to a file's mode, owner, times and length through, so those are refused here. So are all changes
+to data in /dev/shm, which Landlock must leave open for batches. The supervisor only watches the other calls, to learn
+which paths Landlock refuses. Reading is never held up, and handing batches over only if /dev/shm holds data.
 """
 
 import contextlib
@@ -12,10 +13,11 @@ import os
 import platform
 import select
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from autotune.guard.landlock import libc_call, syscall
+from autotune.guard.plan import is_within
 
 
 class _Target(NamedTuple):
@@ -25,6 +27,14 @@ class _Target(NamedTuple):
     path: int | None = None
     flags: int | None = None
     follows: bool = True
+
+
+class Rules(NamedTuple):
+    """What the supervisor does with a trapped call."""
+
+    may_change: Callable[[str], bool]
+    on_refusal: Callable[[str], None]  # is told each path that may not be changed
+    staged: Sequence[str] = ()  # the user's data in /dev/shm
 
 
 _PATH, _PATH_AT, _OPEN_FILE = _Target(path=0), _Target(0, 1), _Target(descriptor=0)
@@ -53,15 +63,15 @@ _DECIDED = {
     "fremovexattr": (199, 16, [_OPEN_FILE]),
     "removexattrat": (466, 466, [_Target(0, 1, flags=2)]),
 }
-# Without the call that removes a batch's shared memory: `unlink`, and on Arm `unlinkat`.
 _WATCHED = {
+    "unlink": (87, None, [_NAME]),
     "open": (2, None, [_PATH]),
     "openat": (257, 56, [_PATH_AT]),
     "creat": (85, None, [_PATH]),
     "mkdir": (83, None, [_NAME]),
     "mkdirat": (258, 34, [_NAME_AT]),
     "rmdir": (84, None, [_NAME]),
-    "unlinkat": (263, None, [_NAME_AT]),
+    "unlinkat": (263, 35, [_NAME_AT]),
     "symlink": (88, None, [_Target(path=1, follows=False)]),
     "symlinkat": (266, 36, [_Target(1, 2, follows=False)]),
     "rename": (82, None, [_NAME, _Target(path=1, follows=False)]),
@@ -82,16 +92,21 @@ _RECEIVE, _ANSWER = 0xC0502100, 0xC0182101
 _QUESTION = struct.Struct("=QIIiIQ6Q")
 _WORKING_FOLDER, _NO_FOLLOW = -100, 0x100
 _LONGEST_PATH = 4096
+_MEMORY_FILE = "/memfd:"  # how Linux names a file from memfd_create, which is in no folder
 
 
 def _names() -> dict[int, str]:
+    """Return the names of the trapped calls, by their numbers on this processor."""
     column = _PROCESSORS[platform.machine()][0]
     return {number: name for name, row in _CALLS.items() if isinstance(number := row[column], int)}
 
 
-def _filter() -> bytes:
-    """The program that the kernel runs for each system call."""
+def _filter(spares_batches: bool) -> bytes:
+    """Assemble the program that the kernel runs for each system call. It may let the calls for batches pass unseen."""
     numbers = {name: number for number, name in _names().items()}
+    if spares_batches:
+        del numbers["unlink" if "unlink" in numbers else "unlinkat"]  # it removes a batch's shared memory
+    unwatched = "allow" if spares_batches else "ask"
     # Each row is: operation, value, and the part to go to if true and if false. None is the next row.
     parts: dict[str, list[tuple[int, int, str | None, str | None]]] = {
         "start": [
@@ -112,8 +127,8 @@ def _filter() -> bytes:
         # Shared memory is opened with O_NOFOLLOW, or a boost's with O_NOCTTY, and is new or not to be created.
         "writing": [
             (_IF_ANY_BIT, os.O_NOFOLLOW | os.O_NOCTTY, None, "ask"),
-            (_IF_ANY_BIT, os.O_EXCL, "allow", None),
-            (_IF_ANY_BIT, os.O_CREAT, "ask", "allow"),
+            (_IF_ANY_BIT, os.O_EXCL, unwatched, None),
+            (_IF_ANY_BIT, os.O_CREAT, "ask", unwatched),
         ],
         "allow": [(_RETURN, _ALLOW, None, None)],
         "ask": [(_RETURN, _ASK, None, None)],
@@ -127,14 +142,14 @@ def _filter() -> bytes:
     )
 
 
-def intercept() -> int:
-    """Hold up the calls in this thread and the processes that it starts. Returns the descriptor for `serve`."""
-    program = ctypes.create_string_buffer(rows := _filter())
+def intercept(rules: Rules) -> int:
+    """Trap the calls of this thread and of the processes that it starts. Returns the descriptor for `serve`."""
+    program = ctypes.create_string_buffer(rows := _filter(spares_batches=not rules.staged))
     header = struct.pack("HP", len(rows) // 8, ctypes.addressof(program))
     return syscall(_PROCESSORS[platform.machine()][2], _SET_FILTER, _NEW_LISTENER | _KEEP_SPECULATION, header)
 
 
-def serve(listener: int, may_change: Callable[[str], bool], refused: Callable[[str], None]) -> None:
+def serve(listener: int, rules: Rules) -> None:
     """Answer the calls until the last process that could make one has gone."""
     names, waiting = _names(), select.poll()
     waiting.register(listener, select.POLLIN)
@@ -143,20 +158,27 @@ def serve(listener: int, may_change: Callable[[str], bool], refused: Callable[[s
         with contextlib.suppress(FileNotFoundError, InterruptedError):  # the caller has gone, or will ask again
             libc_call("ioctl", listener, _RECEIVE, ctypes.addressof(question))
             ticket, pid, _, number, _, _, *arguments = _QUESTION.unpack(question.raw)
-            name, error = names[number], errno.EACCES
-            with contextlib.suppress(OSError):
-                paths = [_path_of(pid, target, arguments) for target in _CALLS[name][2]]
-                barred = [path for path in paths if os.path.isabs(path) and not may_change(path)]
-                for path in barred:
-                    if not (name.startswith("mkdir") and os.path.lexists(path)):
-                        refused(path)
-                error = error if barred else 0
-            error = error if name in _DECIDED else 0
+            error = errno.EACCES if _is_refused(names[number], pid, arguments, rules) else 0
             libc_call("ioctl", listener, _ANSWER, struct.pack("=QqiI", ticket, 0, -error, 0 if error else _CONTINUE))
 
 
+def _is_refused(name: str, pid: int, arguments: list[int], rules: Rules) -> bool:
+    """Report the paths that a call may not change, and return whether it is for the supervisor to refuse the call."""
+    try:
+        paths = [_path_of(pid, target, arguments) for target in _CALLS[name][2]]
+    except OSError:
+        return name in _DECIDED
+    files = [path for path in paths if os.path.isabs(path) and not path.startswith(_MEMORY_FILE)]
+    barred = [path for path in files if not rules.may_change(path)]
+    if name.startswith("mkdir") and any(map(os.path.lexists, barred)):
+        return False  # it fails anyway, with the error that `makedirs` expects
+    for path in barred:
+        rules.on_refusal(path)
+    return any(name in _DECIDED or is_within(path, rules.staged) for path in barred)
+
+
 def _path_of(pid: int, target: _Target, arguments: list[int]) -> str:
-    """The real path of the file that a call is about. That of a pipe or a socket is not absolute."""
+    """Return the real path of the file that a call is about. That of a pipe or a socket is not absolute."""
     descriptor = _WORKING_FOLDER if target.descriptor is None else ctypes.c_int(arguments[target.descriptor]).value
     start = f"/proc/{pid}/cwd" if descriptor == _WORKING_FOLDER else f"/proc/{pid}/fd/{descriptor}"
     name = ""

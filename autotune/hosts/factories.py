@@ -1,4 +1,4 @@
-"""The host of a config with `dataset` and `step`: builds them, and runs the built-in loop for the driver."""
+"""The host of a config with `dataset` and `step`: it builds them, and runs the built-in loop for the driver."""
 
 import inspect
 import multiprocessing
@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from autotune.api import build_dataset, configured_loader, loader_factory
 from autotune.config.errors import ConfigError
 from autotune.config.knobs import THREAD_KNOBS
 from autotune.config.settings import Settings, with_knobs
@@ -18,7 +17,7 @@ from autotune.config.train_config import Config, load_config
 from autotune.hosts.channel import DriverConnection, RankChannel
 from autotune.hosts.local_runner import LocalRunner
 from autotune.loading.batches import length_of
-from autotune.loading.building import accepted_knobs
+from autotune.loading.building import accepted_knobs, build_dataset, configured_loader, loader_factory
 from autotune.loading.engines import Engine, template_of
 from autotune.measure.failures import failure_from
 from autotune.measure.feed import FeedContext
@@ -30,44 +29,49 @@ _EMPTY = "dataset: is empty. Check the path or the filter that it uses."
 
 
 def main(*, distributed: bool) -> None:
+    """Set the workload up, and answer the driver's requests until the host is ended."""
     # A training script imports torch at its top, so its forkserver has it, and its workers need not import it.
     multiprocessing.set_forkserver_preload(["__main__", __name__])
-    link, meter, where = DriverConnection(), Meter(), "setup"
+    connection, meter, where = DriverConnection(), Meter(), "setup"
     try:
-        config = load_config(link.orders.config).choosing(link.start.combination)
+        config = load_config(connection.launch.config).with_choices(connection.setup.combination)
         with meter.watching():
-            runner = _set_up(config, link, meter, distributed)
+            runner = _set_up(config, connection, meter, distributed)
             if (workload := runner.start()).epoch_samples == 0:
-                raise ConfigError(f"{config.shown}: {_EMPTY}")
-            line, where = RankChannel(link), "step"
-            line.post(workload)
+                raise ConfigError(f"{config.display_path}: {_EMPTY}")
+            channel, where = RankChannel(connection), "step"
+            channel.post(workload)
             while True:
-                _serve(config, runner, line)
+                _serve(config, runner, channel)
     except BaseException as error:
-        link.fail(failure_from(error, where))
+        connection.fail(failure_from(error, where))
 
 
-def _serve(config: Config, runner: LocalRunner, line: RankChannel) -> None:
-    while (request := line.next(idle=runner.group.idle)) is None:
+def _serve(config: Config, runner: LocalRunner, channel: RankChannel) -> None:
+    """Answer one request."""
+    while (request := channel.next(idle=runner.group.idle)) is None:
         runner.step_once()
     assert isinstance(request, Request)
     record = runner.run(request)
     if record.failure and record.failure.kind == "config":
-        raise ConfigError(f"{config.shown}: dataset: {record.failure.message.removeprefix(config.shown + ': ')}")
-    line.turns = runner.steps
-    line.post(record)
-    if line.world == 1:
+        raise ConfigError(
+            f"{config.display_path}: dataset: {record.failure.message.removeprefix(config.display_path + ': ')}"
+        )
+    channel.turns = runner.steps
+    channel.post(record)
+    if channel.world == 1:
         runner.close()
 
 
-def _set_up(config: Config, link: DriverConnection, meter: Meter, distributed: bool) -> LocalRunner:
-    torch.manual_seed(link.start.seed)
-    seed_for_choices(config, link.start.seed)
+def _set_up(config: Config, connection: DriverConnection, meter: Meter, distributed: bool) -> LocalRunner:
+    """Build the config's dataset, loader and step, and return a runner for them."""
+    torch.manual_seed(connection.setup.seed)
+    seed_for_choices(config, connection.setup.seed)
     if distributed:
         _join_process_group()
     dataset = build_dataset(config)
     _check_dataset(config, dataset)
-    torch.manual_seed(link.start.seed + link.start.drawn)
+    torch.manual_seed(connection.setup.seed + connection.setup.samples_read)
     # A sampler is built once, and is the same for every trial.
     passed = config.build_arguments(dataset, set())
     if distributed and not isinstance(dataset, IterableDataset):
@@ -79,35 +83,41 @@ def _set_up(config: Config, link: DriverConnection, meter: Meter, distributed: b
 
     template = template_of(build, with_knobs(Settings(), **config.baseline | config.fixed))
     if template is None:
-        raise ConfigError(f"{config.shown}: loader._target_: gives no DataLoader, nor an object that holds one.")
+        raise ConfigError(f"{config.display_path}: loader._target_: gives no DataLoader, nor an object that holds one.")
     if not template.num_workers and (method := passed.get("multiprocessing_context")):
-        Engine.start_workers_by(template, method)  # for the checks and the watchdog
+        Engine.set_start_method(template, method)  # for the checks and the watchdog
     tunable = accepted_knobs(factory) | set(THREAD_KNOBS)
     if "batch_sampler" in passed or template.batch_sampler is None:
         tunable.discard("batch_size")
-    source = FeedContext(meter, link.workspace, sample_counter(config), drawn=link.start.drawn)
+    context = FeedContext(
+        meter, connection.heartbeat, sample_counter(config), samples_read=connection.setup.samples_read
+    )
     given = stated_knobs(config)
-    return LocalRunner(template, _step(config), source, build=build, tunable=tunable, given=given, tell=link.tell)
+    return LocalRunner(
+        template, _step(config), context, build=build, tunable=tunable, given=given, set_phase=connection.set_phase
+    )
 
 
 def seed_for_choices(config: Config, seed: int) -> None:
-    """So that a random split is the same in each host, and choices can be compared. Ranks still differ."""
+    """Seed the global generators if there are choices, so that a random split is the same in each host."""
     if config.choices:
         for generator in global_generators():
             seed_with(generator, (seed + int(os.environ.get("RANK", 0))).to_bytes(8, "big"))
 
 
 def stated_knobs(config: Config) -> dict[str, Any]:
-    """The part of the baseline that only the config can say."""
-    unseen = (*THREAD_KNOBS, *["batch_size"] * config.has_placeholder("batch_size"))
+    """Return the knobs of the baseline that only the config can say, as a loader does not show them."""
+    unseen = (*THREAD_KNOBS, "batch_size") if config.has_placeholder("batch_size") else THREAD_KNOBS
     return {knob: value for knob, value in config.baseline.items() if knob in unseen} | config.fixed
 
 
 def sample_counter(config: Config) -> Any:
+    """Return the config's `count_samples` function, if it has one."""
     return config.count_samples and config.build("count_samples", config.count_samples, call=False)
 
 
 def _check_dataset(config: Config, dataset: Any) -> None:
+    """Raise ConfigError if the config's `dataset` did not give a usable dataset."""
     problem = None
     if isinstance(dataset, DataLoader):
         problem = "dataset: gave a DataLoader. Return its dataset, and put its arguments under 'loader:'."
@@ -120,21 +130,26 @@ def _check_dataset(config: Config, dataset: Any) -> None:
     elif length_of(dataset) == 0:
         problem = _EMPTY
     if problem:
-        raise ConfigError(f"{config.shown}: {problem}")
+        raise ConfigError(f"{config.display_path}: {problem}")
 
 
 def _step(config: Config) -> Callable[[Any], object]:
+    """Return the function to call for each batch."""
     if config.step_kind == "sleep":
         return lambda batch: time.sleep(config.step / 1000)
     if config.step_kind == "none":
         return lambda batch: None
     step: Callable[[Any], object] = config.build("step", config.step)
     if not callable(step):
-        raise ConfigError(f"{config.shown}: step: must return a function step(batch), not {type(step).__name__}.")
+        raise ConfigError(
+            f"{config.display_path}: step: must return a function step(batch), not {type(step).__name__}."
+        )
     try:
         inspect.signature(step).bind(None)
     except TypeError as error:
-        raise ConfigError(f"{config.shown}: step: is called as step(batch), with one argument: {error}.") from None
+        raise ConfigError(
+            f"{config.display_path}: step: is called as step(batch), with one argument: {error}."
+        ) from None
     except ValueError:  # built-ins have no signature
         pass
     return step
@@ -148,6 +163,7 @@ def _join_process_group() -> None:
 
 
 def _sharded(dataset: Any, passed: dict[str, Any]) -> dict[str, Any]:
+    """Add a DistributedSampler to the loader's arguments, unless they have a sampler."""
     if "sampler" in passed or "batch_sampler" in passed:
         return passed
     rest = {name: value for name, value in passed.items() if name != "shuffle"}

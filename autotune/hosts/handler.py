@@ -1,4 +1,4 @@
-"""Answer a search's requests on one group of feeds, underneath the loop that reads them."""
+"""Answer a search's requests on one feed group, from underneath the loop that reads it."""
 
 import dataclasses
 from collections.abc import Callable, Generator, Iterator
@@ -10,39 +10,49 @@ from autotune.measure.failures import failure_from
 from autotune.measure.feed import Feed
 from autotune.measure.feed_group import FeedGroup
 from autotune.measure.meter import Meter
-from autotune.measure.records import DataCheck, Failure, Record, Request, SampleCosts
+from autotune.measure.records import Failure, Record, Request, SampleCosts
 from autotune.measure.trials import TrialTimer
-from autotune.safety.changes import Changes
-from autotune.safety.checks.batches import specimens_of
-from autotune.safety.checks.checker import DataChecker
+from autotune.safety.changes import ScriptChanges
+from autotune.safety.checks.batches import read_first_batches
+from autotune.safety.checks.checker import DataChecker, merge_checks
 from autotune.safety.checks.workers import JobFailed
 
-_MOST_STEPS = 4  # to get past an epoch's end
+_MAX_STEPS = 4  # to get past an epoch's end
 
 Answer = Generator[None, None, Record]
 
 
 class RequestHandler:
-    """An answer is a generator. It is resumed each time that the loop comes back, and is thrown what loading raises."""
+    """Answers requests. An answer is a generator, because the loop that it measures is the caller's.
+
+    The caller resumes it each time that the loop asks for a batch, and throws into it whatever loading raises.
+    """
 
     def __init__(
-        self, group: FeedGroup, meter: Meter, tell: Callable[[str], None], *, may_shorten: bool, own_loop: bool = False
+        self,
+        group: FeedGroup,
+        meter: Meter,
+        set_phase: Callable[[str], None],
+        *,
+        may_shorten: bool,
+        own_loop: bool = False,
     ) -> None:
-        self.group, self._tell = group, tell
-        self.traced = False  # loading in this process has left something that workers would inherit
-        self._timer = TrialTimer(group, meter, tell, may_shorten, own_loop)
+        self.group, self._set_phase = group, set_phase
+        self.has_loading_state = False  # loading in this process has left something that workers would inherit
+        self._timer = TrialTimer(group, meter, set_phase, may_shorten, own_loop)
         self._checkers = {feed: _checker(feed, group.baseline) for feed in group.feeds}
-        self._changes = Changes(group)
+        self._changes = ScriptChanges(group)
         self._loads_here = True  # since the last request began, loading itself may have changed the datasets
 
     def answer(self, request: Request) -> Answer:
+        """Carry a request out, and return its record. A failure of loading becomes the record's failure."""
         group = self.group
         group.stop()
-        self._changes.forget() if self._loads_here else self._changes.look()
+        self._changes.look(is_scripts_doing=not self._loads_here)
         is_timed, batches = request.kind in ("probe", "trial"), group.lead.batches
         is_alone = is_timed and not request.settings.num_workers
         self._loads_here = is_alone or (self._loads_here and not is_timed)
-        before = loading_state(*group.loaders) if is_alone and not self.traced else None
+        before = loading_state(*group.loaders) if is_alone and not self.has_loading_state else None
         try:
             if is_timed:
                 timed = self._timer.probe if request.kind == "probe" else self._timer.trial
@@ -50,53 +60,59 @@ class RequestHandler:
             else:
                 record = self._read(request)
             if request.kind == "probe" and not group.ending:
-                self._changes.forget() if is_alone else self._changes.look()
+                self._changes.look(is_scripts_doing=not is_alone)
                 yield from self._watch_one_step()
         except Exception as error:
             is_midway = request.kind == "trial" and group.lead.batches - batches > 2 * request.settings.num_workers + 2
-            record = Record(request, failure=self._examined(error, is_midway))
+            record = Record(request, failure=self._diagnose_error(error, is_midway))
         for feed in group.feeds:
-            feed.tap, feed.failed = None, []
+            feed.on_batch, feed.failed = None, []
         if before is not None and len(group.loaders) == len(group.feeds):
-            self.traced = loading_state(*group.loaders) != before
-        drawn, holds = group.lead.source.drawn + group.lead.drawn, tuple(self._changes.holds.values())
-        return dataclasses.replace(record, drawn=drawn, traced=self.traced, holds=holds)
+            self.has_loading_state = loading_state(*group.loaders) != before
+        samples_read, constraints = (
+            group.lead.context.samples_read + group.lead.samples_read,
+            tuple(self._changes.constraints.values()),
+        )
+        return dataclasses.replace(
+            record, samples_read=samples_read, has_loading_state=self.has_loading_state, constraints=constraints
+        )
 
     def _watch_one_step(self) -> Iterator[None]:
-        """What changes in it changes during an epoch. A longer stretch, or an epoch's last step, cannot show that."""
-        for _ in range(_MOST_STEPS):
+        """Look at the datasets around one step in the middle of an epoch, to see whether the script changes them."""
+        for _ in range(_MAX_STEPS):
             yield
-            if self._changes.look() or self.group.ending:
+            if self._changes.look(is_scripts_doing=True) or self.group.ending:
                 return
 
-    def _examined(self, error: Exception, is_midway: bool) -> Failure:
-        """A sample that also fails on its own is a fault of the data, and not of the settings."""
+    def _diagnose_error(self, error: Exception, is_midway: bool) -> Failure:
+        """Make a failure of an error in loading. If a sample also fails on its own, the data is at fault."""
         failure = dataclasses.replace(failure_from(error, "load"), midway=is_midway)
         if failure.kind != "error":
             return failure
         self.group.stop()
-        self._tell("first sample")
+        self._set_phase("first sample")
         for feed, checker in self._checkers.items():
-            if not (keys := feed.failed or (isinstance(error, JobFailed) and not feed.stream and error.keys)):
+            if not (indices := feed.failed or (isinstance(error, JobFailed) and not feed.stream and error.indices)):
                 continue
-            if (alone := checker.failing_sample(keys)) and alone.keys:
-                message = f"sample {alone.keys[0]!r} of {type(feed.loader.dataset).__name__} raises"
+            if (alone := checker.failing_sample(indices)) and alone.indices:
+                message = f"sample {alone.indices[0]!r} of {type(feed.loader.dataset).__name__} raises"
                 details = failure_from(alone, "load").details.partition(": ")[2]
                 return Failure("data", f"{message} {details.splitlines()[-1][:300]}", details)
             if feed.failed:
-                failure = dataclasses.replace(failure, details=f"{failure.details}\n\nThe batch's samples: {keys}")
+                failure = dataclasses.replace(failure, details=f"{failure.details}\n\nThe batch's samples: {indices}")
         return failure
 
     def _read(self, request: Request) -> Record:
-        self._tell("first sample")
+        """Answer a request that needs no timing of the loop."""
+        self._set_phase("first sample")
         checkers = [each for feed, each in self._checkers.items() if feed.loader is not None]
         if request.kind == "inspect":
-            reading = _summed([checker.inspect(is_profiled=True) for checker in checkers])
-            self._timer.epoch_samples = reading.epoch_samples or self._timer.epoch_samples
-            return Record(request, reading=reading)
-        if request.kind == "specimens":
-            each_loader = [specimens_of(each.reference, twice=request.twice) for each in checkers]
-            return Record(request, specimens=tuple(map(_in_turn, zip(*each_loader, strict=True))))
+            costs = _sum_costs([checker.inspect(is_profiled=True) for checker in checkers])
+            self._timer.epoch_samples = costs.epoch_samples or self._timer.epoch_samples
+            return Record(request, sample_costs=costs)
+        if request.kind == "batches":
+            each_loader = [read_first_batches(each.reader, twice=request.twice) for each in checkers]
+            return Record(request, sample_batches=tuple(map(_interleave, zip(*each_loader, strict=True))))
         if request.kind == "check":
             return Record(request, check=merge_checks([each.check(request.settings) for each in checkers]))
         if request.kind == "boosts":
@@ -106,28 +122,22 @@ class RequestHandler:
 
 
 def _checker(feed: Feed, baseline: Settings) -> DataChecker:
-    return DataChecker(lambda: feed.loader, feed.workspace, feed.unread_keys, baseline)
+    return DataChecker(lambda: feed.loader, feed.heartbeat, feed.unread_indices, baseline)
 
 
-def merge_checks(checks: list[DataCheck]) -> DataCheck:
-    """The worst of several loaders' or ranks' checks, with all that any of them holds back."""
-    worst = min(checks, key=lambda check: (check.problem is None, check.shards or 2**31, not check.unchecked))
-    holds = tuple(dict.fromkeys(hold for check in checks for hold in check.holds))
-    return dataclasses.replace(worst, holds=holds, reseed=any(check.reseed for check in checks))
+def _interleave(all_costs: tuple[list[dict[str, Any]], ...]) -> list[dict[str, Any]]:
+    """Merge the batches of loaders that are read together, in the order in which the loop gets them."""
+    return [batch for batches in zip(*all_costs, strict=False) for batch in batches]
 
 
-def _in_turn(readings: tuple[list[dict[str, Any]], ...]) -> list[dict[str, Any]]:
-    """The batches of loaders that are read together, as the loop gets them."""
-    return [batch for batches in zip(*readings, strict=False) for batch in batches]
-
-
-def _summed(readings: list[SampleCosts]) -> SampleCosts:
+def _sum_costs(all_costs: list[SampleCosts]) -> SampleCosts:
+    """Add up the costs of loaders that are read together."""
     costs = ("cpu", "blocked", "cached_cpu", "cached_blocked", "read_bytes", "sample_bytes")
-    sums = {name: sum(getattr(reading, name) for reading in readings) for name in costs}
-    profiled = sorted((each for each in readings if each.breakdown), key=lambda reading: -reading.cpu)
+    sums = {name: sum(getattr(costs, name) for costs in all_costs) for name in costs}
+    profiled = sorted((each for each in all_costs if each.breakdown), key=lambda costs: -costs.cpu)
     breakdowns = [each.breakdown for each in profiled if each.breakdown]
-    spots = tuple(spot for each in breakdowns for spot in each.spots)
-    breakdown = dataclasses.replace(breakdowns[0], spots=spots) if breakdowns else None
-    again = sum(each.cpu + each.blocked if each.kept is None else each.kept for each in readings)
-    kept = again if any(each.kept is not None for each in readings) else None
-    return dataclasses.replace(readings[0], breakdown=breakdown, kept=kept, **sums)
+    hotspots = tuple(spot for each in breakdowns for spot in each.hotspots)
+    breakdown = dataclasses.replace(breakdowns[0], hotspots=hotspots) if breakdowns else None
+    again = sum(each.cpu + each.blocked if each.memoized is None else each.memoized for each in all_costs)
+    memoized = again if any(each.memoized is not None for each in all_costs) else None
+    return dataclasses.replace(all_costs[0], breakdown=breakdown, memoized=memoized, **sums)

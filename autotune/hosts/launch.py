@@ -1,4 +1,4 @@
-"""The command line and environment of a host."""
+"""Build the command line and the environment of a host, or of a script under `autotune run`."""
 
 import itertools
 import os
@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from autotune.config import references, values
 from autotune.config.choices import Combination, as_combination, choice_texts, fill_command
@@ -23,7 +24,7 @@ _HOST_MAIN = Path(__file__).with_name("boot") / "host_main.py"
 def script_command(
     words: Sequence[str], placeholders: Mapping[str, object], folder: Path
 ) -> tuple[list[str], dict[str, str]]:
-    """The user's command with its placeholders filled, and an environment that loads autotune into it."""
+    """Fill the placeholders of the user's command. Returns it with an environment that loads autotune into it."""
     command = list(words)
     environment = dict(os.environ)
     # `python` and `torchrun` then mean the environment that has autotune, activated or not.
@@ -44,7 +45,7 @@ def script_command(
 
 
 def _refuse_shell_text(words: Sequence[str], placeholders: Mapping[str, object]) -> None:
-    """After `sh -c`, a value would be read by that shell."""
+    """Raise ConfigError if a placeholder stands after `sh -c`, where the shell would interpret its value."""
     shells = (at for at, word in enumerate(words) if os.path.basename(word) in _SHELLS)
     texts = [text for at in shells for flag, text in itertools.pairwise(words[at:]) if re.fullmatch(r"-\w*c", flag)]
     for name, value in placeholders.items():
@@ -56,34 +57,36 @@ def _refuse_shell_text(words: Sequence[str], placeholders: Mapping[str, object])
             )
 
 
-def choice_placeholders(config: Config, combination: Combination) -> dict[str, object]:
-    """For a command's placeholders."""
+def choice_placeholders(config: Config, combination: Combination) -> dict[str, Any]:
+    """Return the expanded text of each choice's value, for a command's placeholders."""
     with config.blame("search.choices"):
         texts = choice_texts(config.choices, combination).items()
         return {name: text and values.for_system(references.expand(text, config.folder)) for name, text in texts}
 
 
 def expanded_command(config: Config) -> list[str]:
+    """Return the config's command with its variables expanded, and its placeholders still in it."""
     with config.blame("command"):
         return [values.for_system(references.expand(word, config.folder)) for word in config.command or ()]
 
 
-def host_command(config: Config, orders: LaunchInfo, ranks: int, scratch: Path) -> tuple[list[str], dict[str, str]]:
+def host_command(config: Config, launch: LaunchInfo, ranks: int, scratch: Path) -> tuple[list[str], dict[str, str]]:
+    """Return the command and the environment of a search's host: the user's script, or the built-in loop."""
     if config.command:
         filled: dict[str, object] = {
             "scratch": scratch,
-            "batch_size": orders.batch_size or config.baseline.get("batch_size"),
+            "batch_size": launch.batch_size or config.baseline.get("batch_size"),
         }
-        filled |= choice_placeholders(config, as_combination(orders.choices or {}))
+        filled |= choice_placeholders(config, as_combination(launch.choices or {}))
         try:
             command, environment = script_command(expanded_command(config), filled, config.folder)
         except ConfigError as error:
-            raise ConfigError(f"{config.shown}: {str(error).removeprefix(config.shown + ': ')}") from None
-        environment["PYTHONPATH"] += os.pathsep + os.path.join(orders.folder, SEARCH_MARK)
+            raise ConfigError(f"{config.display_path}: {str(error).removeprefix(config.display_path + ': ')}") from None
+        environment["PYTHONPATH"] += os.pathsep + os.path.join(launch.folder, SEARCH_MARK)
     else:
         # By path, so that a user's `queue.py` beside the config cannot shadow what the host imports.
         command, environment = [sys.executable, str(_HOST_MAIN)], dict(os.environ)
         if ranks > 1:
             command += ["torchrun", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-            command += [f"--log-dir={orders.folder}"]
-    return command, environment | orders.as_environment() | {"PYTHONUNBUFFERED": "1", "WANDB_MODE": "disabled"}
+            command += [f"--log-dir={launch.folder}"]
+    return command, environment | launch.as_environment() | {"PYTHONUNBUFFERED": "1", "WANDB_MODE": "disabled"}

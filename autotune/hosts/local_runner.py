@@ -15,45 +15,49 @@ from autotune.measure.feed_group import FeedGroup
 from autotune.measure.records import Failure, LoaderGroup, Record, Request, Workload
 
 _NOTHING = object()
-_IN_PLACE = KNOBS.keys() - {"batch_size"}
+_WITHOUT_REBUILDING = KNOBS.keys() - {"batch_size"}
 
 
 class EmptyLoader(ConfigError):
+    """The loader's epoch has no batch."""
+
     def __init__(self) -> None:
         super().__init__("the loader gives no batches. Is the dataset empty, or smaller than one batch with drop_last?")
 
 
 class LocalRunner:
-    """Feeds `step` from `loader`. With `build`, each trial's loader is made anew, and so can have another batch size.
+    """Answers requests by feeding `step` from `loader`, in this process.
 
-    Nothing here survives a crash or ends a hang; a host gives that. What `step` raises reaches the caller.
+    With `build`, each trial's loader is made anew, and so can have another batch size. Nothing here survives a crash or
+    ends a hang, which takes a host. What `step` raises reaches the caller.
     """
 
     def __init__(
         self,
         loader: Any,
         step: Callable[[Any], object],
-        source: FeedContext,
+        context: FeedContext,
         *,
         build: Build | None = None,
-        tunable: Collection[str] = _IN_PLACE,
+        tunable: Collection[str] = _WITHOUT_REBUILDING,
         given: Mapping[str, Any] | None = None,
-        tell: Callable[[str], None] = lambda phase: None,
+        set_phase: Callable[[str], None] = lambda phase: None,
     ) -> None:
-        self._loader, self._step, signs = loader, step, LoaderRegistry().of(loader)
-        self._feed = Feed(signs.name, source, build)
+        self._loader, self._step, info = loader, step, LoaderRegistry().identify(loader)
+        self._feed = Feed(info.name, context, build)
         self._feed.bind(loader)
-        self._feed.postponed = source.drawn
+        self._feed.postponed = context.samples_read
         self._epoch = self._feed.begin(idle=True)
-        self.group = FeedGroup([self._feed], LoaderGroup((signs,)), tunable, given)
-        self._bench = RequestHandler(self.group, source.meter, tell, may_shorten=True, own_loop=True)
+        self.group = FeedGroup([self._feed], LoaderGroup((info,)), tunable, given)
+        self._bench = RequestHandler(self.group, context.meter, set_phase, may_shorten=True, own_loop=True)
         self.steps = 0
 
     def start(self) -> Workload:
+        """Return the description of the workload."""
         return self.group.workload()
 
     def run(self, request: Request, until: float | None = None) -> Record:
-        """The workers go on running, until the next request or `close`."""
+        """Answer a request. The workers go on running until the next request or `close`."""
         began, answer = time.monotonic(), self._bench.answer(request)
         record = _resume(answer)
         while record is None:
@@ -69,7 +73,7 @@ class LocalRunner:
         return dataclasses.replace(record, seconds=time.monotonic() - began)
 
     def step_once(self) -> None:
-        """Take a step that is not measured."""
+        """Take one step that is not measured."""
         while (batch := self._fetch()) is _NOTHING:
             pass
         self._take(batch)
@@ -78,7 +82,7 @@ class LocalRunner:
         self.group.stop()
 
     def _fetch(self) -> Any:
-        """The next batch, or nothing at an epoch's end and at its start."""
+        """Return the next batch, or `_NOTHING` at an epoch's end and at its start."""
         if self._epoch.ended:
             self._epoch = self._feed.begin()
             return _NOTHING
@@ -94,6 +98,7 @@ class LocalRunner:
 
 
 def _resume(answer: Answer, error: Exception | None = None) -> Record | None:
+    """Resume an answer, with an error from loading if there was one. Returns its record once it is done."""
     try:
         answer.throw(error) if error else next(answer)
     except StopIteration as done:

@@ -1,4 +1,4 @@
-"""Answer the driver underneath a script's own loop, each time that the loop comes for a batch."""
+"""The host of an unmodified script: put a feed in the place of each loader, and answer the driver from inside them."""
 
 import atexit
 import contextlib
@@ -11,76 +11,91 @@ from typing import Any
 
 import torch
 
-from autotune.api import consulted
 from autotune.config.environment import launch_info
 from autotune.config.errors import ConfigError
 from autotune.config.knobs import KNOBS
-from autotune.config.threads import WorkerInit, set_process_threads
+from autotune.config.settings import WorkerInit
+from autotune.config.threads import set_process_threads
 from autotune.config.train_config import load_config
-from autotune.hosts.channel import NO_LOADER, DriverConnection, RankChannel, process_group_size
+from autotune.hosts.channel import NO_LOADER, DriverConnection, RankChannel
 from autotune.hosts.factories import sample_counter, seed_for_choices, stated_knobs
 from autotune.hosts.handler import Answer, RequestHandler
 from autotune.hosts.messages import SelectLoaders
-from autotune.hosts.script_loaders import RESTARTING, UNFED_SECONDS, EpochSkipper, ScriptLoaders, TrainingLoaderFinder
-from autotune.loading.hooks import in_training_process, replace_iterators
+from autotune.hosts.script_loaders import (
+    RESTARTS_FOR_EACH_BATCH,
+    UNFED_SECONDS,
+    EpochSkipper,
+    ScriptLoaders,
+    TrainingLoaderFinder,
+    has_ranks,
+)
+from autotune.loading.hooks import Layer, in_training_process, register
 from autotune.measure.failures import failure_from
 from autotune.measure.feed import Feed, FeedContext, FeedIterator
 from autotune.measure.feed_group import FeedGroup
 from autotune.measure.meter import Meter
 from autotune.measure.records import LoaderGroup, Request
+from autotune.profiles.resolver import asked_in_search
 
 
 class _RequestServer:
+    """Works on the driver's requests, a little each time that the script's loop asks for a batch."""
+
     def __init__(
         self,
-        line: RankChannel,
+        channel: RankChannel,
         survey: Callable[[Request, FeedGroup], Answer],
-        refocus: Callable[[SelectLoaders], None],
+        reselect: Callable[[SelectLoaders], None],
     ) -> None:
-        self.line, self._survey, self._refocus = line, survey, refocus
-        self.bench: RequestHandler | None = None
+        self.channel, self._survey, self._reselect = channel, survey, reselect
+        self.handler: RequestHandler | None = None
         self._answer: Answer | None = None
         self.lock = threading.RLock()  # a loader may be read on a thread of its own
 
-    def attach(self, bench: RequestHandler) -> None:
-        self.bench, self.line.turns = bench, 0
-        if self.line.world == 1:
-            bench.group.stop()
-        self.line.post(dataclasses.replace(bench.group.workload(), traced=bench.traced))
+    def attach(self, handler: RequestHandler) -> None:
+        """Make requests be about the handler's loaders, and describe those to the driver."""
+        self.handler, self.channel.turns = handler, 0
+        if self.channel.world == 1:
+            handler.group.stop()
+        self.channel.post(dataclasses.replace(handler.group.workload(), has_loading_state=handler.has_loading_state))
 
     def turn(self, *, leads: bool, error: Exception | None = None) -> None:
-        """The loop is about to start a pass or take a batch: of the stage's first loader, if it `leads`.
+        """Do the next part of the work, as the loop is about to start a pass or take a batch.
 
-        Only then does a request begin. `error` is what loading has just raised.
+        `leads` says that it asks the first selected loader. Only then does a new request begin. `error` is what loading
+        has just raised.
         """
         with self.lock:
-            if not (bench := self.bench):
+            if not (handler := self.handler):
                 return
-            bench.group.asking = leads
+            handler.group.asking = leads
             if self._answer:
-                self._resume(bench, error)
+                self._resume(handler, error)
             elif error:
                 raise error
             while leads and not self._answer:
-                if (message := self.line.next(idle=bench.group.idle)) is None:
+                if (message := self.channel.next(idle=handler.group.idle)) is None:
                     return
                 if isinstance(message, SelectLoaders):
-                    self.bench = None
-                    self._refocus(message)
+                    self.handler = None
+                    self._reselect(message)
                     return
-                self._answer = self._survey(message, bench.group) if message.kind == "survey" else bench.answer(message)
-                self._resume(bench, None)
-            self.line.turns += leads
+                self._answer = (
+                    self._survey(message, handler.group) if message.kind == "survey" else handler.answer(message)
+                )
+                self._resume(handler, None)
+            if leads:
+                self.channel.turns += 1
 
-    def _resume(self, bench: RequestHandler, error: Exception | None) -> None:
+    def _resume(self, handler: RequestHandler, error: Exception | None) -> None:
         assert self._answer
         try:
             self._answer.throw(error) if error else next(self._answer)
         except StopIteration as done:
             self._answer = None
-            self.line.post(done.value)
-            if self.line.world == 1:
-                bench.group.stop()
+            self.channel.post(done.value)
+            if self.channel.world == 1:
+                handler.group.stop()
 
 
 _UNFED_STEPS = 10
@@ -90,19 +105,24 @@ _thread = threading.local()  # `inside`: this thread is in autotune's code, whos
 
 
 class _Script:
-    """What is known of the script that this process runs."""
+    """The state of the search in one process of the script."""
 
     def __init__(self) -> None:
-        self._link = link = DriverConnection()
-        self._config = load_config(link.orders.config)
-        self._source = FeedContext(_meter, link.workspace, sample_counter(self._config), drawn=link.start.drawn)
-        self._focus, self._may_shorten = focus, may_shorten = link.start.focus, link.start.may_shorten
-        self._loaders = ScriptLoaders(self._source, watch_traces=focus is None)
-        self._finder = TrainingLoaderFinder(
-            self._config, self._loaders, _meter, focus.stage if focus else None, may_shorten
+        self._connection = connection = DriverConnection()
+        self._config = load_config(connection.launch.config)
+        self._context = FeedContext(
+            _meter, connection.heartbeat, sample_counter(self._config), samples_read=connection.setup.samples_read
         )
-        self._passing = EpochSkipper(self._loaders, _meter, may_shorten)
-        self._serving: _RequestServer | None = None
+        self._selection, self._may_shorten = selection, may_shorten = (
+            connection.setup.selection,
+            connection.setup.may_shorten,
+        )
+        self._loaders = ScriptLoaders(self._context, watch_loading_state=selection is None)
+        self._finder = TrainingLoaderFinder(
+            self._config, self._loaders, _meter, selection.loader_group if selection else None, may_shorten
+        )
+        self._skipper = EpochSkipper(self._loaders, _meter, may_shorten)
+        self._server: _RequestServer | None = None
         self._last = "", _meter.clock(), 0  # the last batch's loader, its time, and the count of backwards then
         self._phase, self._between = "running", False
         self._previous_hook, sys.excepthook = sys.excepthook, self._on_exception
@@ -110,150 +130,160 @@ class _Script:
 
     @property
     def _group(self) -> FeedGroup | None:
-        return self._serving.bench.group if self._serving and self._serving.bench else None
+        return self._server.handler.group if self._server and self._server.handler else None
 
     def begin(self, loader: Any) -> FeedIterator:
-        feed = self._loaders.feed_of(loader, self._focus.settled if self._focus else {})
+        """Start a pass over one of the script's loaders."""
+        feed = self._loaders.feed_of(loader, self._selection.settled if self._selection else {})
         if self._loaders.restarts_for_each_batch(feed):
-            self._link.fail(RESTARTING)
-        if self._serving and (group := self._group):
-            self._serving.turn(leads=feed is group.lead)
+            self._connection.fail(RESTARTS_FOR_EACH_BATCH)
+        if self._server and (group := self._group):
+            self._server.turn(leads=feed is group.lead)
         epoch = self._loaders.begin(feed)
         try:
             if self._group or not self._finder.expects(feed, feed.passes):
                 epoch.start()
         except Exception as error:
-            if not (self._serving and self._group and feed in self._group.feeds):
+            if not (self._server and self._group and feed in self._group.feeds):
                 raise
-            self._serving.turn(leads=False, error=error)
+            self._server.turn(leads=False, error=error)
         return epoch
 
     def next(self, epoch: FeedIterator) -> Any:
+        """Return a pass's next batch, after any work on the driver's requests that is due."""
         feed, group, error = epoch.feed, self._group, None
         leads = group is not None and feed is group.lead
         if not group and not self._sits_out and (feeds := self._finder.look(epoch)):
-            group, leads = self._take(feeds), True
+            group, leads = self._select(feeds), True
         while True:
-            if self._serving and (leads or error):
-                self._serving.turn(leads=True, error=error)
+            if self._server and (leads or error):
+                self._server.turn(leads=True, error=error)
                 group = self._group
-            in_focus = group is not None and feed in group.feeds
-            if not in_focus and self._focus and self._passing.has_had_enough(epoch, self._focus):
+            is_selected = group is not None and feed in group.feeds
+            if not is_selected and self._selection and self._skipper.has_had_enough(epoch, self._selection):
                 epoch.limit = epoch.count
             try:
                 batch = next(epoch)
             except StopIteration:
-                if not in_focus:
-                    self._passing.note_end(epoch)
+                if not is_selected:
+                    self._skipper.note_end(epoch)
                 self._pause()
                 raise
             except Exception as raised:
-                if not in_focus:
+                if not is_selected:
                     raise
                 error = raised
                 continue
             self._last = feed.name, _meter.clock(), _meter.backwards
-            if in_focus:
-                self._passing.fed_at = self._last[1]
+            if is_selected:
+                self._skipper.fed_at = self._last[1]
                 if self._between:
-                    self._tell(self._phase)
+                    self._set_phase(self._phase)
             return batch
 
-    def _tell(self, phase: str) -> None:
+    def _set_phase(self, phase: str) -> None:
         self._phase, self._between = phase, False
-        self._link.tell(phase)
+        self._connection.set_phase(phase)
 
     def _pause(self) -> None:
-        if self._serving and not self._between:
+        """Tell the watchdog that the script is between two passes, where it may take long."""
+        if self._server and not self._between:
             self._between = True
-            self._link.tell("between passes")
+            self._connection.set_phase("between passes")
 
     @property
     def _sits_out(self) -> bool:
-        return self._serving is not None and self._passing.since is None
+        """Whether this rank reads no loader of its own."""
+        return self._server is not None and self._skipper.since is None
 
-    def _serve(self) -> _RequestServer:
-        self._serving = self._serving or _RequestServer(RankChannel(self._link), self._passing.survey, self._refocus)
-        return self._serving
+    def _get_server(self) -> _RequestServer:
+        self._server = self._server or _RequestServer(
+            RankChannel(self._connection), self._skipper.survey, self._reselect
+        )
+        return self._server
 
-    def _take(self, feeds: list[Feed]) -> FeedGroup:
+    def _select(self, feeds: list[Feed]) -> FeedGroup:
+        """Make these feeds the ones that the search is about."""
         config, lead = self._config, feeds[0]
         found = LoaderGroup(
             tuple(self._loaders.seen[feed.name][0] for feed in feeds), _meter.backwards > 0, lead.passes - 1
         )
-        stage = self._focus.stage if self._focus else found
+        loader_group = self._selection.loader_group if self._selection else found
         tunable = set(KNOBS)
-        if len(feeds) > 1 or not (config.has_placeholder("batch_size") or consulted):
+        if len(feeds) > 1 or not (config.has_placeholder("batch_size") or asked_in_search.is_set()):
             tunable.discard("batch_size")
-        is_first = not (self._focus and self._focus.settled)
+        is_first = not (self._selection and self._selection.settled)
         if not is_first and isinstance(lead.loader.worker_init_fn, WorkerInit):
-            tunable.clear()  # load_tuned_loader() gives it the first stage's settings
-        group = FeedGroup(feeds, stage, tunable, stated_knobs(config) if is_first else {})
+            tunable.clear()  # load_tuned_loader() gives it the training loader's settings
+        group = FeedGroup(feeds, loader_group, tunable, stated_knobs(config) if is_first else {})
         if is_first:
-            lead.postponed = self._source.drawn
-        serving = self._serve()
-        self._passing.note_taken()
-        self._focus = self._focus or SelectLoaders(stage)
-        may_shorten = self._may_shorten and serving.line.world == 1 and (is_first or stage.trains)
-        bench = RequestHandler(group, _meter, self._tell, may_shorten=may_shorten)
-        bench.traced = self._loaders.have_left_traces(feeds)
-        serving.attach(bench)
+            lead.postponed = self._context.samples_read
+        server = self._get_server()
+        self._skipper.note_selected()
+        self._selection = self._selection or SelectLoaders(loader_group)
+        may_shorten = self._may_shorten and server.channel.world == 1 and (is_first or loader_group.trains)
+        handler = RequestHandler(group, _meter, self._set_phase, may_shorten=may_shorten)
+        handler.has_loading_state = self._loaders.have_loading_state(feeds)
+        server.attach(handler)
         return group
 
-    def _refocus(self, focus: SelectLoaders) -> None:
-        self._focus, self._finder.wanted, self._passing.fed_at = focus, focus.stage, 0.0
+    def _reselect(self, selection: SelectLoaders) -> None:
+        """Let go of the selected loaders, and look for the ones that the driver now wants."""
+        self._selection, self._finder.wanted, self._skipper.fed_at = selection, selection.loader_group, 0.0
         for name, feed in self._loaders.feeds.items():
-            feed.switch(focus.settled.get(name))
+            feed.switch(selection.settled.get(name))
         self._pause()
 
     def on_backward(self) -> None:
+        """Note a training step. A script that trains for long without any loader is reported."""
         name, since, backwards = self._last
-        self._passing.trained_on = name
-        if self._serving:
+        self._skipper.trained_on = name
+        if self._server:
             # The thread that reads the loader may not be the one that computes.
-            if (threads := self._serving.line.threads) and threads != torch.get_num_threads():
+            if (threads := self._server.channel.threads) and threads != torch.get_num_threads():
                 set_process_threads(threads)
             if self._sits_out:
-                self._link.workspace.pulse()
+                self._connection.heartbeat.beat()
             return
-        self._link.workspace.pulse()
+        self._connection.heartbeat.beat()
         self._require_choice(ending=False)
         if backwards == _meter.backwards - 1:  # a first step may take long, so the time counts from its end
             self._last = name, (since := _meter.clock()), backwards
         is_unfed = _meter.clock() - since > UNFED_SECONDS and _meter.backwards - backwards >= _UNFED_STEPS
-        if process_group_size() > 1 and (is_unfed or self._loaders.are_begun_but_unread()):
-            self._serve().line.sit_out()
+        if has_ranks() and (is_unfed or self._loaders.are_begun_but_unread()):
+            self._get_server().channel.sit_out()
         elif is_unfed:
-            self._link.fail(NO_LOADER)
+            self._connection.fail(NO_LOADER)
 
     def _require_choice(self, *, ending: bool) -> None:
         try:
             self._finder.require_choice(ending=ending)
         except ConfigError as error:
-            self._link.fail(failure_from(error, "setup"))
+            self._connection.fail(failure_from(error, "setup"))
 
     def _on_exception(self, kind: Any, error: BaseException, trace: Any) -> None:
         self._previous_hook(kind, error, trace)
-        self._link.fail(failure_from(error, "step" if self._serving or _meter.backwards else "setup"))
+        self._connection.fail(failure_from(error, "step" if self._server or _meter.backwards else "setup"))
 
     def _on_exit(self) -> None:
+        """Answer what can still be answered as the script ends."""
         _thread.inside = True
-        if self._serving and (group := self._group):
+        if self._server and (group := self._group):
             group.ending = True
-            self._link.send("passes", group.lead.passes)
-            if self._serving.lock.acquire(timeout=1):
-                self._serving.turn(leads=False)  # what ran to the script's last batch can still be answered
-                self._serving.line.flush()
-        elif not self._serving:
+            self._connection.send("passes", group.lead.passes)
+            if self._server.lock.acquire(timeout=1):
+                self._server.turn(leads=False)  # what ran to the script's last batch can still be answered
+                self._server.channel.flush()
+        elif not self._server:
             self._require_choice(ending=True)
-            self._link.send("candidate", self._loaders.busiest())
+            self._connection.send("busiest", self._loaders.busiest())
 
 
 _script = functools.cache(_Script)
 
 
-class _Batches:
-    """The iterator that the script gets."""
+class _ScriptIterator:
+    """The iterator that the script gets in place of torch's."""
 
     def __init__(self, epoch: FeedIterator) -> None:
         self._epoch = epoch
@@ -282,7 +312,7 @@ def _iterate(loader: Any, real: Callable[[], Any]) -> Any:
         return real()
     _thread.inside = True
     try:
-        return _Batches(_script().begin(loader))
+        return _ScriptIterator(_script().begin(loader))
     finally:
         _thread.inside = False
 
@@ -296,6 +326,7 @@ _watching = contextlib.ExitStack()  # for the life of the process
 
 
 def install_search() -> None:
+    """Hook this process's loaders and steps for the search."""
     seed_for_choices(load_config(launch_info().config), 0)
-    replace_iterators(_iterate)
+    register(Layer.SEARCH, _iterate)
     _watching.enter_context(_meter.watching(_on_backward))

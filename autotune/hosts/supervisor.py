@@ -1,4 +1,7 @@
-"""Parent of the host's processes. It ends them all when they fail or the driver goes, even by SIGKILL."""
+"""The supervisor: the parent of a host's processes. It ends them all when the driver goes, even by SIGKILL.
+
+It is started by this file's path, so that a user's `queue.py` in the working folder cannot shadow its imports.
+"""
 
 import contextlib
 import ctypes
@@ -21,6 +24,7 @@ from autotune.config.files import remove_folder
 from autotune.guard.overlays import stable_path
 from autotune.guard.plan import GuardPlan
 from autotune.guard.sandbox import Sandbox
+from autotune.measure.heartbeat import STACKS_PREFIX
 
 LOG_LIMIT = 4 * 2**20
 _TAIL = 32 * 2**10
@@ -31,7 +35,7 @@ _CLEANERS = ("resource_tracker", "torch_shm_manager")
 
 @dataclasses.dataclass(frozen=True)
 class SupervisorTask:
-    """What the driver asks of a keeper."""
+    """The command that a supervisor runs, and the folders that it removes afterwards."""
 
     command: list[str]
     environment: dict[str, str]
@@ -42,7 +46,7 @@ class SupervisorTask:
 
 
 def start_supervisor(task: SupervisorTask, plan: GuardPlan | None, report: IO[bytes]) -> subprocess.Popen[bytes]:
-    """Start a keeper. A byte on its stdin stops it, and it then writes the guard's report."""
+    """Start a supervisor. A byte on its stdin stops it, and it then writes the guard's report to `report`."""
     file = Path(task.folder, "task.json")
     file.write_text(json.dumps({"task": dataclasses.asdict(task), "plan": plan and dataclasses.asdict(plan)}))
     return subprocess.Popen(
@@ -54,7 +58,7 @@ def start_supervisor(task: SupervisorTask, plan: GuardPlan | None, report: IO[by
 
 
 def _copy_output(source: int, log: IO[bytes]) -> None:
-    """Keep the start and the end of output that never stops."""
+    """Copy the host's output to the log. Of output that never stops, only the start and the end are kept."""
     written, tail = 0, b""
     while chunk := os.read(source, 2**16):
         written += len(chunk)
@@ -69,6 +73,7 @@ def _copy_output(source: int, log: IO[bytes]) -> None:
 
 
 def _is_cleaner(process: psutil.Process) -> bool:
+    """Whether it is a helper process that removes shared files once its clients are gone."""
     with contextlib.suppress(psutil.Error):
         return any(name in " ".join(process.cmdline()[:6]) for name in _CLEANERS)
     return False
@@ -81,6 +86,7 @@ def _running(process: psutil.Process) -> bool:
 
 
 def _end_descendants() -> set[int]:
+    """Kill all processes below this one, the cleaners last, and return their ids."""
     seen: set[psutil.Process] = set()
     began = time.monotonic()
     while time.monotonic() - began < 10:
@@ -97,14 +103,15 @@ def _end_descendants() -> set[int]:
 
 
 def _watch(driver: int, gone: threading.Event) -> None:
+    """Set `gone` when the driver writes to the pipe or closes it."""
     os.read(driver, 1)
     gone.set()
 
 
 def _remove_shared_memory(pids: set[int], folder: str) -> None:
-    """Remove the batches that killed processes had made. torch names each after its maker."""
+    """Remove the batches that killed processes left in /dev/shm. torch names each after its maker."""
     # Workers that ended earlier are known by the file that each has for its stack.
-    earlier = {int(file.name.partition("-")[2]) for file in Path(folder).glob("stacks-*")}
+    earlier = {int(file.name.partition("-")[2]) for file in Path(folder).glob(f"{STACKS_PREFIX}*")}
     for pid in pids | {pid for pid in earlier if not psutil.pid_exists(pid)}:
         for leftover in glob.glob(f"/dev/shm/torch_{pid}_*"):
             with contextlib.suppress(OSError):
@@ -123,14 +130,14 @@ def _run(task: SupervisorTask, sandbox: Sandbox | None, output: int, stop: threa
             stdout=output,
             stderr=output,
         ).result()
-    while not stop.wait(0.05) and not (sandbox and sandbox.allowance.exceeded()):
+    while not stop.wait(0.05) and not (sandbox and sandbox.quota.exceeded()):
         if (status := child.poll()) is not None:
             return 128 - status if status < 0 else status
     return 0
 
 
 def main(file: str) -> int:
-    """`file` holds the task and the guard's plan."""
+    """Run the task that `file` holds under the guard's plan, clean up, and return the command's exit status."""
     told = json.loads(Path(file).read_bytes())
     task, plan = SupervisorTask(**told["task"]), told["plan"] and GuardPlan(**told["plan"])
     if sys.platform == "linux":

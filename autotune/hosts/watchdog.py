@@ -1,4 +1,4 @@
-"""Tell a hang from slow work, and stop a trial before memory runs out."""
+"""Tell a host's hang from slow work, and stop a trial before memory runs out."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,7 @@ from autotune.measure.records import Failure
 from autotune.profiles.limits import SystemMemory
 
 # Seconds without progress and without CPU or disk activity, by what the host is doing.
-_QUIET = {
+_IDLE_SECONDS = {
     "setup": math.inf,
     "first sample": 15.0,
     "first step": 30.0,
@@ -21,13 +21,13 @@ _QUIET = {
     "between passes": 60.0,
     "running": 6.0,
 }
-_BUSY_FACTOR = 4
-_BUSY_CORES = 0.05
+_BUSY_FACTOR = 4  # times as long, while the CPUs or the disk are busy
+_ACTIVE_CORES = 0.05  # a host that uses fewer is idle
 
 
 @dataclasses.dataclass
 class HangLimits:
-    """How long a silence may last, learnt from the work so far. It outlives a host."""
+    """How long a host may be silent, learnt from the work so far. It outlives a host."""
 
     stated: float | None = None  # `search.timeout`
     longest: float = 0.0  # the longest silence that ended well
@@ -35,40 +35,44 @@ class HangLimits:
     workers: int = 1
 
     def limit(self, phase: str, busy: bool) -> float:
+        """Return the seconds of silence that count as a hang in this phase."""
         if self.stated and phase not in ("setup", "between passes"):
             return self.stated
-        quiet = max(_QUIET[phase], self.stated or 0, 4 * self.longest, 4 * self.load_seconds)
+        idle = max(_IDLE_SECONDS[phase], self.stated or 0, 4 * self.longest, 4 * self.load_seconds)
         if busy and phase != "running":
             return math.inf  # indexing a dataset and compiling a model have no usual length: the budget ends them
-        return max(_BUSY_FACTOR * quiet, 4 * self.load_seconds * self.workers) if busy else quiet
+        return max(_BUSY_FACTOR * idle, 4 * self.load_seconds * self.workers) if busy else idle
 
 
 class HostWatchdog:
-    """Watches one host's process tree. `check` is called several times a second."""
+    """Watches one host's process tree. `activity()` returns its total work so far."""
 
     def __init__(
         self,
-        patience: HangLimits,
+        hang_limits: HangLimits,
         activity: Callable[[], float],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._patience, self._activity, self._clock = patience, activity, clock
+        self._limits, self._activity, self._clock = hang_limits, activity, clock
         self._memory = SystemMemory()
         self._free = self._memory.free()
-        self._reserve = min(self._memory.total // 20, 2 * 2**30, self._free // 2)
+        self._reserve = min(self._memory.reserve, self._free // 2)
         self.enter("setup")
 
     def enter(self, phase: str) -> None:
+        """Note that the host has begun a phase, and restart the clock."""
         self.phase = phase
         self._progressed = self._active = self._sampled = self._clock()
         self._work: float | None = None
 
     def progress(self) -> None:
+        """Note a sign of life."""
         if self.phase not in ("setup", "first step", "starting workers", "between passes"):
-            self._patience.longest = max(self._patience.longest, self._clock() - self._progressed)
+            self._limits.longest = max(self._limits.longest, self._clock() - self._progressed)
         self.enter(self.phase)
 
     def check(self) -> Failure | None:
+        """Return a failure if the host hangs or memory is running out. Call it several times a second."""
         return self._memory_failure() or self._hang()
 
     def _memory_failure(self) -> Failure | None:
@@ -82,12 +86,12 @@ class HostWatchdog:
         now = self._clock()
         if now - self._sampled >= 1:
             work = self._activity()
-            if self._work is not None and work - self._work > _BUSY_CORES * (now - self._sampled):
+            if self._work is not None and work - self._work > _ACTIVE_CORES * (now - self._sampled):
                 self._active = now
             self._work, self._sampled = work, now
         silence = now - self._progressed
-        busy = now - self._active <= self._patience.limit(self.phase, False)
-        if silence <= self._patience.limit(self.phase, busy):
+        busy = now - self._active <= self._limits.limit(self.phase, False)
+        if silence <= self._limits.limit(self.phase, busy):
             return None
         state = "though the CPU was busy" if busy else "with the CPU idle"
         return Failure(
@@ -98,7 +102,7 @@ class HostWatchdog:
 
 
 def tree_activity(root: psutil.Process) -> float:
-    """CPU seconds of the processes below `root`, with a second for each 10 MB that they read."""
+    """Add up the CPU seconds of the processes below `root`, with a second for each 10 MB that they have read."""
     work = 0.0
     with contextlib.suppress(psutil.Error):
         for process in root.children(recursive=True):

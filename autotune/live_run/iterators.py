@@ -1,4 +1,4 @@
-"""One pass over a live loader. It gives the batches of the script's own loader, whichever engines load them."""
+"""The iterators of a live loader. They give the batches of the script's own loader, whichever workers load them."""
 
 import collections
 import contextlib
@@ -7,37 +7,36 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from autotune.config.settings import Settings
-from autotune.live_run.faults import OwnFault, is_from_a_signal, own_code
-from autotune.live_run.feed import LiveFeed, PersistentState, WorkerPool, loading_knobs
+from autotune.config.settings import Settings, loading_knobs
+from autotune.live_run.feed import LiveFeed, PersistentState, WorkerPool
 from autotune.loading.fingerprints import changed_paths, fingerprint, paths_read_by
 from autotune.loading.live_engine import IteratorStandIn, WorkersLost, begin_epoch
 from autotune.loading.torch_internals import index_sampler
-from autotune.measure.failures import failure_from
+from autotune.measure.failures import InternalError, as_internal_error, failure_from, is_from_signal_handler
 
-_Found = TypeVar("_Found")
+_Result = TypeVar("_Result")
 
 
 class LiveIterator(IteratorStandIn):
-    """What `iter(loader)` gives. A subclass fetches the batches."""
+    """What `iter(loader)` returns in a live run. A subclass fetches the batches."""
 
     def __init__(self, feed: LiveFeed, loader: Any) -> None:
-        self._is_over, self._pid = True, os.getpid()
-        self._feed, self._loader, self._lasting = feed, loader, PersistentState.of(loader)
+        self._is_over, self._pid = True, os.getpid()  # for `__del__`, in case the rest raises
+        self._feed, self._loader, self._persistent = feed, loader, PersistentState.of(loader)
         self._successor: LiveIterator | None = None
         feed.bind(loader)
-        own, lasting = feed.own, self._lasting
-        if (earlier := lasting.open_pass()) is not None:
+        persistent = self._persistent
+        if (earlier := persistent.iterator()) is not None:
             earlier.give_way(self)
-        lasting.open_pass = weakref.ref(self)
-        self._items, self._seed = begin_epoch(loader, bool(own.num_workers), lasting.seed)
-        if own.persistent_workers:
-            lasting.seed, lasting.passes = self._seed, lasting.passes + 1
-        self._crews: collections.deque[WorkerPool] = collections.deque()  # the first gives the next batch
-        self._wanted: Settings | None = None
-        self._more = {} if feed.is_stream else {"sampler": index_sampler(loader)}
-        self._has_retried, self._is_over = False, False
-        self._take = feed.pace.take
+        persistent.iterator = weakref.ref(self)
+        self._items, self._seed = begin_epoch(loader, bool(feed.baseline.num_workers), persistent.seed)
+        if feed.baseline.persistent_workers:
+            persistent.seed = self._seed
+            persistent.epochs += 1
+        self._pools: collections.deque[WorkerPool] = collections.deque()  # the first gives the next batch
+        self._wanted = feed.baseline  # the feed's wish that was last acted on
+        self._has_retried = self._is_over = False
+        self._take = feed.timer.take
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -55,61 +54,53 @@ class LiveIterator(IteratorStandIn):
     def _fetch(self) -> Any:
         raise NotImplementedError
 
-    def _carefully(self, look: Callable[[], _Found], nothing: _Found) -> _Found:
-        """Look into the user's objects. If that fails, the settings stay the script's own, which need no look."""
+    def _carefully(self, look: Callable[[], _Result], nothing: _Result) -> _Result:
+        """Look into the user's objects. If that fails, return `nothing`, and keep to the script's own settings."""
         try:
-            return nothing if self._feed.is_bare else look()
+            return nothing if self._feed.has_internal_error else look()
         except Exception as error:
-            if is_from_a_signal(error):
+            if is_from_signal_handler(error):
                 raise
-            self._feed.go_bare(error)
+            self._feed.note_internal_error(error)
             return nothing
 
-    def _fingerprint(self) -> dict[str, object]:
-        return self._carefully(lambda: fingerprint(self._loader, **self._more), {})
+    def _pool_for(self, settings: Settings, state: dict[str, object]) -> WorkerPool:
+        """Return the last epoch's persistent workers if they fit the settings and the dataset's state, or new ones."""
+        feed, pool, self._persistent.pool = self._feed, self._persistent.pool, None
+        is_current = pool and (feed.baseline.persistent_workers or pool.state == state)
+        if pool and (pool.engine.fault or not is_current or loading_knobs(pool.settings) != loading_knobs(settings)):
+            pool.engine.stop()
+            pool = None
+        with as_internal_error():
+            pool = pool or WorkerPool(feed, self._loader, settings, state)
+            pool.settings = settings
+            feed.watch(pool)
+        return pool
 
-    def _read(self, paths: list[str]) -> list[str]:
-        return self._carefully(lambda: paths_read_by(self._loader, paths, **self._more), [])
+    def _lead_with(self, pool: WorkerPool) -> None:
+        """Tell the timer that the next batches come from this pool."""
+        self._feed.timer.set_settings(pool.settings, pool.log, is_cold=pool.is_new and pool.settings.persistent_workers)
+        pool.is_new = False
 
-    def _crew(self, settings: Settings, found: dict[str, object]) -> WorkerPool:
-        """The persistent workers of the last pass if they will do, or new ones."""
-        feed, lasting = self._feed, self._lasting
-        crew, lasting.crew = lasting.crew, None
-        is_current = crew and (feed.own.persistent_workers or crew.state == found)
-        if crew and (crew.engine.fault or not is_current or loading_knobs(crew.settings) != loading_knobs(settings)):
-            crew.engine.stop()
-            crew = None
-        with own_code():
-            crew = crew or WorkerPool(self._loader, settings, found, feed.is_bare)
-            crew.settings = settings
-            feed.employ(crew)
-        return crew
+    def _keep_persistent_workers(self, state: dict[str, object]) -> None:
+        """Stop tuning if new workers would see a change to the dataset that the script's persistent ones do not."""
+        feed, persistent = self._feed, self._persistent
+        if not feed.baseline.persistent_workers:
+            return
+        first = persistent.state = persistent.state or state
+        if paths := self._carefully(lambda: paths_read_by(self._loader, changed_paths(first, state)), list[str]()):
+            feed.stop_reason = f"{paths[0]} has changed, which new workers would see and the script's own do not"
+            feed.wanted = persistent.pool.settings if persistent.pool else feed.fallback
 
-    def _lead_with(self, crew: WorkerPool) -> None:
-        is_cold = crew.is_new and crew.settings.persistent_workers
-        self._feed.pace.runs_with(crew.settings, crew.tally, is_cold=is_cold)
-        crew.is_new = False
-
-    def _would_differ(self, found: dict[str, object]) -> bool:
-        """Whether new workers would see a change that the script's persistent ones do not."""
-        lasting = self._lasting
-        if not self._feed.own.persistent_workers:
-            return False
-        lasting.state = lasting.state or found
-        if paths := self._read(changed_paths(lasting.state, found)):
-            self._feed.final = f"{paths[0]} has changed, which new workers would see and the script's own do not"
-            self._feed.wanted = lasting.crew.settings if lasting.crew else self._feed.fallback
-        return bool(paths)
-
-    def _is_put_right(self, error: Exception, settings: Settings) -> bool:
-        """Whether the batch is to be fetched again. If not, the error is the script's."""
+    def _recover(self, error: Exception, settings: Settings) -> bool:
+        """Fall back if the settings may have caused the error. Returns whether the batch is to be fetched again."""
         feed = self._feed
-        if isinstance(error, OwnFault) and not feed.is_bare:
-            feed.go_bare(error)
-        elif is_from_a_signal(error) or isinstance(error, StopIteration) or not settings.num_workers:
+        if isinstance(error, InternalError) and not feed.has_internal_error:
+            feed.note_internal_error(error)
+        elif is_from_signal_handler(error) or isinstance(error, StopIteration) or not settings.num_workers:
             return False
-        elif loading_knobs(settings) != loading_knobs(feed.fallback) and type(error) not in feed.data_errors:
-            why = self._crews[0].engine.fault if isinstance(error, WorkersLost) and self._crews else ""
+        elif feed.can_start_again(settings) and type(error) not in feed.data_errors:
+            why = self._pools[0].engine.fault if isinstance(error, WorkersLost) and self._pools else ""
             failure = failure_from(error, "load")
             feed.fall_back(why or ("a worker died" if failure.kind == "crash" else failure.message))
         elif self._has_retried or not isinstance(error, WorkersLost):
@@ -117,79 +108,75 @@ class LiveIterator(IteratorStandIn):
         self._has_retried = True
         return True
 
-    def _pass_on(self, error: Exception) -> None:
-        """The script's own settings raise it too, so those before them were not at fault."""
-        feed = self._feed
-        if self._has_retried and feed.failures and not isinstance(error, WorkersLost) and not feed.final:
-            feed.data_errors.add(type(error))
-            feed.wanted = feed.failures.pop()[0]
-        self._has_retried = False
-
-    def _dismiss(self, *, at_once: bool = False) -> None:
-        while self._crews:
-            engine = self._crews.pop().engine
-            if at_once:
+    def _end_pools(self, *, kill: bool = False) -> None:
+        while self._pools:
+            engine = self._pools.pop().engine
+            if kill:
                 engine.kill()
             engine.stop()
 
     def give_way(self, successor: "LiveIterator") -> None:
-        """A new pass begins, while the script still holds this one."""
-        if self._feed.own.persistent_workers:  # torch has one iterator for such a loader, and rewinds it
+        """Note that a new epoch begins while the script still holds this iterator."""
+        if self._feed.baseline.persistent_workers:  # torch has one iterator for such a loader, and rewinds it
             self.close()
             self._successor = successor
 
     def end_workers(self) -> None:
         self.close()
-        self._lasting.end_workers()
+        self._persistent.end_workers()
 
     def close(self) -> None:
-        self._is_over, lasting = True, self._lasting
-        if self._crews and self._crews[-1].settings.persistent_workers and not lasting.crew:
-            lasting.crew = self._crews.pop()
-        self._dismiss()
+        """End the epoch, and its workers unless they are persistent."""
+        self._is_over = True
+        if self._pools and self._pools[-1].settings.persistent_workers and not self._persistent.pool:
+            self._persistent.pool = self._pools.pop()
+        self._end_pools()
 
     def __del__(self) -> None:
         if not self._is_over and self._pid == os.getpid():
-            with contextlib.suppress(Exception):  # the interpreter may be going
+            with contextlib.suppress(Exception):  # the interpreter may be shutting down
                 self.close()
-                if self._lasting.open_pass() is None:  # no newer pass is being timed
-                    self._feed.pace.end()
+                if self._persistent.iterator() is None:  # no newer epoch is being timed
+                    self._feed.timer.end()
 
 
 class StreamIterator(LiveIterator):
-    """It keeps its settings to its end. After a failure it is read again, from the same seed, up to where it was."""
+    """An epoch of an IterableDataset, which keeps its settings to its end.
+
+    After a failure, a repeatable stream is read again from the same seed, up to where it was.
+    """
 
     def __init__(self, feed: LiveFeed, loader: Any) -> None:
         super().__init__(feed, loader)
-        self._count, self._state = 0, self._fingerprint()
-        self._would_differ(self._state)
+        self._count = 0
+        self._state: dict[str, object] = self._carefully(lambda: fingerprint(loader), {})
+        self._keep_persistent_workers(self._state)
         self._start()
 
     def _start(self) -> None:
         self._wanted = self._feed.wanted
         try:
-            self._crews.append(crew := self._crew(self._wanted, self._state))
-            crew.engine.begin(self._seed, None)
+            self._pools.append(pool := self._pool_for(self._wanted, self._state))
+            pool.engine.begin(self._seed, None)
         except Exception as error:
             self._start_again(error)
             return
-        self._lead_with(crew)
+        self._lead_with(pool)
         for _ in range(self._count):
-            next(crew.engine)
+            next(pool.engine)
 
     def _start_again(self, error: Exception) -> None:
-        settings = self._wanted or self._feed.own
-        # The script's own workers are not started twice: a stream may have given its samples away.
-        is_own = loading_knobs(settings) == loading_knobs(self._feed.fallback) and not isinstance(error, OwnFault)
-        if is_own or not self._is_put_right(error, settings):
+        """Start anew with the fallback settings, or raise the error if that could lose samples."""
+        is_safe = self._feed.can_start_again(self._wanted) or (isinstance(error, InternalError) and not self._count)
+        if not (is_safe and self._recover(error, self._wanted)):
             raise error
-        self._dismiss(at_once=True)
+        self._end_pools(kill=True)
         self._start()
 
     def _fetch(self) -> Any:
         while True:
             try:
-                batch = next(self._crews[0].engine)
+                batch = next(self._pools[0].engine)
             except StopIteration:
                 self.close()
                 raise
@@ -197,6 +184,6 @@ class StreamIterator(LiveIterator):
                 self._start_again(error)
             else:
                 self._count += 1
-                if self._crews[0].settings.num_workers and not self._feed.own.num_workers:
-                    self._feed.keeping(batch)
+                if self._pools[0].settings.num_workers and not self._feed.baseline.num_workers:
+                    self._feed.limit_shared_tensors(batch)
                 return batch

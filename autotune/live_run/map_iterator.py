@@ -1,4 +1,4 @@
-"""One epoch of a sampler, drawn when the script's own loader would draw it."""
+"""An epoch of a map dataset in a live run, whose workers can be replaced at any batch."""
 
 import collections
 import dataclasses
@@ -6,15 +6,17 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from autotune.config.settings import Settings
-from autotune.live_run.faults import is_from_a_signal, own_code
-from autotune.live_run.feed import LiveFeed, loading_knobs, queued_batches
+from autotune.config.settings import loading_knobs, queued_batches
+from autotune.live_run.feed import LiveFeed
 from autotune.live_run.iterators import LiveIterator
-from autotune.loading.fingerprints import changed_paths
-from autotune.loading.live_engine import was_raised_in_worker
+from autotune.loading.live_engine import WorkersLost, was_raised_in_worker
+from autotune.loading.torch_internals import fetcher_of, index_sampler
+from autotune.measure.failures import as_internal_error, is_from_signal_handler
+from autotune.safety.changes import ChangeDetector
 from autotune.safety.checks.samplers import sampler_generators
 from autotune.safety.seeding import (
     BaseSeeds,
+    BatchSeeder,
     SeededIndices,
     current_base_seeds,
     derive_seeds,
@@ -25,29 +27,34 @@ from autotune.safety.seeding import (
 
 
 class EpochIndices:
-    """An item is what a loader fetches at once. Items are numbered from the epoch's start.
+    """One epoch of a sampler, drawn at the moments at which the script's own loader would draw it.
 
-    The script's own loader draws `lead` items ahead of the loop. More workers need items sooner than that, so what
-    those early draws do to the sampler's `generators` is undone if the loop leaves the epoch before they were due.
-    Nothing is drawn early beyond its `length`, as a sampler may count its epochs at its end.
+    An item is what a loader fetches at once, and items are numbered from the epoch's start. The script's own loader
+    draws `queue_length` items ahead of the loop. More workers need items sooner than that. So what those early draws do
+    to the sampler's `generators` is undone if the loop leaves the epoch before they were due. Nothing is drawn early
+    beyond the epoch's `length`, as a sampler may count its epochs at its end.
     """
 
-    def __init__(self, items: Iterator[Any], lead: int, generators: list[Any], length: int | None = None) -> None:
+    def __init__(
+        self, items: Iterator[Any], queue_length: int, generators: list[Any], length: int | None = None
+    ) -> None:
         self._rest: Iterator[Any] | None = items
-        self._lead, self._generators, self._length = lead, generators, length
+        self._queue_length, self._generators, self._length = queue_length, generators, length
         self._drawn: collections.deque[Any] = collections.deque()  # and not delivered
         self._before_early: collections.deque[list[Any]] = collections.deque()  # the generators' states
         self._after_early: list[bytes] = []
         self._error: Exception | None = None
-        self.delivered = self._draws = self._due = 0
+        self.delivered = self._draws = 0
+        self._due = 0  # the draws that the script's own loader would have made by now
         self.first_draw_seconds = 0.0
-        self._fall_due(lead)
+        self._advance_due(queue_length)
 
     @property
     def is_exhausted(self) -> bool:
         return self._rest is None or self._draws == self._length
 
     def has(self, number: int) -> bool:
+        """Whether the epoch has an item with this number. It is drawn now if it has not been yet."""
         while self._draws <= number and self._rest is not None:
             if self._draws == self._length and self._draws >= self._due:
                 break
@@ -71,7 +78,8 @@ class EpochIndices:
         if is_early:
             self._after_early = list(map(state_digest, self._generators))
 
-    def _fall_due(self, count: int) -> None:
+    def _advance_due(self, count: int) -> None:
+        """Make the draws that the script's own loader has made by its `count`th item, and raise their error."""
         while self._due < count:
             self._due += 1
             if self._before_early:
@@ -82,37 +90,38 @@ class EpochIndices:
             raise error
 
     def ask(self) -> bool:
-        """The loop wants a batch. Returns whether there is one."""
-        if not self._lead:
-            self._fall_due(self.delivered + 1)
+        """Note that the loop wants a batch, and return whether there is one."""
+        if not self._queue_length:
+            self._advance_due(self.delivered + 1)
         return bool(self._drawn)
 
     def expect_delivery(self) -> None:
-        """Workers are given one more item as each batch is handed to the loop."""
-        self._fall_due(self.delivered + 1 + self._lead)
+        """Draw one more item, as torch does for its workers whenever it hands a batch to the loop."""
+        self._advance_due(self.delivered + 1 + self._queue_length)
 
     def deliver(self) -> Any:
+        """Return the item of the batch that the loop now gets."""
         self.delivered += 1
         return self._drawn.popleft()
 
     def leave(self) -> None:
+        """Undo the early draws, as the epoch is left, unless something else has used the generators since."""
         if self._before_early and self._after_early == list(map(state_digest, self._generators)):
             for generator, state in zip(self._generators, self._before_early[0], strict=True):
                 restore_generator(generator, state)
         self._before_early.clear()
 
 
-_PAUSE = 200  # times what a look at the dataset costs, until the next
 _FIRST_LOOKS = 3  # batches after a change of settings, before each of which there is a look
 
 
 @dataclasses.dataclass
 class _IndexSource:
-    """Lends an engine the order's items from `number` on, until it is closed."""
+    """Gives one pool the epoch's items from `number` on, until it is closed."""
 
-    order: EpochIndices
+    indices: EpochIndices
     number: int
-    salts: BaseSeeds | None
+    base_seeds: BaseSeeds | None
     is_open: bool = True
     has_run_dry: bool = False
 
@@ -120,173 +129,186 @@ class _IndexSource:
         return self
 
     def __next__(self) -> Any:
-        if not (self.is_open and self.order.has(number := self.number)):
+        if not (self.is_open and self.indices.has(number := self.number)):
             self.has_run_dry = True
             raise StopIteration
         self.number += 1
-        return SeededIndices(self.order[number], self.salts, number) if self.salts else self.order[number]
+        item = self.indices[number]
+        return SeededIndices(item, self.base_seeds, number) if self.base_seeds else item
 
 
 class MapIterator(LiveIterator):
     """New workers start on the next items while the old ones finish theirs, so that a change loses no work."""
 
     def __init__(self, feed: LiveFeed, loader: Any) -> None:
-        self._loans: collections.deque[_IndexSource] = collections.deque()
-        self._order = EpochIndices(iter(()), 0, [])
+        self._sources: collections.deque[_IndexSource] = collections.deque()  # one for each pool
+        self._indices = EpochIndices(iter(()), 0, [])  # for `close`, in case the next line raises
         super().__init__(feed, loader)
-        own, salts = feed.own, feed.salts
-        if feed.is_seeded and not own.num_workers:
-            salts = self._carefully(lambda: current_base_seeds(loader.dataset, loader.collate_fn), salts)
-        self._salts = derive_seeds(salts, self._seed.value, self._lasting.passes)
-        if not own.num_workers:
-            self._salts = feed.going_on(self._salts)
+        has_workers, seeds = feed.baseline.num_workers, feed.base_seeds
+        if feed.is_seeded and not has_workers:
+            seeds = self._carefully(lambda: current_base_seeds(loader.dataset, loader.collate_fn), seeds)
+        self._seeds = derive_seeds(seeds, self._seed.value, self._persistent.epochs)
+        if not has_workers:
+            self._seeds = feed.unrepeated(self._seeds)
         generators: list[Any] = self._carefully(lambda: sampler_generators(loader), [])
-        self._order = EpochIndices(self._items, queued_batches(own), generators, feed.length)
-        self._state: dict[str, object] | None = None
-        self._look_at, self._looks = float("inf"), 0
-        if own.num_workers:  # they start now, and not at the first batch
+        self._indices = EpochIndices(self._items, queued_batches(feed.baseline), generators, feed.length)
+        self._detector = ChangeDetector(sampler=index_sampler(loader))
+        self._has_started = False
+        self._looks: int | None = None  # since the last change of workers. None if they see all that the script's would
+        if has_workers:  # the script's own would start now, and not at the first batch
             self._start()
 
+    @property
+    def _dataset_state(self) -> dict[str, object]:
+        return {path: token for path, token in self._detector.known.items() if not _is_of_sampler(path)}
+
+    def _remember(self) -> None:
+        self._carefully(lambda: self._detector.remember(self._loader), list[str]())
+
     def _changes(self) -> list[str]:
-        """What the script has changed in this pass. A sampler that has ended may count its epochs as it likes."""
-        assert self._state is not None
-        paths = changed_paths(self._state, self._fingerprint())
-        paths = [path for path in paths if not (self._order.is_exhausted and path.startswith("sampler"))]
-        return self._read(paths)
+        """Return what the script has changed in this epoch. A sampler that has ended may count its epochs freely."""
+        paths: list[str] = self._carefully(lambda: self._detector.look(self._loader), [])
+        return [path for path in paths if not (self._indices.is_exhausted and _is_of_sampler(path))]
 
     def _start(self) -> None:
-        self._feed.first_draw_seconds = self._order.first_draw_seconds
-        self._state = self._fingerprint()
-        self._would_differ(_of_dataset(self._state))
-        self._start_crew(self._feed.wanted)
+        """Start the epoch's first workers, or new ones after an interrupt."""
+        if not self._has_started:
+            self._has_started, self._feed.first_draw_seconds = True, self._indices.first_draw_seconds
+            self._remember()
+            self._keep_persistent_workers(self._dataset_state)
+        self._add_pool()
 
-    def _start_crew(self, settings: Settings) -> None:
-        feed, order = self._feed, self._order
-        assert self._state is not None
-        self._wanted, first = settings, self._loans[-1].number if self._loans else order.delivered
+    def _add_pool(self) -> None:
+        """Start workers with the wanted settings, on the items that no earlier pool has been given."""
+        feed, indices = self._feed, self._indices
+        settings = self._wanted = feed.wanted
+        first = self._sources[-1].number if self._sources else indices.delivered
         try:
-            crew = self._crew(settings, _of_dataset(self._state))
-            loan = _IndexSource(order, first, self._salts if feed.seeds(settings) else None)
-            self._crews.append(crew)
-            self._loans.append(loan)
-            crew.engine.begin(self._seed, loan)
-            if loan.salts and not settings.num_workers:
-                with own_code():
-                    crew.seed_in_place()
+            pool = self._pool_for(settings, self._dataset_state)
+            source = _IndexSource(indices, first, self._seeds if feed.seeds_batches(settings) else None)
+            self._pools.append(pool)
+            self._sources.append(source)
+            pool.engine.begin(self._seed, source)
+            if source.base_seeds and not settings.num_workers:
+                with as_internal_error():
+                    BatchSeeder(fetcher_of(pool.engine.iterator))
         except Exception as error:
-            self._start_again(error, settings)
+            if not self._recover(error, settings):
+                raise
+            self._replace_pools()
             return
-        self._lead_with(crew) if len(self._crews) == 1 else feed.pace.runs_with(None)
-        sees_less = bool(settings.num_workers and not feed.own.num_workers)
-        draws_early = queued_batches(settings) > queued_batches(feed.own)
-        self._look_at, self._looks = 0.0 if sees_less or draws_early else float("inf"), 0
+        if len(self._pools) == 1:
+            self._lead_with(pool)
+        else:
+            feed.timer.set_settings(None)
+        has_first_workers = settings.num_workers and not feed.baseline.num_workers
+        self._looks = 0 if has_first_workers or queued_batches(settings) > queued_batches(feed.baseline) else None
 
-    def _start_again(self, error: Exception, settings: Settings) -> None:
-        if not self._is_put_right(error, settings):
-            raise error
-        self._drop_crews()
-        self._start_crew(self._feed.wanted)
+    def _drop_pools(self, *, kill: bool = False) -> None:
+        self._end_pools(kill=kill or any(pool.engine.fault for pool in self._pools))
+        self._sources.clear()
 
-    def _drop_crews(self) -> None:
-        self._dismiss(at_once=any(crew.engine.fault for crew in self._crews))
-        self._loans.clear()
+    def _replace_pools(self) -> None:
+        """End all workers, and load all that is not delivered yet with the wanted settings."""
+        self._drop_pools()
+        self._add_pool()
 
     def _switch(self) -> None:
-        feed, last = self._feed, self._crews[-1]
-        self._wanted = wanted = feed.wanted
-        if loading_knobs(wanted) == loading_knobs(last.settings):
-            last.settings = wanted
-            feed.pace.runs_with(wanted if len(self._crews) == 1 else None, last.tally)
+        """Act on new wanted settings."""
+        feed, last = self._feed, self._pools[-1]
+        self._wanted = feed.wanted
+        if loading_knobs(feed.wanted) == loading_knobs(last.settings):
+            last.settings = feed.wanted
+            feed.timer.set_settings(feed.wanted if len(self._pools) == 1 else None, last.log)
             return
         paths = self._changes()
-        if of_sampler := [path for path in paths if path.startswith("sampler")]:
-            self._keep_own(of_sampler[0])
-        elif paths and feed.own.num_workers:
-            return  # the script's workers would not see that before the next pass, so it waits for that
-        if not last.settings.num_workers:  # loading in place may have changed the dataset
-            self._state = self._fingerprint()
+        if of_sampler := list(filter(_is_of_sampler, paths)):
+            self._keep_baseline(of_sampler[0])
+        elif paths and feed.baseline.num_workers:
+            return  # the script's workers would not see that change before the next epoch, so the switch waits for it
+        if not last.settings.num_workers:  # loading without workers may have changed the dataset
+            self._remember()
         if loading_knobs(feed.wanted) == loading_knobs(last.settings):
             self._wanted = feed.wanted
             return
-        self._loans[-1].is_open = False
+        self._sources[-1].is_open = False
         if not feed.may_draw_early or not last.settings.num_workers:
-            self._drop_crews()
-        self._start_crew(feed.wanted)
+            self._drop_pools()
+        self._add_pool()
 
-    def _keep_own(self, path: str) -> None:
+    def _keep_baseline(self, path: str) -> None:
         self._feed.fall_back(f"{path} changes during an epoch, which other workers would see too late", for_good=True)
 
     def _look(self) -> None:
-        """Without workers, the next sample shows a change to the dataset, and the next draw one to the sampler."""
-        began, has_workers = time.perf_counter(), self._feed.own.num_workers
-        if paths := [path for path in self._changes() if not has_workers or path.startswith("sampler")]:
-            self._keep_own(paths[0])
-            self._drop_crews()
-            self._start_crew(self._feed.wanted)
-            return
-        self._looks += 1
-        self._look_at = began + _PAUSE * (time.perf_counter() - began) * (self._looks >= _FIRST_LOOKS)
+        """Fall back after a change that the script's own loader would have seen at once."""
+        self._looks = (self._looks or 0) + 1
+        if paths := [path for path in self._changes() if not self._feed.baseline.num_workers or _is_of_sampler(path)]:
+            self._keep_baseline(paths[0])
+            self._replace_pools()
 
     def _fetch(self) -> Any:
-        feed, order = self._feed, self._order
-        if not order.ask():
+        feed, indices = self._feed, self._indices
+        if not indices.ask():
             self.close()
             raise StopIteration
-        if self._loans and self._loans[-1].has_run_dry and self._loans[-1].number == order.delivered:
-            self._drop_crews()  # the sampler has more items than its length said
-        if not self._crews:
-            self._start() if self._state is None else self._start_crew(feed.wanted)
+        if self._sources and self._sources[-1].has_run_dry and self._sources[-1].number == indices.delivered:
+            self._drop_pools()  # the sampler has more items than its length said
+        if not self._pools:
+            self._start()
         elif feed.wanted is not self._wanted:
             self._switch()
-        elif time.perf_counter() >= self._look_at:
+        elif self._looks is not None and (self._looks < _FIRST_LOOKS or self._detector.is_due):
             self._look()
-        order.expect_delivery()
+        indices.expect_delivery()
         batch = self._load()
-        feed.recent.append(order.deliver())
-        if self._crews[0].settings.num_workers and not feed.own.num_workers:
-            feed.keeping(batch)
+        feed.recent.append(indices.deliver())
+        if self._pools[0].settings.num_workers and not feed.baseline.num_workers:
+            feed.limit_shared_tensors(batch)
         self._has_retried = False
         return batch
 
     def _load(self) -> Any:
+        """Return the next batch from the oldest pool that still has one. After a failure, new workers load it again."""
         while True:
-            while not self._loans[0].is_open and self._loans[0].number == self._order.delivered:
-                self._loans.popleft()
-                self._crews.popleft().engine.stop()
-                if len(self._crews) == 1:
-                    self._lead_with(self._crews[0])
-            crew = self._crews[0]
+            while not self._sources[0].is_open and self._sources[0].number == self._indices.delivered:
+                self._sources.popleft()
+                self._pools.popleft().engine.stop()
+                if len(self._pools) == 1:
+                    self._lead_with(self._pools[0])
+            pool = self._pools[0]
             try:
-                return next(crew.engine)
+                return next(pool.engine)
             except Exception as error:
-                if self._is_put_right(error, crew.settings):
-                    self._drop_crews()
-                    self._start_crew(self._feed.wanted)
+                if self._recover(error, pool.settings):
+                    self._replace_pools()
                     continue
-                if is_from_a_signal(error) or (crew.settings.num_workers and not was_raised_in_worker(error)):
-                    self._interrupt()
+                if is_from_signal_handler(error) or (pool.settings.num_workers and not was_raised_in_worker(error)):
+                    self._drop_pools(kill=True)  # the batch may be half read. If the loop goes on, it is loaded again
                 else:
-                    self._pass_on(error)
-                    self._order.deliver()  # as in torch, the loop may go on with the next batch
+                    self._blame_the_data(error)
+                    self._indices.deliver()  # as in torch, the loop may go on with the next batch
                 raise
             except BaseException:
-                self._interrupt()
+                self._drop_pools(kill=True)
                 raise
 
-    def _interrupt(self) -> None:
-        """The batch may be half read. If the loop goes on, it is fetched again."""
-        self._dismiss(at_once=True)
-        self._loans.clear()
+    def _blame_the_data(self, error: Exception) -> None:
+        """Go back to the settings that were given up, if the script's own have now raised the error too."""
+        feed = self._feed
+        if self._has_retried and feed.failures and not isinstance(error, WorkersLost) and not feed.stop_reason:
+            feed.data_errors.add(type(error))
+            feed.wanted = feed.failures.pop()[0]
+        self._has_retried = False
 
     def give_way(self, successor: LiveIterator) -> None:
-        self._order.leave()
+        self._indices.leave()
         super().give_way(successor)
 
     def close(self) -> None:
-        self._order.leave()
+        self._indices.leave()
         super().close()
-        self._loans.clear()
+        self._sources.clear()
 
 
-def _of_dataset(found: dict[str, object]) -> dict[str, object]:
-    return {path: token for path, token in found.items() if not path.startswith("sampler")}
+def _is_of_sampler(path: str) -> bool:
+    return path.startswith("sampler")

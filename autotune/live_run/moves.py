@@ -1,145 +1,125 @@
-"""From what a stretch of the run cost, the settings that are worth a try. Nothing here has a clock or a process."""
+"""Propose the settings that a live run should try next, from the cost model of its last window."""
 
-import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from autotune.config.knobs import BOOSTS, WORKER_BOOSTS
 from autotune.config.settings import Settings, with_knobs
-from autotune.measure.batch_timer import IntervalStats
+from autotune.live_run.windows import Window
+from autotune.search.confirmation import CROWD
+from autotune.search.cost_model import THREADED, WAITING_SHARE
+from autotune.search.plan import REACH, with_deeper_queue
+from autotune.search.ranking import WORTHWHILE, Ranking
 
 WIDER, DEEPER, LEANER = "wider", "deeper", "leaner"
-# Set with the benchmark's workloads. Most are shares of the time.
-_WORTH = 0.05
-_LATE = 0.03
-_HEADROOM = 1.3  # workers that only just keep up fall behind at every hiccup
-_BUSY = 0.8  # of the workers' time
-_FULL = 0.9  # of the cores at hand
-_CROWD = 2  # times the workers that are needed
-_OVERHEAD = 0.1  # of the CPU time, spent on handing over or in thread pools
-_POOLS, _SENDING = 0.25, 0.003  # a worker has thread pools if its other threads take that share, and seconds
-_LARGE_BATCH = 2**20
-_THREADED = 1.15  # cores that the training process keeps busy
-_HANDOVER = 0.0005  # seconds, before one has been seen
-_QUICK_STEP = 0.002  # seconds; such a step may only be queueing work for a device
-_GROWTH, _DEEPEST = 4, 32
-_STALL = 3  # times the usual load
-_SHORT_PASS = 120.0  # seconds
-_WORKER_BOOSTS = {"handover": "pooled", "heap": "kept", "collector": "frozen"}
+# Set with the benchmark's workloads.
+_WORTH_A_TRIAL = 1.05  # the least predicted gain
+_OVERHEAD = 0.1  # the share of the CPU time or of the period, spent on hand-overs, from which boosts are tried
+_OWN_THREADS = 2  # of a worker without thread pools: one that loads, and one that sends
+_LARGE_BATCH = 2**20  # bytes
+_QUICK_STEP = 0.002  # seconds. Such a step may only be queueing work for a device, so its time is no guide
+_SHORT_EPOCH = 120.0  # seconds
 
 
 class Move(NamedTuple):
+    """Settings to try. Each `kind` is tried once in a round of tuning."""
+
     kind: str
     settings: Settings
 
 
-@dataclasses.dataclass(frozen=True)
-class Room:
-    """What a loader has to work with."""
+class MovePlan:
+    """The moves that one window suggests. It is to a live run what `TrialPlan` is to a search."""
 
-    cores: float  # this rank's share
-    allowed_cpus: int
-    ranks: int = 1
-    length: int | None = None  # batches in a pass
-    batch_bytes: int = 0
-    first_draw: float = 0.0  # seconds that a pass waits for its sampler, whatever the settings
-    can_index: bool = False
-    can_pin: bool = False
+    def __init__(self, window: Window) -> None:
+        self._evidence, self._settings, self._found = window.evidence, window.settings, window.found
+        self._ranking = Ranking(window.evidence)
+        self._model, self._workers = self._ranking.model, window.settings.num_workers
+        self._costs = self._model.costs(window.settings.batch_size)
+        self.is_full = window.evidence.cores_full(window.found)
 
+    @functools.cached_property
+    def _start(self) -> Settings:
+        """What new workers start from. They are persistent if epochs are short, which spares a trial of that alone."""
+        samples = self._evidence.epoch_samples
+        is_short = samples is not None and samples / self._model.bound(self._settings) < _SHORT_EPOCH
+        persistent = self._settings.persistent_workers or is_short
+        return with_knobs(
+            self._settings, num_workers=self._workers or 1, worker_threads=1, persistent_workers=persistent
+        )
 
-class Situation:
-    """`restart` is what starting and ending a pass takes with these settings."""
+    @functools.cached_property
+    def _predicted(self) -> Settings:
+        """The cost model's workers and prefetch. The safety policy narrows them later, and says why."""
+        most = (self._evidence.epoch_samples or math.inf) / self._found.batch_samples
+        if self._found.step_seconds < _QUICK_STEP:
+            most = min(most, REACH * max(2, self._workers))
+        most = max(most, self._workers, min(self._evidence.space.options["num_workers"]))
+        return self._ranking.prediction(self._start, lambda each: each.num_workers <= most) or self._settings
 
-    def __init__(self, settings: Settings, seen: IntervalStats, restart: float, room: Room) -> None:
-        self.settings, self.seen, self._restart, self._room = settings, seen, restart, room
-        self.workers = workers = settings.num_workers
-        self.cpu, self.blocked = seen.load(workers)
-        self.load = self.cpu + self.blocked
-        self.cores = seen.cores_at_hand(room.cores, room.allowed_cpus, room.ranks)
-        self.is_full = seen.cores_used > max(self.cores / 2, self.cores - (1 - _FULL) * room.cores)
-        # The shortest period that any number of workers could give.
-        fed = seen.step_each + (seen.handover if workers else _HANDOVER)
-        self._all_cpu = seen.host_cpu_each + (self.cpu if workers else 2 * _HANDOVER)
-        self.floor = max(fed, self._all_cpu / self.cores, 1e-5)
-        self._needed = math.ceil(_HEADROOM * self.load / self.floor)
+    def _gains(self, settings: Settings, least: float) -> bool:
+        """Whether the cost model expects more than `least` times the present rate."""
+        present = max(self._model.predict(self._settings), self._found.samples_per_sec)
+        return self._model.predict(settings) > least * present
 
-    @property
-    def are_busy(self) -> bool:
-        return self.load > _BUSY * self.workers * self.seen.period
-
-    def _with(self, **knobs: object) -> Settings:
-        """New workers are persistent where passes are short, which spares a trial of that alone."""
-        length = self._room.length
-        is_kept = self.settings.persistent_workers or bool(length and length * self.floor < _SHORT_PASS)
-        return with_knobs(self.settings, **{"worker_threads": 1, "persistent_workers": is_kept} | knobs)
-
-    def _deeper(self) -> int:
-        return min(_DEEPEST, _GROWTH * (self.settings.prefetch_factor or 2))
-
-    def moves(self, *, is_curious: bool = False) -> Iterator[Move]:
-        """The likeliest first. With `is_curious`, also those that nothing speaks for or against."""
-        seen, workers, room = self.seen, self.workers, self._room
-        waits = seen.wait_each / seen.period
-        if room.can_index and waits > _WORTH:
-            yield Move("indexed", with_knobs(self.settings, num_workers=0, indexing="batch"))
-        if self.are_busy and self.floor < (1 - _WORTH) * seen.period and self._needed > workers:
-            is_sure = seen.step_each > _QUICK_STEP
-            count = self._needed if is_sure else min(self._needed, _GROWTH * max(2, workers))
-            has_stalls = seen.longest > _STALL * self.load
-            depth = self._deeper() if has_stalls else self.settings.prefetch_factor
-            yield Move(WIDER, wider := self._with(num_workers=count, prefetch_factor=depth))
-            if not workers and self.cpu > self.blocked:  # plain workers may lose to none by their hand-over alone
-                yield Move("boosted", with_knobs(wider, **_WORKER_BOOSTS))
-        if not workers:
+    def moves(self, *, is_curious: bool) -> Iterator[Move]:
+        """Yield the moves, the likeliest first. With `is_curious`, also those that no timing speaks for or against."""
+        settings, found, workload = self._settings, self._found, self._evidence.workload
+        if "indexing" in workload.boosts and found.data_wait - found.start_share > _WORTH_A_TRIAL - 1:
+            yield Move("indexed", with_knobs(settings, num_workers=0, indexing=BOOSTS["indexing"].on))
+        is_starved = self._evidence.starved_share(found) > WORTHWHILE
+        if is_starved and self._predicted.num_workers > self._workers and self._gains(self._predicted, _WORTH_A_TRIAL):
+            yield Move(WIDER, self._predicted)
+            if not self._workers and self._costs.worker_cpu > self._costs.blocked:
+                # Plain workers may lose to none by their hand-over alone.
+                yield Move("boosted", with_knobs(self._predicted, **WORKER_BOOSTS))
+        if not self._workers:
             return
-        avoidable = self._restart - self.load - room.first_draw
-        if room.length and avoidable > _LATE * room.length * seen.period:
-            yield Move("persistent", with_knobs(self.settings, persistent_workers=True))
-        if not self.is_full and seen.late / seen.batches > _LATE * seen.period:
-            yield Move(DEEPER, self._with(num_workers=max(workers, self._needed), prefetch_factor=self._deeper()))
+        if self._gains(persistent := with_knobs(settings, persistent_workers=True), 1 + WORTHWHILE):
+            yield Move("persistent", persistent)
         if self.is_full:
-            yield from self._on_full_cores(waits)
-        yield from self._boosts(waits, is_curious)
-        if is_curious and room.can_pin:
-            yield Move("pinned", with_knobs(self.settings, pin_memory=True))
-
-    def _on_full_cores(self, waits: float) -> Iterator[Move]:
-        seen, workers, room = self.seen, self.workers, self._room
-        has_pools = self.settings.worker_threads != 1 and self._beside_loading > max(_POOLS * self.cpu, _SENDING)
-        # Thread pools that fight keep their worker waiting, which reads as storage.
-        needed = min(workers, math.ceil(room.cores) if has_pools else max(self._needed, math.ceil(room.cores)))
-        if has_pools or workers > _CROWD * needed:
-            yield Move(LEANER, self._with(num_workers=needed))
-        threads = self.settings.intra_op_threads or 1
-        if threads > 1 and seen.host_cpu_each - seen.handover > _THREADED * seen.step_each * self._share_of_a_core:
-            left = math.floor(room.cores * (1 - self.cpu / self._all_cpu))
-            yield Move("threads", with_knobs(self.settings, intra_op_threads=max(1, min(threads // 2, left))))
-        if waits > 2 * _WORTH and self.cores < _BUSY * room.cores and workers < _CROWD * room.cores:
-            # Other programs have taken cores, and the system shares them out by process.
-            yield Move(WIDER, self._with(num_workers=2 * workers))
+            yield from self._on_full_cores()
+        elif is_starved:
+            deeper = with_deeper_queue(self._evidence.space, self._start)
+            yield Move(DEEPER, with_knobs(deeper, num_workers=max(self._workers, self._predicted.num_workers)))
+        if not settings.boosts and self._could_gain_from_boosts(is_curious):
+            count = self._needed_on_full_cores if self.is_full else self._workers
+            yield Move("boosted", with_knobs(self._start, num_workers=count, **WORKER_BOOSTS))
+        if is_curious and workload.can_pin:
+            yield Move("pinned", with_knobs(settings, pin_memory=True))
 
     @property
-    def _share_of_a_core(self) -> float:
-        """What each thread gets while the step and all workers want to run."""
-        return min(1.0, self.cores / ((self.settings.intra_op_threads or 1) + min(self.workers, 1)))
+    def _needed_on_full_cores(self) -> int:
+        return min(self._workers, max(self._predicted.num_workers, math.ceil(self._evidence.cores)))
 
-    @property
-    def _beside_loading(self) -> float:
-        """A worker's CPU time for each batch, outside the thread that loads."""
-        return self.cpu - self.seen.load_cpu / self.seen.loaded if self.seen.loaded else 0.0
+    def _on_full_cores(self) -> Iterator[Move]:
+        """Yield fewer workers or threads, or more workers if other programs have taken the cores."""
+        settings, found, cores = self._settings, self._found, self._evidence.cores
+        if settings.worker_threads != 1 and found.loads and found.loads.threads > _OWN_THREADS:
+            # Thread pools that fight keep their worker waiting, which the model takes for storage.
+            yield Move(LEANER, with_knobs(self._start, num_workers=min(self._workers, math.ceil(cores))))
+        elif self._workers > CROWD * self._needed_on_full_cores:
+            yield Move(LEANER, with_knobs(self._start, num_workers=self._needed_on_full_cores))
+        threads, (step, step_cpu) = settings.intra_op_threads or 1, self._model.step(settings)
+        if threads > 1 and step_cpu > THREADED * step * min(1.0, cores / (threads + 1)):
+            left = math.floor(cores * step_cpu / (step_cpu + self._costs.worker_cpu))
+            yield Move("threads", with_knobs(settings, intra_op_threads=max(1, min(threads // 2, left))))
+        if self._evidence.cores_taken(found) and found.data_wait > WAITING_SHARE and self._workers < CROWD * cores:
+            yield Move(WIDER, with_knobs(self._start, num_workers=2 * self._workers))  # cores are shared out by process
 
-    def _boosts(self, waits: float, is_curious: bool) -> Iterator[Move]:
-        seen = self.seen
-        if "handover" in dict(self.settings.boosts):
-            return
-        is_dear = self._beside_loading + seen.handover > _OVERHEAD * self._all_cpu
-        is_slow_to_take = not self.are_busy and waits > _OVERHEAD
-        if is_slow_to_take or (self.is_full and (is_dear or is_curious or self._room.batch_bytes > _LARGE_BATCH)):
-            count = min(self.workers, max(self._needed, math.ceil(self._room.cores))) if self.is_full else self.workers
-            yield Move("boosted", self._with(num_workers=count, **_WORKER_BOOSTS))
+    def _could_gain_from_boosts(self, is_curious: bool) -> bool:
+        costs, found = self._costs, self._found
+        if costs.handover > _OVERHEAD * self._evidence.period(found):
+            return True
+        all_cpu = costs.worker_cpu + self._model.step(self._settings)[1] + costs.handover
+        is_costly = costs.sending + costs.handover > _OVERHEAD * all_cpu or found.batch_bytes > _LARGE_BATCH
+        return self.is_full and (is_costly or is_curious)
 
     def trimmed(self) -> Move | None:
-        """Fewer workers, where a guess has overshot. A rank cannot tell, as its step may be a wait for the others."""
-        if self._room.ranks == 1 and self.workers > _CROWD * self._needed and self.seen.longest < _STALL * self.load:
-            return Move(LEANER, with_knobs(self.settings, num_workers=max(1, self._needed)))
-        return None
+        """Return fewer workers if a move has overshot. A rank cannot tell, as its step may be a wait for the others."""
+        if self._evidence.workload.resources.ranks > 1 or self._model.stall(self._settings.batch_size):
+            return None
+        count = self._predicted.num_workers
+        return Move(LEANER, with_knobs(self._settings, num_workers=count)) if self._workers > CROWD * count else None

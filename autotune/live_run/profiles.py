@@ -1,184 +1,129 @@
-"""The profile that a live run starts from, and the one that it writes."""
+"""The profile that a live run writes as soon as it has a gain, and takes back if those settings fail."""
 
 import dataclasses
-import math
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
-from autotune.config.choices import choice_values
 from autotune.config.errors import ProfileError
-from autotune.config.settings import Settings, changed_knobs, with_knobs
-from autotune.config.train_config import HASH_VERSION, Config, display_path
-from autotune.live_run.diagnosis import diagnose
+from autotune.config.files import display_path, write_atomically
+from autotune.config.settings import changed_knobs
+from autotune.config.train_config import Config
 from autotune.live_run.loaders import LiveLoader
-from autotune.live_run.memory import memory_of
-from autotune.live_run.tuner import Gain
-from autotune.measure.records import LoaderInfo
+from autotune.live_run.tuner import LiveTuner
 from autotune.profiles import machine
-from autotune.profiles.identity import LoaderEntry, command_terms, recognise, without_none
-from autotune.profiles.limits import SystemMemory, shared_memory_free
-from autotune.profiles.resolver import MB, Resolution, running_with
-from autotune.profiles.storage import (
-    Measured,
-    Profile,
-    all_profiles,
-    allowed_boost,
-    chosen_profile,
-    free_path,
-    picked_choices,
-    profile_loaders,
-    stale_keys,
-    tuned_knobs,
-    write_profile,
-)
-from autotune.safety import safeguards
+from autotune.profiles.builder import build_profile, profile_path, rounded
+from autotune.profiles.identity import LoaderInfo, recognise
+from autotune.profiles.machine import Machine
+from autotune.profiles.resolver import is_profile_for, running_choices
+from autotune.profiles.storage import Measured, Profile, profile_loaders, read_profile, write_profile
+from autotune.safety.memory import MemoryBudget
 
-_ALWAYS = ("num_workers", "prefetch_factor", "persistent_workers", "worker_threads")
+_ALWAYS_WRITTEN = ("num_workers", "prefetch_factor", "persistent_workers", "worker_threads")
 
 
-class Start(NamedTuple):
-    settings: Settings
-    plain: Settings
-    found: Resolution
-    seen: LoaderEntry | None
-    is_checked: bool = False  # its data, with these workers
-    gain: Gain | None = None
+class ProfileWriter:
+    """Keeps this machine's profile in line with what the run has confirmed. `message` says what became of it."""
 
+    def __init__(self, config: Config, here: Machine) -> None:
+        self._config, self._here = config, here
+        self.message = ""
+        self._path: Path | None = None  # once it has been written
+        self._earlier: Profile | None = None  # what was there before
+        self._earlier_text = b""
 
-def _entry(profile: Profile, signs: LoaderInfo) -> LoaderEntry | None:
-    return recognise(profile_loaders(profile), signs.name, signs.items, signs.twin)
+    def update(self, loaders: list[LiveLoader]) -> None:
+        """Write the profile if any loader has a gain, or else restore the file. The training loader comes first."""
+        try:
+            if any(each.has_gain for each in loaders):
+                self._write(loaders)
+            elif self._path:
+                self._withdraw(self._path)
+        except (ProfileError, OSError) as error:
+            self.message = f"No profile was written: {error}"
 
+    def _withdraw(self, path: Path) -> None:
+        if self._earlier:
+            write_atomically(path, self._earlier_text)
+        else:
+            path.unlink(missing_ok=True)
+        self._path, self.message = None, f"The settings in {display_path(path)} failed later, and were taken out again."
 
-def _is_for(profile: Profile, signs: LoaderInfo) -> bool:
-    """A profile that names no loaders is for the shuffled one."""
-    return bool(_entry(profile, signs)) if profile_loaders(profile) else ", shuffled, no." in signs.name
+    def _write(self, loaders: list[LiveLoader]) -> None:
+        path = profile_path(self._config, self._here)
+        if not self._path and path.exists():
+            earlier = read_profile(path)
+            if not any(_may_replace(earlier, each.info) for each in loaders if each.trains):
+                raise ProfileError(
+                    f"{display_path(path)} is for another workload. Delete it, or give this script a config of its own."
+                )
+            self._earlier, self._earlier_text = earlier, path.read_bytes()
+        write_profile(self._build(loaders))
+        self._path, self.message = path, f"Wrote {display_path(path)}. Commit it."
 
-
-def _is_replaced_by(profile: Profile, signs: LoaderInfo) -> bool:
-    """Another script in the folder may read a dataset of the same class, and a search may have found a batch size."""
-    seen = _entry(profile, signs)
-    has_other_size = "batch_size" in profile.searched and profile.settings.batch_size != signs.batch_size
-    return _is_for(profile, signs) and not (has_other_size or (seen and seen.changes(items=signs.items)))
-
-
-def start_for(config: Config, signs: LoaderInfo, own: Settings) -> Start | None:
-    """This machine's profile, or else the nearest machine's, scaled to these cores."""
-    here = (names := machine.known_as())[0]
-
-    def distance(other: Profile) -> tuple[bool, float]:
-        return other.machine.gpu != here.gpu, abs(math.log(other.machine.cpus_per_rank / here.cpus_per_rank))
-
-    profile = chosen_profile(config, names)
-    if not (is_here := bool(profile and _is_for(profile, signs))):
-        profile = min((each for each in all_profiles(config)[0] if _is_for(each, signs)), key=distance, default=None)
-    if not profile:
-        return None
-    seen, scale = _entry(profile, signs), 1.0 if is_here else here.cpus_per_rank / profile.machine.cpus_per_rank
-    is_first = not seen or seen.tuned
-    is_fresh = not stale_keys(profile, config) and running_with(config, profile) == picked_choices(profile, config)
-    is_fresh &= not (seen and seen.changes(items=signs.items, batch_size=signs.batch_size))
-    if not _fits(profile, scale * here.ranks_per_node / profile.machine.ranks_per_node):
-        return None
-    knobs = dict(seen.settings or {}) if seen and not is_first else tuned_knobs(profile, config)
-    source = display_path(profile.path) + ("" if is_here else ", scaled to this machine")
-    found = Resolution(
-        knobs, profile, source, not is_fresh, allowed_boost(profile, config) if is_first and is_fresh else {}
-    )
-    plain = with_knobs(own, **_scaled(knobs, scale, is_here))
-    settings = with_knobs(plain, **_scaled(safeguards.usable_boost(found), scale, is_here))
-    is_checked = bool(is_fresh and seen and seen.checked and seen.num_workers == own.num_workers)
-    rates = profile.measured.samples_per_sec, profile.measured.baseline_samples_per_sec
-    gain = (
-        Gain(max(1.0, rates[0] / rates[1])) if is_here and is_first and is_checked and rates[0] and rates[1] else None
-    )
-    return Start(settings, plain, found, seen, is_checked, gain)
-
-
-def _scaled(knobs: dict[str, Any], scale: float, is_here: bool) -> dict[str, Any]:
-    knobs = {name: value for name, value in knobs.items() if name != "batch_size" and (is_here or name != "pin_memory")}
-    counts = (name for name in ("num_workers", "intra_op_threads") if knobs.get(name))
-    return knobs | {name: max(1, round(knobs[name] * scale)) for name in counts}
-
-
-def _fits(profile: Profile, scale: float) -> bool:
-    """No batch has been seen yet, so the budget is the profile's own."""
-    shared, memory = (scale * MB * profile.requires.get(name, 0) for name in ("shared_memory_mb", "memory_mb"))
-    free = shared_memory_free()
-    return (free is None or shared <= free) and memory <= SystemMemory().free()
-
-
-def write(config: Config, followers: list[LiveLoader]) -> Profile:
-    """The first follower is the training loader's. Raises ProfileError where a profile must stay as it is."""
-    first, here = followers[0], machine.detect()
-    profiles, broken = all_profiles(config)
-    earlier = next((each for each in profiles if each.machine == here), None)
-    path = earlier.path if earlier else free_path(config, here)
-    if path in broken:
-        raise broken[path]
-    if earlier and not any(_is_replaced_by(earlier, each.signs) for each in followers if each.trains):
-        raise ProfileError(
-            f"{display_path(path)} is for another workload. Delete it, or give this script a config of its own."
+    def _build(self, loaders: list[LiveLoader]) -> Profile:
+        first, earlier = loaders[0], self._earlier
+        plain, tuned = dataclasses.replace(first.plain, boosts=()), first.tuner.best
+        searched = list(_knobs(first)) if tuned != first.baseline else []
+        if earlier and "batch_size" in earlier.searched:
+            searched.append("batch_size")
+        entries = [
+            _entry(first, tuned=True),
+            *(_entry(each, settings=_knobs(each)) for each in loaders[1:] if each.has_gain),
+        ]
+        if earlier:
+            entries += [each for each in profile_loaders(earlier)[1:] if each.name not in {one.name for one in entries}]
+        latest = first.tuner.latest
+        return build_profile(
+            self._config.with_choices(running_choices(self._config, earlier)),
+            self._here,
+            plain,
+            tuned,
+            searched=searched,
+            measured=_measured(first.tuner),
+            loaders=entries,
+            requires=MemoryBudget(latest.evidence if latest else first.facts().evidence).requirements(plain, tuned),
         )
-    tuner = first.tuner
-    plain = with_knobs(tuner.plain, **dict.fromkeys(dict(tuner.plain.boosts)))
-    searched = list(_knobs(first, plain))
-    if earlier and "batch_size" in earlier.searched:
-        searched.append("batch_size")
-    loaders = [_seen(first, tuned=True)]
-    loaders += [
-        _seen(each, settings=_knobs(each, each.tuner.plain)) for each in followers[1:] if each.tuner.gain.ratio > 1
-    ]
-    names = {each.name for each in loaders}
-    loaders += [each for each in (profile_loaders(earlier)[1:] if earlier else ()) if each.name not in names]
-    workload: dict[str, Any] = {"hash_version": HASH_VERSION, "hashes": config.hashes}
-    if config.command:
-        workload["command_terms"] = command_terms(config.command, {plain.batch_size or 0})
-    memory = memory_of(first.feed, tuner.best, first.clearance.size)
-    needs = [memory.needs(each, spare=False) for each in (plain, tuner.best)]
-    profile = Profile(
-        path,
-        plain,
-        tuple(searched),
-        _measured(first),
-        here,
-        workload | {"loaders": list(map(without_none, loaders))},
-        {
-            "shared_memory_mb": math.ceil(max(each.shared_memory for each in needs) / MB),
-            "memory_mb": math.ceil(max(each.memory for each in needs) / MB),
-        },
-        changed_knobs(plain, tuner.best) if tuner.best.boosts else {},
-        choice_values(config.choices, running_with(config, earlier)),
+
+
+def _may_replace(profile: Profile, loader: LoaderInfo) -> bool:
+    """Whether the profile is of this workload, and not of another script or batch size with the same dataset."""
+    recorded = recognise(profile_loaders(profile), loader)
+    has_other_size = "batch_size" in profile.searched and profile.settings.batch_size != loader.batch_size
+    return is_profile_for(profile, loader) and not (
+        has_other_size or (recorded and recorded.changes(items=loader.items))
     )
-    write_profile(profile)
-    return profile
 
 
-def _knobs(follower: LiveLoader, settings: Settings) -> dict[str, Any]:
-    differing = changed_knobs(follower.own, dataclasses.replace(settings, boosts=()))
-    return {knob: getattr(settings, knob) for knob in _ALWAYS} | differing
+def _knobs(loader: LiveLoader) -> dict[str, Any]:
+    """Return the knobs to store for a loader: those of its workers, and any other that has changed."""
+    plain = dataclasses.replace(loader.plain, boosts=())
+    return {knob: getattr(plain, knob) for knob in _ALWAYS_WRITTEN} | changed_knobs(loader.baseline, plain)
 
 
-def _seen(follower: LiveLoader, **more: Any) -> LoaderEntry:
-    found = follower.clearance.found
-    signs = vars(dataclasses.replace(follower.signs, num_workers=follower.own.num_workers))
-    return LoaderEntry(**signs, checked=bool(found) or None, reseed=(found and found.reseed) or None, **more)
+def _entry(loader: LiveLoader, **fields: Any) -> LoaderInfo:
+    """Return a loader's entry in the profile. It counts as checked only if a check passed and nothing failed since."""
+    check = loader.safety.check
+    checked = bool(check or loader.is_checked_by_profile) and not loader.feed.stop_reason
+    reseed = (check and check.reseed) or None
+    return dataclasses.replace(
+        loader.info, num_workers=loader.baseline.num_workers, checked=checked, reseed=reseed, **fields
+    )
 
 
-def _measured(follower: LiveLoader) -> Measured:
-    tuner = follower.tuner
-    gain, window = tuner.gain, tuner.reference
-
-    def rate(period: float) -> float | None:
-        return float(f"{machine.world_size() * follower.pace.batch_samples / period:.3g}") if period else None
-
-    period = window.period if window else 0.0
+def _measured(tuner: LiveTuner) -> Measured:
+    """Return the training loader's figures. If only another loader has gained, they claim no gain."""
+    gain = tuner.gain if tuner.gain.value > 1 else None
+    if not (latest := tuner.latest):
+        return Measured("faster", step="real", live=True)
+    rate, plain = machine.world_size() * latest.found.samples_per_sec, tuner.latest_plain
     return Measured(
         "faster",
-        samples_per_sec=rate(period),
-        baseline_samples_per_sec=rate(period * gain.ratio),
-        speedup_interval=(round(gain.ratio / gain.margin, 2), round(gain.ratio * gain.margin, 2)),
-        data_wait=round(window.waiting / period, 2) if window else None,
-        bottleneck=diagnose(tuner.best, window.seen, follower.room()).kind if window else None,
+        samples_per_sec=rounded(rate),
+        baseline_samples_per_sec=rounded(rate / gain.value) if gain else None,
+        speedup_interval=(round(gain.low, 2), round(gain.high, 2)) if gain else None,
+        data_wait=round(latest.found.data_wait, 2),
+        bottleneck=latest.analysis().bottleneck,
         step="real",
-        plain_samples_per_sec=rate(tuner.plain_period),
+        plain_samples_per_sec=rounded(rate * latest.period / plain.period) if plain else None,
         live=True,
     )

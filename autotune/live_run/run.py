@@ -1,185 +1,265 @@
-"""A live or a watched run, in one process: it follows each loader, and stands down if autotune itself fails."""
+"""A live or a watched run in one process: hook its loaders, follow each, and stand down if autotune itself fails."""
 
 import contextlib
 import dataclasses
 import functools
-import multiprocessing.util
+import json
+import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 
 from autotune.config.environment import TRIAL_VARIABLE, WATCH, launch_info
-from autotune.config.errors import ConfigError
-from autotune.config.settings import Settings, with_knobs
-from autotune.config.threads import WorkerInit
-from autotune.config.train_config import Config, config_or_blank, optional_config
-from autotune.live_run.faults import is_from_a_signal, warn_of_own_fault
+from autotune.config.errors import ConfigError, ProfileError, warn_once
+from autotune.config.files import write_atomically
+from autotune.config.run_folders import create_run_folder
+from autotune.config.settings import Settings, WorkerInit, with_knobs
+from autotune.config.train_config import DEFAULT_NAME, Config, config_or_blank, optional_config
 from autotune.live_run.loaders import LiveLoader, WatchedLoader
-from autotune.live_run.recording import Recording
-from autotune.live_run.starting import apply_profile, new_follower, own_settings
-from autotune.loading.building import inner_loader
-from autotune.loading.hooks import replace_iterators
+from autotune.live_run.profiles import ProfileWriter
+from autotune.live_run.summary import closing_lines, history_of
+from autotune.loading.building import inner_loader, settings_of, with_boosts
+from autotune.loading.hooks import BACKWARD_HOOK, Layer, register
 from autotune.loading.live_engine import IteratorStandIn, can_replace_workers, store_iterator, stored_iterator
 from autotune.loading.registry import LoaderRegistry
 from autotune.measure.batch_timer import ProcessTotals
+from autotune.measure.failures import is_from_signal_handler, warn_of_internal_error
 from autotune.profiles import machine
-from autotune.safety.safeguards import install_safeguards
+from autotune.profiles.identity import LoaderInfo
+from autotune.profiles.resolver import Resolution, resolve
+from autotune.report.history import HISTORY_FILE, RunHistory
+from autotune.safety.safeguards import apply_resolution, install_safeguards, with_baseline_workers
+from autotune.search.comparison import Estimate
 
-_MOST_LOADERS = 64  # a script that makes ever new ones must not fill the memory with them
+_MAX_LOADERS = 64  # a script that makes ever new ones must not fill the memory with them
+_SAVE_SECONDS = 30.0
+_EXIT_PRIORITY = 100  # before multiprocessing ends the workers
 
 
 class LiveRun:
+    """All the loaders of a process that are watched or tuned. Only a node's first rank prints and writes files."""
+
     def __init__(self, config: Config, command: str, *, is_watched: bool) -> None:
-        self._config, self._is_watched = config, is_watched
-        self.shared, self._names, self._lock = ProcessTotals(), LoaderRegistry(), threading.RLock()
-        self._followers: dict[tuple[str, Settings, bool], WatchedLoader] = {}
-        self._recording = Recording(config, command, self.shared.began, is_watched=is_watched)
-        self._has_failed, self._reported, self._speaks = False, 0, machine.local_rank() == 0
+        self.config, self._command, self._is_watched = config, command, is_watched
+        self.totals, self._registry, self._lock = ProcessTotals(), LoaderRegistry(), threading.RLock()
+        self.machine, self._world = machine.detect(), machine.world_size()  # the ranks may have parted by the end
+        self._loaders: dict[tuple[str, Settings, bool], WatchedLoader] = {}
+        self._profile = ProfileWriter(config, self.machine)
+        self._folder: Path | None = None
+        self._save_at = self.totals.began + _SAVE_SECONDS
+        self._reported_batches = 0
+        self._has_failed, self._speaks = False, machine.local_rank() == 0
         # Unlike `atexit`, this also runs in a rank that the script has spawned.
-        multiprocessing.util.Finalize(None, self.report, exitpriority=100)
+        multiprocessing.util.Finalize(None, self.report, exitpriority=_EXIT_PRIORITY)
 
     @property
-    def followers(self) -> list[WatchedLoader]:
-        """The training loader's first."""
-        read = [each for each in self._followers.values() if each.pace.batch_samples]
-        most = max((each.pace.total.batches for each in read if each.trains), default=0)
-        return sorted(read, key=lambda each: (not each.trains, each.pace.total.batches < most / 2))
-
-    def iterate(self, loader: Any, real: Callable[[], Any]) -> Any:
-        """What `iter(loader)` gives."""
-        follower = None
-        with self._lock, self._own_faults():
-            follower = self._follower(loader)
-        if not isinstance(follower, LiveLoader) and isinstance(stored_iterator(loader), IteratorStandIn):
-            store_iterator(loader, None)  # torch takes the loader back
-        return follower.begin(loader, real) if follower else real()
+    def loaders(self) -> list[WatchedLoader]:
+        """Those that have given a batch, the training loader first."""
+        read = [each for each in self._loaders.values() if each.batch_samples]
+        most = max((each.timer.total.batches for each in read if each.trains), default=0)
+        return sorted(read, key=lambda each: (not each.trains, each.timer.total.batches < most / 2))
 
     @contextlib.contextmanager
-    def _own_faults(self) -> Any:
+    def surviving_errors(self) -> Iterator[None]:
+        """If autotune's code in the block raises, warn once and leave all loaders to the script."""
         try:
             yield
         except Exception as error:
-            if is_from_a_signal(error):
+            if is_from_signal_handler(error):
                 raise
-            self.give_up(error)
+            if not self._has_failed:
+                self._has_failed = True
+                for each in self._loaders.values():
+                    each.stand_down()
+                warn_of_internal_error(error)
 
-    def give_up(self, error: Exception) -> None:
-        if not self._has_failed:
-            self._has_failed = True
-            for follower in self._followers.values():
-                follower.stand_down()
-            warn_of_own_fault(error)
+    def iterate(self, loader: Any, real: Callable[[], Any]) -> Any:
+        """Return the iterator for `iter(loader)`."""
+        followed = None
+        with self._lock, self.surviving_errors():
+            followed = self._find_or_add(loader)
+        if not isinstance(followed, LiveLoader) and isinstance(stored_iterator(loader), IteratorStandIn):
+            store_iterator(loader, None)  # torch takes the loader back
+        return followed.begin(loader, real) if followed else real()
 
-    def _follower(self, loader: Any) -> WatchedLoader | None:
-        known = next((each for each in self._followers.values() if each.is_of(loader)), None)
-        if self._has_failed or len(self._followers) >= _MOST_LOADERS:
+    def _find_or_add(self, loader: Any) -> WatchedLoader | None:
+        known = next((each for each in self._loaders.values() if each.follows(loader)), None)
+        if self._has_failed or len(self._loaders) >= _MAX_LOADERS:
             return known
-        signs, own = self._names.of(loader), own_settings(loader)
-        if known and known.signs.name == signs.name and not isinstance(known, LiveLoader):
+        info, tuning = self._registry.identify(loader), WorkerInit.of(loader).tuning
+        if known and known.info.name == info.name and not isinstance(known, LiveLoader):
             return known  # its settings may now be the profile's
-        if (key := (signs.name, own, can_replace_workers(loader))) not in self._followers:
-            own = with_knobs(own, intra_op_threads=torch.get_num_threads())
-            self._followers[key] = new_follower(self, self._config, loader, signs, own, is_watched=self._is_watched)
-        elif not isinstance(self._followers[key], LiveLoader) and not self._is_watched:
-            apply_profile(self, self._config, loader, signs, own)  # to a loader that has been built anew
-        return self._followers[key]
+        baseline = with_baseline_workers(_settings(loader), tuning) if tuning else _settings(loader)
+        if (key := (info.name, baseline, can_replace_workers(loader))) not in self._loaders:
+            self._loaders[key] = self._add(loader, info, with_knobs(baseline, intra_op_threads=torch.get_num_threads()))
+        elif not isinstance(self._loaders[key], LiveLoader) and not self._is_watched:
+            self._apply_profile(loader, info)  # to a loader that has been built anew
+        return self._loaders[key]
+
+    def _add(self, loader: Any, info: LoaderInfo, baseline: Settings) -> WatchedLoader:
+        """Decide whether a new loader is tuned or only watched, and which settings it starts with."""
+        init, is_stream = WorkerInit.of(loader), isinstance(loader.dataset, IterableDataset)
+        is_fixed = not can_replace_workers(loader) or (is_stream and init.tuning is not None)
+        has_profile = not self._is_watched and (is_fixed or is_stream) and self._apply_profile(loader, info)
+        if self._is_watched or is_fixed or has_profile:
+            watched = WatchedLoader(self, info, settings_of(loader))
+            watched.can_be_tuned = not (is_fixed or is_stream)
+            return watched
+        live = LiveLoader(self, info, baseline, loader)
+        if init.tuning:  # it is from load_tuned_loader()
+            tuned = with_knobs(_settings(loader), intra_op_threads=baseline.intra_op_threads, **dict(init.boosts))
+            is_checked = bool(init.tuning.checked) and init.tuning.is_about(loader.dataset)
+            live.start_with(tuned, "its profile", is_checked=is_checked)
+        elif (found := self._resolve(info)) and (found.profile or (found.knobs and live.trains)):
+            plain = with_knobs(baseline, **found.knobs | {"batch_size": baseline.batch_size})
+            is_checked = bool(found.tuning_info(baseline, plain).checked)
+            source = found.source if found.profile else self.config.display_path
+            gain = _stored_gain(found) if is_checked else None
+            live.start_with(with_boosts(plain, found), source, is_checked=is_checked, gain=gain)
+        return live
+
+    def _resolve(self, info: LoaderInfo) -> Resolution | None:
+        try:
+            return resolve(self.config, info, passed={"batch_size": info.batch_size or 1}, live=True)
+        except ProfileError as error:
+            warn_once(f"{error} The run starts from the script's own settings.")
+            return None
+
+    def _apply_profile(self, loader: Any, info: LoaderInfo) -> bool:
+        """Give a loader whose workers cannot change as it runs this machine's profile, as `autotune run` does."""
+        if WorkerInit.of(loader).tuning or not (found := self._resolve(info)):
+            return False
+        own = settings_of(loader)
+        is_of_here = found.profile is not None and found.profile.machine in machine.known_as()
+        if not is_of_here or (with_knobs(own, **found.knobs) == own and not found.boost):
+            return False
+        self.say(apply_resolution(loader, info, found))
+        return True
 
     def say(self, line: str) -> None:
         if self._speaks:
-            with contextlib.suppress(OSError, ValueError):  # the script may have closed it
+            with contextlib.suppress(OSError, ValueError):  # the script may have closed stderr
                 print(f"autotune: {line}", file=sys.stderr, flush=True)
 
-    def keep_record(self, *, has_gained: bool = False) -> None:
-        """Now and then, so that a job that is killed leaves its record, and at once its profile."""
-        if (has_gained or self._recording.is_due) and self._speaks:
-            self._recording.keep(self.followers, has_gained=has_gained)
+    def save_profile(self) -> None:
+        """Bring the profile and the history up to date at once, so that a job that is killed keeps them."""
+        tuned = [each for each in self.loaders if isinstance(each, LiveLoader)]
+        if self._speaks and tuned:
+            if tuned[0] is self.loaders[0] and not os.environ.get("AUTOTUNE_PROFILE"):
+                self._profile.update(tuned)
+            self._save_history(has_ended=False)
+
+    def save_if_due(self) -> None:
+        if self._speaks and time.perf_counter() > self._save_at:
+            self._save_history(has_ended=False)
+
+    def _save_history(self, *, has_ended: bool) -> RunHistory:
+        self._save_at = time.perf_counter() + _SAVE_SECONDS
+        history = history_of(
+            self.loaders, self.machine, self._world, self._command, is_watched=self._is_watched, has_ended=has_ended
+        )
+        with contextlib.suppress(OSError):  # a folder that cannot be written to is no reason to stop
+            self._folder = self._folder or create_run_folder(self.config)
+            write_atomically(self._folder / HISTORY_FILE, json.dumps(dataclasses.asdict(history)))
+        return history
 
     def report(self) -> None:
-        """Say what came of it, if there have been batches since the last time."""
-        if self.shared.batches == self._reported or self._has_failed or not self._speaks or not self.followers:
+        """Print what came of the run, if there have been batches since the last time."""
+        if self.totals.batches == self._reported_batches or self._has_failed or not self._speaks or not self.loaders:
             return
-        with self._own_faults():
-            self._reported = self.shared.batches
-            for follower in self.followers:
-                follower.pace.cut()
-                follower.catch_up(is_ending=True)
-            for line in self._recording.close(self.followers):
+        with self.surviving_errors():
+            self._reported_batches = self.totals.batches
+            for each in self.loaders:
+                each.timer.cut()
+                each.take_intervals()
+            for line in closing_lines(self._save_history(has_ended=True)):
                 self.say(line)
+            config = "" if self.config.display_path == DEFAULT_NAME else f" {self.config.display_path}"
+            hint = f"For the run over time: autotune report{config}" if self._folder else ""
+            if last_line := f"{self._profile.message} {hint}".strip():
+                self.say(last_line)
+
+
+def _settings(loader: Any) -> Settings:
+    return with_knobs(settings_of(loader), worker_threads=WorkerInit.of(loader).threads)
+
+
+def _stored_gain(found: Resolution) -> Estimate | None:
+    """Return the gain that the profile has measured for this loader, if it has."""
+    if not (found.profile and found.recorded and found.recorded.tuned):
+        return None
+    tuned, baseline = found.profile.measured.samples_per_sec, found.profile.measured.baseline_samples_per_sec
+    return Estimate.around(max(1.0, tuned / baseline)) if tuned and baseline else None
 
 
 @dataclasses.dataclass(frozen=True)
-class _Marked(WorkerInit):
-    """The mark of `live()` is on the `worker_init_fn`, which frameworks keep when they rebuild a loader."""
+class _LiveInit(WorkerInit):
+    """The mark of `live()`. It is on the `worker_init_fn`, which frameworks keep when they rebuild a loader."""
 
     config: str = ""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A loader may be sent to another process to train there."""
+        """Install the hook when unpickled, as a loader may be sent to another process to train there."""
         vars(self).update(state)
         install_live_run()
 
 
 def mark_as_live(loader: Any, config: str | os.PathLike[str] | None) -> None:
+    """Make one loader tune itself, for `autotune.live()`."""
     if (inner := inner_loader(loader)) is None:
         raise ConfigError(f"live() needs a DataLoader or something that holds one, not {type(loader).__name__}.")
     path = optional_config(config).path
-    if not os.environ.get(TRIAL_VARIABLE):  # there, the search decides
-        init = inner.worker_init_fn
-        init = init if isinstance(init, WorkerInit) else WorkerInit(None, init)
-        inner.worker_init_fn = dataclasses.replace(_Marked(**vars(init)), config=str(path))
+    if not os.environ.get(TRIAL_VARIABLE):  # in a search, the search decides
+        inner.worker_init_fn = dataclasses.replace(_LiveInit(**vars(WorkerInit.of(inner))), config=str(path))
         install_live_run()
 
 
-_orders = functools.cache(launch_info)
+_launch = functools.cache(launch_info)
 
 
 @functools.cache
-def _run(config: str, pid: int) -> LiveRun | None:
+def _run_for(config: str, pid: int) -> LiveRun | None:
+    """Return the run of this config in this process, or None if it cannot be set up."""
     try:
-        run = LiveRun(config_or_blank(Path(config)), _orders().command, is_watched=_orders().mode == WATCH)
+        run = LiveRun(config_or_blank(Path(config)), _launch().command, is_watched=_launch().mode == WATCH)
     except Exception as error:
-        warn_of_own_fault(error)
+        warn_of_internal_error(error)
         return None
     if shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
-        shell.events.register("post_run_cell", lambda _: run.report())  # a notebook's process never ends in sight
+        shell.events.register("post_run_cell", lambda _: run.report())  # a notebook's process does not end
     return run
 
 
 def _iterate(loader: Any, real: Callable[[], Any]) -> Any:
-    init, orders = loader.worker_init_fn, _orders()
-    config = orders.config if orders.mode else init.config if isinstance(init, _Marked) else None
-    return run.iterate(loader, real) if config and (run := _run(config, os.getpid())) else real()
+    if _launch().mode:
+        run = _run_for(_launch().config, os.getpid())
+    elif isinstance(loader.worker_init_fn, _LiveInit):
+        run = _run_for(loader.worker_init_fn.config, os.getpid())
+    else:
+        run = None
+    return run.iterate(loader, real) if run else real()
 
 
-def _warn_if_there_is_no_loader() -> None:
-    """A launcher also imports torch, and has no loader. It does not train, either."""
-    real = torch.autograd.backward
-
+def _warn_at_exit_if_nothing_was_seen() -> None:
     def warn() -> None:
-        if not _run.cache_info().currsize:
-            print(
-                "autotune: warning: the script trained without a torch DataLoader, so nothing was seen.",
-                file=sys.stderr,
-            )
+        if not _run_for.cache_info().currsize:
+            message = "autotune: warning: the script trained without a torch DataLoader, so nothing was seen."
+            print(message, file=sys.stderr)
 
-    @functools.wraps(real)
-    def backward(*arguments: Any, **options: Any) -> None:
-        if torch.autograd.backward is backward:
-            torch.autograd.backward = real
-            multiprocessing.util.Finalize(None, warn, exitpriority=100)
-        real(*arguments, **options)
-
-    torch.autograd.backward = backward
+    multiprocessing.util.Finalize(None, warn, exitpriority=_EXIT_PRIORITY)
 
 
 @functools.cache
 def install_live_run() -> None:
-    install_safeguards()  # first, so that they see only the loaders that are left to torch
-    replace_iterators(_iterate)
-    if _orders().mode:
-        _warn_if_there_is_no_loader()
+    """Hook the loaders of this process: all of them under `--live` and `--watch`, or else those marked by `live()`."""
+    install_safeguards()
+    register(Layer.LIVE_RUN, _iterate)
+    if _launch().mode:  # a launcher also imports torch and has no loader, but it does not train
+        BACKWARD_HOOK.add_once(_warn_at_exit_if_nothing_was_seen)

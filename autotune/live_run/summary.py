@@ -1,68 +1,30 @@
-"""What a live or a watched run has to say at its end."""
+"""What a live or a watched run says of itself: its history, with a diagnosis for each loader."""
 
 import dataclasses
 from collections.abc import Iterator
 
-from autotune.live_run.diagnosis import diagnose
 from autotune.live_run.loaders import LiveLoader, WatchedLoader
+from autotune.live_run.windows import Window
 from autotune.measure import accelerator
+from autotune.measure.batch_timer import IntervalStats
 from autotune.profiles.machine import Machine
-from autotune.report.findings import Finding, format_duration
+from autotune.report.diagnosis import diagnose
+from autotune.report.findings import Finding, format_duration, format_seconds, format_workers, in_a_line
 from autotune.report.history import HISTORY_FORMAT, LoaderHistory, RunHistory
 
-_WORTH_A_LINE = 0.05  # of the time that all loaders' passes took
+_WORTH_A_LINE = 0.05  # of the time that all loaders' epochs took
 _NOTICEABLE = 0.1  # seconds
+_FEW_STEPS = 3
 
 
-def _finding(follower: WatchedLoader, command: str, is_watched: bool) -> Finding:
-    finding = diagnose(follower.now, follower.recent if follower.recent.steps else follower.pace.total, follower.room())
-    if not finding.next_step:
-        return finding
-    if finding.kind == "habit":
-        return finding  # no setting mends that
-    if isinstance(follower, LiveLoader) and follower.tuner.is_harmless(follower.recent.wait_each):
-        evidence = (
-            "The loop waits for data, but a trial that ended the wait gained nothing: the step works on meanwhile."
-        )
-        return Finding("step", "tuned", "The step is the limit", evidence, None, None)
-    if isinstance(follower, LiveLoader):
-        return dataclasses.replace(finding, next_step=" ".join(follower.reasons) or finding.next_step)
-    if is_watched and follower.can_be_tuned:
-        return dataclasses.replace(finding, next_step=f"To tune it as it trains: autotune run --live -- {command}")
-    return dataclasses.replace(finding, next_step=f"It cannot be tuned as it trains. Run: autotune search -- {command}")
-
-
-def _headline(followers: list[WatchedLoader], seconds: float, is_watched: bool) -> str:
-    waited = sum(each.pace.total.wait + each.pace.total.restart for each in followers)
-    waiting = f"{format_duration(waited)} of this run's {format_duration(seconds)} went to waiting for data"
-    if is_watched:
-        return f"Nothing was changed. {waiting} ({waited / seconds:.0%})."
-    tuned = [each for each in followers if isinstance(each, LiveLoader)]
-    saved = sum(each.tuner.saved - each.clearance.seconds for each in tuned)
-    is_gain = any(each.tuner.gain.ratio > 1 for each in tuned)
-    if is_gain and saved > _NOTICEABLE:
-        return f"Tuning saved about {format_duration(saved)}. {waiting}."
-    cost = f", and looking for one took about {format_duration(-saved)}" * (saved < -_NOTICEABLE)
-    return f"{'The run was too short for the gain to pay' if is_gain else 'No gain was confirmed'}{cost}. {waiting}."
-
-
-def course_of(
-    followers: list[WatchedLoader],
-    seconds: float,
-    command: str,
-    machine: Machine,
-    world: int,
-    *,
-    is_watched: bool,
-    has_ended: bool,
+def history_of(
+    loaders: list[WatchedLoader], here: Machine, world: int, command: str, *, is_watched: bool, has_ended: bool
 ) -> RunHistory:
-    """The followers are in the order of their weight."""
-    whole = sum(each.pace.total.seconds for each in followers)
-    shown = [each for each in followers if each is followers[0] or each.pace.total.seconds > _WORTH_A_LINE * whole]
+    """Summarise the run so far. The training loader comes first."""
+    whole = sum(each.timer.total.seconds for each in loaders)
+    shown = [loaders[0], *(each for each in loaders[1:] if each.timer.total.seconds > _WORTH_A_LINE * whole)]
     tracks = tuple(
-        LoaderHistory(
-            each.name, _finding(each, command or "CMD", is_watched), tuple(each.pace.points), tuple(each.marks)
-        )
+        LoaderHistory(each.name, _finding(each, command or "CMD", is_watched), tuple(each.points), tuple(each.events))
         for each in shown
     )
     notes = list[str]()
@@ -73,21 +35,68 @@ def course_of(
             notes.append("A thread of the script's reads ahead, so the loop itself may have waited less.")
     if world > 1:
         notes.append("These are the figures of this node's first rank.")
-    return RunHistory(
-        HISTORY_FORMAT, machine, _headline(followers, seconds, is_watched), has_ended, tracks, tuple(notes)
-    )
+    return RunHistory(HISTORY_FORMAT, here, _headline(loaders, is_watched), has_ended, tracks, tuple(notes))
 
 
-def lines_of(course: RunHistory) -> Iterator[str]:
-    yield course.headline
-    for track in course.tracks:
-        finding = track.finding
-        gain = f"Up to {finding.gain:.1f}x to gain." if finding.gain and finding.gain >= 1.05 else ""
-        words = (
-            f"{track.name}: {finding.title[0].lower()}{finding.title[1:]}.",
-            finding.evidence,
-            gain,
-            finding.next_step,
+def closing_lines(history: RunHistory) -> Iterator[str]:
+    """Yield the lines that the run prints at its end."""
+    yield history.headline
+    for track in history.tracks:
+        line = in_a_line(track.finding)
+        yield f"{track.name}: {line[0].lower()}{line[1:]}"
+    yield from history.notes
+
+
+def _headline(loaders: list[WatchedLoader], is_watched: bool) -> str:
+    seconds = loaders[0].clock()
+    waited = sum(each.timer.total.wait + each.timer.total.restart for each in loaders)
+    waiting = f"{format_duration(waited)} of this run's {format_duration(seconds)} went to waiting for data"
+    if is_watched:
+        return f"Nothing was changed. {waiting} ({waited / seconds:.0%})."
+    tuned = [each for each in loaders if isinstance(each, LiveLoader)]
+    saved = sum(each.tuner.saved - each.safety.seconds for each in tuned)
+    has_gain = any(each.has_gain for each in tuned)
+    if has_gain and saved > _NOTICEABLE:
+        return f"Tuning saved about {format_duration(saved)}. {waiting}."
+    cost = f", and checks and trials cost about {format_duration(-saved)}" if saved < -_NOTICEABLE else ""
+    return f"{'The run was too short for the gain to pay' if has_gain else 'No gain was confirmed'}{cost}. {waiting}."
+
+
+def _finding(loader: WatchedLoader, command: str, is_watched: bool) -> Finding:
+    """Return the main finding on a loader, with the next step that suits this kind of run."""
+    stats = loader.recent if loader.recent.steps else loader.timer.total
+    restart = stats.restart / max(1, stats.starts)
+    if stats.steps < stats.starts and stats.starts > _FEW_STEPS:
+        evidence = f"The script starts it anew for each batch, which takes {format_seconds(restart)}."
+        advice = "Make the iterator once, outside the loop."
+        return Finding("habit", "tuned", "A start at every step", evidence, None, advice)
+    if stats.steps < _FEW_STEPS:
+        return Finding("unknown", "tuned", "Too few batches to tell", "", None, None)
+    finding = _diagnose(loader, stats, restart)
+    if not finding.next_step:
+        return finding
+    if not isinstance(loader, LiveLoader):
+        advice = f"It cannot be tuned as it trains. Run: autotune search -- {command}"
+        if is_watched and loader.can_be_tuned:
+            advice = f"To tune it as it trains: autotune run --live -- {command}"
+        return dataclasses.replace(finding, next_step=advice)
+    if loader.tuner.is_harmless(stats.mean_wait):
+        evidence = (
+            "The loop waits for data, but a trial that ended the wait gained nothing: the step works on meanwhile."
         )
-        yield " ".join(filter(None, words))
-    yield from course.notes
+        return Finding("step", "tuned", "The step is the limit", evidence, None, None)
+    return dataclasses.replace(finding, next_step=" ".join(loader.reasons) or finding.next_step)
+
+
+def _diagnose(loader: WatchedLoader, stats: IntervalStats, restart: float) -> Finding:
+    """Run a search's diagnosis on all the time that the loader has had its present settings."""
+    # The epochs' starts count for as much as they have cost so far, even if the last epoch is not over.
+    length = (stats.batches + stats.starts) // stats.starts if stats.starts else None
+    window = Window.of(dataclasses.replace(loader.facts(), epoch_batches=length), loader.current, [stats], restart)
+    run = window.analysis()
+    findings = diagnose(run, None, has_step=True)
+    finding = next((each for each in findings if each.kind == run.bottleneck), findings[0])
+    if "waits for data" in finding.evidence:
+        return finding
+    waits = f"With {format_workers(loader.current)} the loop waits for data {window.found.data_wait:.0%} of the time."
+    return dataclasses.replace(finding, evidence=f"{waits} {finding.evidence}")

@@ -1,259 +1,311 @@
-"""Decide one loader's settings from the stretches of a real run: try, settle, watch, and try again."""
+"""Decide one loader's settings from the intervals of a real run: try moves, settle, watch, and tune again."""
 
 import collections
 import dataclasses
+import enum
 import math
-from collections.abc import Callable
 from typing import Protocol
 
 from autotune.config.settings import Settings
-from autotune.live_run.feed import queued_batches
-from autotune.live_run.moves import DEEPER, WIDER, Move, Room, Situation
-from autotune.live_run.trial import DROPPED, FASTER, Trial, Window, gain
+from autotune.live_run.moves import DEEPER, LEANER, WIDER, Move, MovePlan
+from autotune.live_run.windows import LoaderFacts, Window, WindowCollector, compare_windows
 from autotune.measure.batch_timer import IntervalStats
+from autotune.report.findings import format_seconds
+from autotune.search.comparison import AS_FAST, CLEAR_GAIN, Estimate
+from autotune.search.confirmation import USUAL_PAIRS
 
-# Seconds of a window: in a trial, where loads stall, and once the settings have settled.
-_WINDOW, _UNEVEN_WINDOW, _WATCH_WINDOW = 0.75, 2.5, 1.5
-_FEWEST_STRETCHES = 3
-_PLAIN = 0.5  # of the time; a loop that waits more needs no second look
-_FAR_SLOWER = 1.5
-_STALL = 3  # times the usual load
+NO_GAIN = Estimate.around(1.0)
+# Set with the benchmark's workloads.
+_SPARE_CORES = 0.8  # a run that uses less than this share of the cores has some to spare
 _GROWN = 0.1  # of the time, by which the wait must grow in two windows running
-_SLOWED = 1.3  # or the factor by which the period must, on full cores
-_LEAST_LOSS, _LEAST_SHARE = 0.3, 0.02  # seconds that a loader must have cost, and of the run, before a check is paid
-_FIRST_REVIEW, _CURIOUS = 15.0, 120.0  # seconds of the run
-_QUIET = 2.0  # seconds after settling, which double each time that tuning again has found nothing
-_SETTLING = 3  # windows in which other ranks may still be catching up
-_CLEAR_GAIN = 1.02
-_IN_DOUBT = 1.1  # a gain that a dropped trial could not rule out
-_FOR_RANKS = 1.1  # a gain that no trial of this rank's has shown
+_SLOWED = 1.3  # or the factor by which the period must grow, on full cores
+_MIN_LOSS, _MIN_LOSS_SHARE = 0.3, 0.02  # the seconds, and the share of the run, lost before a check is worth its pause
+_FIRST_REVIEW, _CURIOUS_AFTER = 15.0, 120.0  # seconds of the run
+_QUIET = 2.0  # seconds after settling. They double each time that tuning again finds nothing
+_SETTLING_WINDOWS = 3  # in which other ranks may still be catching up
+_LARGE_GAIN = 1.1  # one that is worth a second trial if noise may have hidden it, or counts on ranks without a trial
 
 
-class Surroundings(Protocol):
-    """All that a tuner knows of the loader and the run."""
+class TunedLoader(Protocol):
+    """All that a tuner knows of its loader and the run."""
 
-    def room(self) -> Room: ...
+    def facts(self) -> LoaderFacts: ...
 
-    def permit(self, settings: Settings, now: Settings) -> Settings | None:
-        """The nearest settings that are safe, if they are not those of `now`."""
+    def clock(self) -> float:
+        """Return the seconds since the run began."""
+
+    def permit(self, wanted: Settings, window: Window) -> Settings | None:
+        """Return the safe settings that are closest to `wanted`, or None if those are the window's."""
 
     def is_another_trying(self) -> bool: ...
 
-    def tell(self, event: str, text: str = "") -> None: ...
+    def tell(self, event: str, text: str = "") -> None:
+        """Be told of a step of the tuner's: trying, compared, dropped, kept, gained, settled or again."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Gain:
-    """Over the script's own settings."""
+class Verdict(enum.Enum):
+    """How a trial ended."""
 
-    ratio: float = 1.0
-    margin: float = 1.0
+    FASTER = enum.auto()
+    KEPT = enum.auto()  # without a confirmed gain, as leaner settings are
+    DROPPED = enum.auto()
 
 
-def _is_starved(stretch: IntervalStats) -> bool:
-    """Then no queue of ready batches has flattered it."""
-    return stretch.wait > _PLAIN * stretch.seconds
+@dataclasses.dataclass
+class Trial:
+    """A move against the best settings so far, in windows of real training that take turns."""
+
+    move: Move
+    theirs: list[Window]
+    ours: list[Window] = dataclasses.field(default_factory=list)
+
+    @property
+    def gain(self) -> Estimate:
+        return compare_windows(self.ours, self.theirs)
+
+    @property
+    def _has_spare_cores(self) -> bool:
+        return self.ours[-1].found.cpu_cores < _SPARE_CORES * self.ours[-1].evidence.cores
+
+    @property
+    def has_moved_the_wait(self) -> bool:
+        """Whether the wait has only become part of the step. A device was working during it, so it was no loss."""
+        new, old = self.ours[-1], self.theirs[-1]
+        spared = old.waiting - new.waiting
+        return spared > old.waiting / 2 and old.period - new.period < spared / 3 and self._has_spare_cores
+
+    def verdict(self) -> Verdict | None:
+        """Judge the move, or return None if another pair of windows is needed."""
+        gain, pairs, new, old = self.gain, len(self.ours), self.ours[-1], self.theirs[-1]
+        # A step that has warmed up meanwhile is no gain of the move's.
+        is_explained = old.waiting - new.waiting > (old.period - new.period) / 2
+        if gain.low > CLEAR_GAIN and (is_explained or pairs > 1):
+            return Verdict.FASTER
+        if self.move.kind == LEANER:
+            if gain.value > AS_FAST and (gain.low < CLEAR_GAIN or pairs >= USUAL_PAIRS):
+                return Verdict.KEPT
+            return Verdict.DROPPED if pairs >= USUAL_PAIRS or math.sqrt(gain.value * gain.high) < AS_FAST else None
+        if new.evidence.workload.resources.ranks > 1:
+            # A rank that no longer waits for its batches waits for the others, until they too have more workers.
+            is_relieved = self.move.kind in (WIDER, DEEPER) and new.waiting < old.waiting / 2
+            if is_relieved and (gain.high > 1 or self._has_spare_cores):
+                return Verdict.KEPT
+        elif self.has_moved_the_wait:
+            return Verdict.DROPPED
+        # Half of the interval is enough here, as a wrong verdict can be revised later in the run.
+        if pairs >= USUAL_PAIRS and math.sqrt(gain.value * gain.low) > CLEAR_GAIN:
+            return Verdict.KEPT
+        return Verdict.DROPPED if pairs >= USUAL_PAIRS or math.sqrt(gain.value * gain.high) < CLEAR_GAIN else None
+
+
+@dataclasses.dataclass
+class _Round:
+    """One round of tuning: it tries each kind of move once, and then settles."""
+
+    began_with: Settings
+    known_gain: Estimate  # that of `began_with`
+    origin: list[Window] = dataclasses.field(default_factory=list)  # what the round's gain is measured against
+    tried: set[str] = dataclasses.field(default_factory=set)  # kinds of move
+    has_tried: bool = False
+    has_shown_gain: bool = False
+    why: str = ""  # it was begun, if not for a review
+
+
+@dataclasses.dataclass
+class _Settled:
+    """No move is left to try, so the tuner only watches."""
+
+    windows: list[Window]  # the first few, of which the last is the normal to compare with
+    quiet_until: float
+    has_grown: bool = False  # the wait, in the latest window
+
+
+@dataclasses.dataclass
+class _Reviews:
+    """Makes later rounds ever rarer."""
+
+    next_at: float = _FIRST_REVIEW
+    quiet: float = _QUIET
+    doubts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)  # by kind of move
 
 
 class LiveTuner:
-    """`wanted` is its answer. `first` is a move to try before any other, and `known` the gain of the `start`."""
+    """A state machine that is shown each interval, and answers with `wanted`.
+
+    Its `state` is None while it measures the best settings, a `Trial` while it compares a move with them, and
+    `_Settled` once no move is left. `first` is a move to try before any other, and `gain` that of `start`.
+    """
 
     def __init__(
-        self, start: Settings, around: Surroundings, clock: Callable[[], float], known: Gain, first: Move | None = None
+        self, loader: TunedLoader, start: Settings, gain: Estimate = NO_GAIN, first: Move | None = None
     ) -> None:
-        self.wanted = self.best = self.plain = start
-        self._around, self._clock, self._first = around, clock, first
-        self.gain = self._known = known
-        self.trial: Trial | None = None
-        self.reference: Window | None = None  # the latest of the best settings
-        self.plain_period, self.saved, self.lost = 0.0, 0.0, 0.0
-        self.harmless_wait = 0.0  # seconds for each batch, in which a device was found to work on
-        self._stretches, self._unsettled = list[IntervalStats](), 0
-        self._restarts: dict[Settings, tuple[float, int]] = {}
-        self._doubts = collections.Counter[str]()
-        self._review_at, self._quiet, self._quiet_until = _FIRST_REVIEW, _QUIET, 0.0
+        self._loader, self._collector, self._reviews = loader, WindowCollector(loader.facts, start), _Reviews()
+        self.saved = self._lost = 0.0  # seconds of the run
+        self._harmless_wait = 0.0  # seconds for each batch, in which a device was found to work on
+        self.start_over(start, gain, first)
+
+    def start_over(self, settings: Settings, gain: Estimate = NO_GAIN, first: Move | None = None) -> None:
+        """Forget all results, and take `settings` as the best."""
+        self.best, self.gain, self._first = settings, gain, first  # `gain` is over the script's own settings
+        self.latest: Window | None = None  # of the best settings
+        self.latest_plain: Window | None = None  # of the best settings without boosts
+        self._collector.switch(settings)
         self._begin_round()
 
     def _begin_round(self) -> None:
-        self._origin: list[Window] = []  # of the settings that it began with
-        self._began_with, self._known, self._tried = self.best, self.gain, set[str]()
-        self._is_shown = self._has_tried = self._is_settled = False
-        self._settled: list[Window] = []
-        self._has_grown, self._why = False, ""
+        self.state: Trial | _Settled | None = None
+        self._round = _Round(self.best, self.gain)
 
-    def start_over(self, settings: Settings) -> None:
-        """The loader has gone back to its own settings."""
-        self.best = self.plain = settings
-        self.gain, self.trial, self.reference, self._first = Gain(), None, None, None
-        self._want(settings)
-        self._begin_round()
+    @property
+    def wanted(self) -> Settings:
+        return self._collector.settings
 
-    def _want(self, settings: Settings) -> None:
-        self.wanted, self._stretches = settings, []
-        self._unsettled = queued_batches(settings)  # they were loaded while other workers fed the loop
+    @property
+    def trial(self) -> Trial | None:
+        return self.state if isinstance(self.state, Trial) else None
 
-    def see(self, settings: Settings | None, stretch: IntervalStats) -> None:
-        self.lost += stretch.wait + stretch.restart
-        if self.reference and (self.gain.ratio > 1 or settings != self.best):
-            self.saved += stretch.steps * self.reference.period * self.gain.ratio - stretch.seconds
+    def is_harmless(self, waiting: float) -> bool:
+        """Whether a trial has shown that waiting this long for each batch costs nothing."""
+        return waiting < _SLOWED * self._harmless_wait
+
+    def see(self, settings: Settings | None, stats: IntervalStats) -> None:
+        """Take in an interval that ran with `settings`, or with several if that is None."""
+        self._lost += stats.wait + stats.restart
+        if self.latest and (self.gain.value > 1 or settings != self.best):
+            self.saved += stats.steps * self.latest.period * self.gain.value - stats.seconds
         if settings != self.wanted:
             return
-        if not stretch.cold:
-            seconds, count = self._restarts.get(settings, (0.0, 0))
-            self._restarts[settings] = seconds + stretch.restart, count + stretch.starts
-        rival = self.trial.theirs[-1] if self.trial and settings != self.trial.rival else None
-        is_far_slower = rival is not None and stretch.batches > 0 and stretch.period > _FAR_SLOWER * rival.period
-        if self._unsettled > 0 and not (stretch.starts or is_far_slower or _is_starved(stretch)):
-            self._unsettled -= stretch.batches
+        rival = self.trial.theirs[-1] if self.trial and settings != self.best else None
+        if not (window := self._collector.add(stats, rival, is_settled=isinstance(self.state, _Settled))):
             return
-        self._unsettled = 0
-        if stretch.batches and stretch.steps:
-            self._stretches.append(stretch)
-        if window := self._window(rival):
-            self._stretches = []
-            self._judge(self.trial, window) if self.trial else self._consider(window)
-
-    def _window(self, rival: Window | None) -> Window | None:
-        seen, workers = sum(self._stretches, IntervalStats()), self.wanted.num_workers
-        load, seconds = sum(seen.load(workers)), seen.step + seen.wait
-        length = _WATCH_WINDOW if self._is_settled else _WINDOW
-        if self.trial and self.trial.theirs[0].seen.longest > _STALL * load and seen.loaded:
-            length = _UNEVEN_WINDOW
-        is_plain = not self.trial and seen.lost > _PLAIN
-        if rival:
-            is_far_faster = _is_starved(seen) and _FAR_SLOWER * seen.period < rival.period
-            is_plain = is_far_faster or seen.period > _FAR_SLOWER * rival.period
-        is_enough = seconds >= length and len(self._stretches) >= _FEWEST_STRETCHES
-        if not (is_enough or (is_plain and not self._is_settled and seconds >= length / 2 and seen.batches >= workers)):
-            return None
-        room, (restart, count) = self._around.room(), self._restarts.get(self.wanted, (0.0, 0))
-        if count:
-            restart /= count
-        elif self.trial and workers and not self.wanted.persistent_workers:
-            restart = max(load, self.trial.theirs[-1].restart)
+        if self.trial:
+            self._judge(self.trial, window)
         else:
-            restart = load + room.first_draw
-        return Window.of(self._stretches, restart, room.length, room.cores)
+            self._consider(window)
 
     def _judge(self, trial: Trial, window: Window) -> None:
-        if self.wanted == trial.rival:
+        """Add a window to the trial, and let the other side have its turn or act on the verdict."""
+        if window.settings == self.best:
             trial.theirs.append(window)
-            if self._around.permit(trial.move.settings, self.wanted) == trial.move.settings:
-                self._want(trial.move.settings)
+            if self._loader.permit(trial.move.settings, window) == trial.move.settings:
+                self._collector.switch(trial.move.settings)
             else:
-                self.trial = None
+                self.state = None
             return
         trial.ours.append(window)
-        verdict = trial.verdict(self._around.room().ranks > 1)
-        if trial.move is self._first and verdict == DROPPED:  # the script's own settings, against borrowed ones
-            self._origin, self._is_shown = trial.ours, True
-        if verdict == DROPPED and trial.has_moved_the_wait and self._around.room().ranks == 1:
-            self.harmless_wait = trial.theirs[-1].waiting
-        elif verdict == DROPPED and math.prod(gain(trial.ours, trial.theirs)) > _IN_DOUBT:
-            self._doubts[trial.move.kind] += 1
-        if verdict in (None, DROPPED):
-            self.trial = None if verdict else trial
-            self._around.tell("dropped" if verdict else "compared")
-            self._want(trial.rival)
-            return
-        self.trial, self.best = None, self.wanted
-        if trial.move is self._first:
+        verdict = trial.verdict()
+        if verdict is None:
+            self._loader.tell("compared")
+            self._collector.switch(self.best)
+        elif verdict is Verdict.DROPPED:
+            self._drop(trial)
+        else:
+            self._keep(trial, verdict)
+
+    def _is_first(self, trial: Trial) -> bool:
+        return self._first is not None and trial.move.kind == self._first.kind
+
+    def _drop(self, trial: Trial) -> None:
+        if self._is_first(trial):  # the script's own settings have lost to a profile's, which shows that one's gain
+            self._round.origin, self._round.has_shown_gain = trial.ours, True
+        if trial.has_moved_the_wait and trial.ours[-1].evidence.workload.resources.ranks == 1:
+            self._harmless_wait = trial.theirs[-1].waiting
+        elif trial.gain.high > _LARGE_GAIN:
+            self._reviews.doubts[trial.move.kind] += 1
+        self.state = None
+        self._loader.tell("dropped")
+        self._collector.switch(self.best)
+
+    def _keep(self, trial: Trial, verdict: Verdict) -> None:
+        self.state, self.best, window = None, trial.move.settings, trial.ours[-1]
+        if self._is_first(trial):
             self._first = None
             self._begin_round()
-        elif verdict == FASTER:
-            self._is_shown = True
-            self._tried -= {WIDER, DEEPER}
-        self._around.tell("kept")
-        # One round may show that they are faster, but is too much of a start to show what is left to gain.
-        is_whole = window.seen.batches > 2 * self.best.num_workers
-        self._consider(window) if is_whole else self._account(window)
+        elif verdict is Verdict.FASTER:
+            self._round.has_shown_gain = True
+            self._round.tried -= {WIDER, DEEPER}
+        self._loader.tell("kept")
+        # One round of the workers may show that they are faster, but not what is left to gain.
+        if window.batches > 2 * self.best.num_workers:
+            self._consider(window)
+        else:
+            self._update_gain(window)
 
-    def _account(self, window: Window) -> None:
-        self.reference = window
+    def _update_gain(self, window: Window) -> None:
+        """Note a window of the best settings, and compare it with the round's start."""
+        self.latest, this_round = window, self._round
         if not self.best.boosts:
-            self.plain, self.plain_period = self.best, window.period
-        if not self._origin:
-            self._origin = [window]
-        elif len(self._settled) < _SETTLING and (self._is_shown or self.best != self._began_with):
-            ratio, margin = gain([*self._settled, window], self._origin)
-            is_of_ranks = self._around.room().ranks > 1 and ratio / margin > _FOR_RANKS
-            if ratio / margin > _CLEAR_GAIN and (self._is_shown or is_of_ranks):
-                self.gain = Gain(self._known.ratio * ratio, self._known.margin * margin)
-                self._around.tell("gained")
+            self.latest_plain = window
+        settled = self.state.windows if isinstance(self.state, _Settled) else []
+        if not this_round.origin:
+            this_round.origin = [window]
+        elif len(settled) < _SETTLING_WINDOWS and (this_round.has_shown_gain or self.best != this_round.began_with):
+            gain = compare_windows([*settled, window], this_round.origin)
+            is_of_ranks = window.evidence.workload.resources.ranks > 1 and gain.low > _LARGE_GAIN
+            if gain.low > CLEAR_GAIN and (this_round.has_shown_gain or is_of_ranks):
+                self.gain = this_round.known_gain.times(gain)
+                self._loader.tell("gained")
 
     def _consider(self, window: Window) -> None:
-        self._account(window)
-        if self._is_settled and not self._is_time_again(window):
+        """Given a window of the best settings, start the trial of a move, or settle."""
+        self._update_gain(window)
+        if isinstance(self.state, _Settled) and not self._begins_another_round(self.state, window):
             return
-        if self._around.is_another_trying():
+        if self._loader.is_another_trying():
             return
-        situation = Situation(self.best, window.seen, window.restart, self._around.room())
-        moves = list(situation.moves(is_curious=self._clock() > _CURIOUS))
-        if self.is_harmless(window.waiting):
-            moves = []
-        if self.best.num_workers > self._began_with.num_workers and (trimmed := situation.trimmed()):
+        plan, now = MovePlan(window), self._loader.clock()
+        moves = [] if self.is_harmless(window.waiting) else list(plan.moves(is_curious=now > _CURIOUS_AFTER))
+        if self.best.num_workers > self._round.began_with.num_workers and (trimmed := plan.trimmed()):
             moves.append(trimmed)
-        if moves and self.lost < max(_LEAST_LOSS, _LEAST_SHARE * self._clock()) and not situation.is_full:
+        if moves and self._lost < max(_MIN_LOSS, _MIN_LOSS_SHARE * now) and not plan.is_full:
             return
         for move in filter(None, [self._first, *moves]):
-            if move.kind not in self._tried and self._try(move, window):
+            if move.kind not in self._round.tried and (settings := self._loader.permit(move.settings, window)):
+                self._try(Move(move.kind, settings), window)
                 return
         self._settle(window)
 
-    def is_harmless(self, waiting: float) -> bool:
-        return waiting < _SLOWED * self.harmless_wait
-
-    def _try(self, move: Move, window: Window) -> bool:
-        if not (settings := self._around.permit(move.settings, self.best)):
-            return False
-        self._tried.add(move.kind)
-        if move is self._first:
-            move = self._first = move._replace(settings=settings)
-        if self._why and not self._has_tried:
-            self._around.tell("again", self._why)
-        self._has_tried, self._is_settled = True, False
-        self.trial = Trial(move if move is self._first else move._replace(settings=settings), self.best, [window])
-        self._want(settings)
-        self._around.tell("trying")
-        return True
+    def _try(self, move: Move, window: Window) -> None:
+        if self._round.why and not self._round.has_tried:
+            self._loader.tell("again", self._round.why)
+        self._round.tried.add(move.kind)
+        self._round.has_tried, self.state = True, Trial(move, [window])
+        self._collector.switch(move.settings)
+        self._loader.tell("trying")
 
     def _settle(self, window: Window) -> None:
-        is_in_vain = self._has_tried and self.best == self._began_with
-        self._quiet = 2 * self._quiet if is_in_vain else self._quiet if not self._has_tried else _QUIET
-        self._is_settled, self._settled, self._quiet_until = True, [window], self._clock() + self._quiet
-        self._first = None
-        if self._has_tried and not is_in_vain:
-            self._around.tell("settled")
-        self._has_tried = False
+        if self._round.has_tried and self.best == self._round.began_with:
+            self._reviews.quiet *= 2
+        elif self._round.has_tried:
+            self._reviews.quiet = _QUIET
+            self._loader.tell("settled")
+        self.state, self._first = _Settled([window], self._loader.clock() + self._reviews.quiet), None
 
-    def _is_time_again(self, window: Window) -> bool:
-        """Whether to begin another round: the wait has grown, or it is time for one of ever rarer reviews."""
-        then = self._settled[-1]
-        before, now = then.waiting / then.period, window.waiting / window.period
-        is_full = Situation(self.best, window.seen, window.restart, self._around.room()).is_full
-        is_slower = window.period > _SLOWED * then.period and (is_full or window.waiting > _SLOWED * then.waiting)
-        had_grown, self._has_grown = self._has_grown, now > before + _GROWN or (is_slower and now > _GROWN)
-        if not self._has_grown:
-            # The first few refine the gain. After those, only a shorter wait is the new normal.
-            is_early = len(self._settled) < _SETTLING
-            self._settled = (
-                [*self._settled, window] if is_early else [*self._settled[:-1], window if now < before else then]
-            )
-        if self._clock() < self._quiet_until:
+    def _begins_another_round(self, settled: _Settled, window: Window) -> bool:
+        """Begin another round if the wait has grown or a review is due, and return whether it did."""
+        normal, now, reviews = settled.windows[-1], self._loader.clock(), self._reviews
+        before, after = normal.found.data_wait, window.found.data_wait
+        is_loading = window.evidence.cores_full(window.found) or window.waiting > _SLOWED * normal.waiting
+        is_slower = window.period > _SLOWED * normal.period and is_loading and after > _GROWN
+        had_grown, settled.has_grown = settled.has_grown, after > before + _GROWN or is_slower
+        if not settled.has_grown and len(settled.windows) < _SETTLING_WINDOWS:
+            settled.windows.append(window)
+        elif not settled.has_grown and after < before:  # only a shorter wait becomes the new normal
+            settled.windows[-1] = window
+        if now < settled.quiet_until:
             return False
-        if had_grown and self._has_grown:
+        if had_grown and settled.has_grown:
             self._begin_round()
-            self._why = (
-                f"the wait for a batch has grown from {then.waiting * 1000:.3g} to {window.waiting * 1000:.3g} ms"
-            )
-        elif self._clock() > self._review_at and not self._has_grown:
-            self._review_at, tried = 2 * self._clock(), self._tried
+            waits = (format_seconds(each.waiting) for each in (normal, window))
+            self._round.why = "the wait for a batch has grown from {} to {}".format(*waits)
+        elif now > reviews.next_at and not settled.has_grown:
+            # A review repeats only the moves whose gain the noise may have hidden, and each of those once.
+            tried, reviews.next_at = self._round.tried, 2 * now
+            again = {kind for kind in tried if reviews.doubts[kind] == 1}
+            reviews.doubts.update(again)
             self._begin_round()
-            # What noise may have hidden gets one more trial.
-            second = {kind for kind in tried if self._doubts[kind] == 1}
-            self._tried = tried - second
-            self._doubts.update(second)
+            self._round.tried = tried - again
         else:
             return False
-        self._account(window)
+        self._update_gain(window)
         return True

@@ -1,9 +1,10 @@
-"""Look inside a batch of any shape."""
+"""Look inside a batch of any structure: its parts, its samples and its size."""
 
 import contextlib
 import copy
 import dataclasses
 import math
+import pickle
 import statistics
 import timeit
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,7 @@ from autotune.profiles import limits
 
 
 def length_of(sized: Any) -> int | None:
+    """Return `len(sized)`, or None if it has no length."""
     try:
         return len(sized)
     except (TypeError, NotImplementedError):
@@ -25,7 +27,7 @@ def length_of(sized: Any) -> int | None:
 
 
 def named_parts(value: Any) -> Mapping[Any, Any] | None:
-    """The named parts of a mapping or an object."""
+    """Return the parts of a mapping, a dataclass or another object by name. None for a sequence or a scalar."""
     if isinstance(value, Mapping):
         return value
     if isinstance(value, torch.Tensor | np.ndarray | str | bytes | int | float | list | tuple | type):
@@ -37,6 +39,7 @@ def named_parts(value: Any) -> Mapping[Any, Any] | None:
 
 
 def leaves(value: Any, depth: int = 6) -> Iterator[Any]:
+    """Yield the tensors, arrays and scalars in a batch, however they are nested."""
     named = named_parts(value)
     parts = value if isinstance(value, list | tuple) else named.values() if named else None
     if parts is None or not depth:
@@ -46,12 +49,17 @@ def leaves(value: Any, depth: int = 6) -> Iterator[Any]:
         yield from leaves(part, depth - 1)
 
 
+def is_dense_tensor(value: Any) -> bool:
+    """Whether it is a tensor that is neither sparse nor nested."""
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+
+
 def _is_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0
 
 
 def _lengths(value: Any, depth: int = 4) -> list[int]:
-    """The numbers that could be a batch's size, the likeliest first."""
+    """Return the numbers in a batch that could be its size, the likeliest first."""
     if _is_array(value):
         return [len(value)]
     if not depth or isinstance(value, str | bytes):
@@ -68,7 +76,7 @@ def _lengths(value: Any, depth: int = 4) -> list[int]:
 
 
 def count_samples(batch: Any, batch_size: int | None) -> int:
-    """Samples in a batch that came with no indices, as a stream's does."""
+    """Count the samples in a batch whose indices are not known, as in a stream's."""
     if batch_size is None:
         return prebatched_length(batch) or 1
     lengths = _lengths(batch)
@@ -78,13 +86,14 @@ def count_samples(batch: Any, batch_size: int | None) -> int:
 
 
 def column_length(column: Any) -> int | None:
+    """Return the rows in one field of a batch, or None if it has none."""
     if isinstance(column, Mapping):
         return prebatched_length(column)
     return len(column) if _is_array(column) or isinstance(column, list | tuple) else None
 
 
 def prebatched_length(item: Any) -> int | None:
-    """The rows of an item that the dataset batched itself: all its columns have that length."""
+    """Count the samples in an item that the dataset has batched itself. None if it looks like one sample."""
     named = named_parts(item)
     columns = list(named.values()) if named else item if isinstance(item, list | tuple) else [item]
     if isinstance(item, list) and item and not any(_is_array(c) or isinstance(c, list) for c in columns):
@@ -95,15 +104,17 @@ def prebatched_length(item: Any) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
-@dataclasses.dataclass(frozen=True)
-class BatchSize:
-    total: int = 0
-    shared: int = 0  # tensors, which travel through shared memory
-    narrow: int = 0  # with one byte for each element
-    tensors: int = 0
+class BatchSize(NamedTuple):
+    """How much memory a batch takes. The fields are those of a `Measurement`."""
+
+    batch_bytes: int = 0
+    shared_bytes: int = 0  # the part in tensors, which travel through shared memory
+    narrow_bytes: int = 0  # what it would take with one byte for each element
+    batch_tensors: int = 0
 
 
 def batch_size_in_bytes(batch: Any) -> BatchSize:
+    """Add up the memory of a batch's leaves."""
     total = shared = narrow = tensors = 0
     for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
@@ -118,13 +129,13 @@ def batch_size_in_bytes(batch: Any) -> BatchSize:
 
 
 def sample_shape(batch: Any) -> tuple[int, ...] | None:
-    """The shape of a batch's largest array, without its first dimension."""
+    """Return the shape of a batch's largest array, without its first dimension."""
     arrays = [leaf for leaf in leaves(batch) if _is_array(leaf) and not getattr(leaf, "is_nested", False)]
     return tuple(max(arrays, key=lambda array: math.prod(array.shape)).shape[1:]) if arrays else None
 
 
 def copy_containers(batch: Any) -> Any:
-    """The same tensors in new containers, for a step that pops or replaces fields."""
+    """Return the same tensors in new containers, for a step that pops or replaces fields."""
     if type(batch) is dict:
         return {key: copy_containers(value) for key, value in batch.items()}
     if type(batch) in (list, tuple):
@@ -133,7 +144,7 @@ def copy_containers(batch: Any) -> Any:
 
 
 class CachedBatch:
-    """A cached batch that stays the same when a step changes it in place."""
+    """A batch that can be given to the step again and again, even if the step changes it in place."""
 
     def __init__(self, batch: Any, samples: int, pin: bool) -> None:
         self.samples = samples
@@ -149,51 +160,115 @@ class CachedBatch:
         self._versions = [tensor_version(tensor) for tensor in self._tensors]
 
     def pinning_seconds(self) -> float:
-        """Its second time, when the allocator has the blocks, as it does in training."""
+        """Time the pinning of the batch once the allocator has its blocks, as it does in training."""
         return min(timeit.repeat(lambda: pin_batch(self._original), repeat=2, number=1)) if self._pin else 0.0
 
     def batch(self) -> Any:
+        """Return the batch as it was loaded."""
         if self._versions != [tensor_version(tensor) for tensor in self._tensors]:
             self._renew()
         return copy_containers(self._batch)
 
 
-_MOST_KEPT = 256  # tensors
-_SHARE = 4  # kept tensors may take one part in so many, of the descriptors and of the shared memory
-_IN_USE = 2  # batches that any loop holds
+_MAX_KEPT_TENSORS = 256  # tensors
+_KEPT_SHARE = 0.25  # of the descriptors and of the shared memory, which kept tensors may take
+_BATCHES_IN_USE = 2  # batches that any loop holds
 
 
-class _Given(NamedTuple):
+class _Delivered(NamedTuple):
     storage: StorageWeakRef
     size: int
     batch: int
 
 
 class SharedTensorLimiter:
-    """Is shown each batch. Once many earlier tensors are still alive, it moves those of their size to the heap."""
+    """Lets a loop keep tensors from its batches, as it could without workers. Call it with each batch.
+
+    A tensor from a worker holds a file descriptor and shared memory for as long as it lives. Once many earlier tensors
+    are still alive, new ones of their size are moved to ordinary memory.
+    """
 
     def __init__(self) -> None:
-        self._most = min(_MOST_KEPT, (limits.open_files() or math.inf) / _SHARE)
-        self._most_bytes = (limits.shared_memory_free() or math.inf) / _SHARE
-        self._given: list[_Given] = []
+        self._max_tensors = min(_MAX_KEPT_TENSORS, (limits.open_files() or math.inf) * _KEPT_SHARE)
+        self._max_bytes = (limits.shared_memory_free() or math.inf) * _KEPT_SHARE
+        self._delivered: list[_Delivered] = []
         self._batches, self._moved_up_to = 0, 0.0
 
     def __call__(self, batch: Any) -> None:
         self._batches += 1
-        self._given = [each for each in self._given if not each.storage.expired()]
-        kept = [each.size for each in self._given if each.batch <= self._batches - _IN_USE]
-        if len(kept) > self._most or sum(kept) > self._most_bytes:
+        self._delivered = [each for each in self._delivered if not each.storage.expired()]
+        kept = [each.size for each in self._delivered if each.batch <= self._batches - _BATCHES_IN_USE]
+        if len(kept) > self._max_tensors or sum(kept) > self._max_bytes:
             self._moved_up_to = 2 * statistics.median(kept)
-            self._given = [each for each in self._given if each.size > self._moved_up_to]
+            self._delivered = [each for each in self._delivered if each.size > self._moved_up_to]
         for tensor in filter(_is_shared, leaves(batch)):
             storage = tensor.untyped_storage()
             if storage.nbytes() > self._moved_up_to:
-                self._given.append(_Given(StorageWeakRef(storage), storage.nbytes(), self._batches))
+                self._delivered.append(_Delivered(StorageWeakRef(storage), storage.nbytes(), self._batches))
                 continue
             with torch.no_grad():  # in place, so that the batch's containers stay as they are
                 tensor.set_(storage.clone(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _is_shared(leaf: Any) -> bool:
-    is_plain = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and leaf.is_cpu
-    return is_plain and not leaf.is_nested and not leaf.is_quantized and leaf.is_shared()
+    return is_dense_tensor(leaf) and leaf.is_cpu and not leaf.is_quantized and leaf.is_shared()
+
+
+# Ends the path of an integer or a text: a label or an id, which seeded augmentation leaves alone.
+EXACT = "#"
+
+
+def _as_array(tensor: torch.Tensor) -> Any:
+    dense = (tensor.dequantize() if tensor.is_quantized else tensor).to_dense()
+    # NumPy lacks the small float types.
+    return (dense.float() if dense.is_floating_point() and dense.itemsize < 4 else dense).numpy(force=True)
+
+
+def flatten(value: Any, path: str, *, strict: bool = False, depth: int = 8) -> Iterator[tuple[str, Any]]:
+    """Yield a batch's or a sample's content as NumPy arrays, texts and bytes, each with its path.
+
+    The items of a long list share one path. `strict` adds all else that a loop could notice: the types of the
+    containers, and the layout and the attributes of tensors.
+    """
+    if strict:
+        layout = (value.dtype, value.stride(), value.requires_grad) if is_dense_tensor(value) else ()
+        yield f"the type or layout of {path}", repr((type(value), layout))
+    if isinstance(value, torch.Tensor):
+        if strict:
+            public = {name: part for name, part in vars(value).items() if not name.startswith("_")}
+            yield from flatten(public, f"{path}.__dict__", depth=depth - 1)
+        value = [part.numpy(force=True) for part in value.unbind()] if value.is_nested else _as_array(value)
+    elif hasattr(type(value), "__array_interface__") or isinstance(value, float):  # also Pillow's images
+        value = np.asarray(value)
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        yield path + EXACT if value.size == 1 and value.dtype.kind in "biuSU" else path, value
+    elif isinstance(value, bytes | str | int | None):
+        yield path + EXACT, value if isinstance(value, bytes) else ascii(value)
+    elif depth > 0 and isinstance(value, list | tuple | np.ndarray):
+        is_long = len(value) > 8
+        if is_long and isinstance(value[0], int | float):
+            yield path, repr(list(value))
+            return
+        for index, part in enumerate(value):
+            yield from flatten(part, f"{path}[{'' if is_long else index}]", strict=strict, depth=depth - 1)
+    elif depth > 0 and (named := named_parts(value)):
+        for name, part in named.items():
+            yield from flatten(part, f"{path}[{name!r}]", strict=strict, depth=depth - 1)
+    else:
+        yield path, pickle.dumps(value) if strict else type(value).__name__
+
+
+def rows_of(item: Any) -> list[Any]:
+    """Split an item that the dataset has batched itself into its samples. Any other item is one sample."""
+    length = prebatched_length(item)
+    if length is None:
+        return [item]
+    if named := named_parts(item):
+        return [_row(named, row) for row in range(length)]
+    if isinstance(item, list | tuple) and all(column_length(column) == length for column in item):
+        return [[_row(column, row) for column in item] for row in range(length)]
+    return list(item)
+
+
+def _row(column: Any, row: int) -> Any:
+    return {name: _row(part, row) for name, part in column.items()} if isinstance(column, Mapping) else column[row]

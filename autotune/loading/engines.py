@@ -1,4 +1,7 @@
-"""The engine of torch's own DataLoader, and of subclasses that iterate as it does."""
+"""Engines: each starts and stops the workers of one kind of loader, with settings other than its own.
+
+To support a new kind of loader, subclass `Engine` and return it from `engine_for`.
+"""
 
 import contextlib
 import copy
@@ -14,8 +17,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from autotune.config.settings import Settings
-from autotune.config.threads import WorkerInit
+from autotune.config.settings import Settings, WorkerInit
 from autotune.loading.building import inner_loader
 from autotune.loading.torch_internals import index_sampler, kill_workers
 
@@ -24,7 +26,7 @@ _SIGKILL = 9  # what the kernel sends when memory runs out
 
 
 class _SamplerProxy:
-    """Stands in for a loader's sampler, and gives the indices that were lent to the engine."""
+    """Stands in for a loader's sampler, and yields whatever `indices` is set to."""
 
     def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
@@ -46,37 +48,36 @@ class _SamplerProxy:
 
 
 class Engine:
-    """Runs a copy of the user's loader with other settings, or what `build` makes of them.
+    """Runs a copy of a stock DataLoader with other settings, and leaves the user's loader alone.
 
-    Without `settings`, the copy has the loader's own.
+    Without `settings`, the copy keeps the loader's own. With `build`, the loader is made anew by `build(settings)`. The
+    static methods act on the user's loader itself.
     """
 
-    fixed: tuple[str, ...] = ()  # the knobs that this kind cannot change
-    has_processes = True  # each worker has its own copy of the dataset
+    fixed: tuple[str, ...] = ()  # the knobs that this kind of loader cannot change
+    has_processes = True  # workers are processes, each with its own copy of the dataset
 
     def __init__(self, loader: Any, settings: Settings | None = None, build: Build | None = None) -> None:
-        self._pools: list[weakref.ref[Any]] = []
+        self._iterators: list[weakref.ref[Any]] = []
         self._iterator: Iterator[Any] = iter(())
-        self._starting, self.built = False, build is not None
-        with self._noting_pools():
+        self._starting, self.is_built = False, build is not None
+        with self._recording():
             self._outer = build(settings) if build and settings else self._copy(loader, settings)
         self.loader = inner_loader(self._outer)
         self.sampler = index_sampler(self.loader)
-        self._lent = _SamplerProxy(self.sampler)
-        if self.lends(self.loader):
-            vars(self.loader)["sampler" if self.loader.batch_sampler is None else "batch_sampler"] = self._lent
+        self._sampler_proxy = _SamplerProxy(self.sampler)
+        if self.takes_indices(self.loader):
+            vars(self.loader)["sampler" if self.loader.batch_sampler is None else "batch_sampler"] = self._sampler_proxy
 
     @staticmethod
-    def lends(loader: Any) -> bool:
-        """Whether the loader can be given its indices, and delivers their batches in that order."""
+    def takes_indices(loader: Any) -> bool:
+        """Whether the loader can be told which indices to load, and delivers their batches in that order."""
         return not isinstance(loader.dataset, IterableDataset) and getattr(loader, "in_order", True)
 
     @staticmethod
     def retune(loader: Any, settings: Settings) -> None:
-        """Change the knobs of a loader that a script built. Its batch size stays the script's."""
-        init = loader.worker_init_fn
-        init = init if isinstance(init, WorkerInit) else WorkerInit(None, init)
-        workers = settings.num_workers
+        """Change the knobs of an existing loader in place. Its batch size stays."""
+        init, workers = WorkerInit.of(loader), settings.num_workers
         # Written past `__setattr__`, which refuses persistence once a loader is constructed.
         vars(loader).update(
             num_workers=workers,
@@ -89,61 +90,67 @@ class Engine:
         )
 
     @staticmethod
-    def bound_workers(loader: Any) -> int | None:
-        """The worker count that the loader must keep for now, if there is one."""
+    def required_workers(loader: Any) -> int | None:
+        """Return the worker count that the loader must keep for now, or None if any will do."""
         return None
 
     @staticmethod
     def end_workers(loader: Any) -> None:
-        """Make a persistent loader start new workers for its next pass."""
+        """End a loader's persistent workers, so that its next epoch starts new ones."""
         if loader._iterator is not None:
             loader._iterator._shutdown_workers()
         loader._iterator = None
 
     @staticmethod
-    def part_from_open_pass(loader: Any) -> None:
-        """A persistent loader has one iterator, and a second `iter()` would rewind it under the loop that reads it."""
+    def detach_unfinished_iterator(loader: Any) -> None:
+        """Let the next `iter()` start new workers if a loop still reads the present ones.
+
+        A persistent loader has only one iterator, and a second `iter()` would rewind it.
+        """
         is_open = loader._iterator is not None and loader._iterator._rcvd_idx < loader._iterator._send_idx
         if is_open and sys.getrefcount(loader._iterator) > 2:  # the loader's own, and this call's
             loader._iterator = None
 
     @staticmethod
     def draw_as_if_restarted(loader: Any) -> None:
-        """New workers draw their seed before the sampler draws its order. So must a pass on persistent ones."""
+        """Draw the random number that starting workers would have drawn as their seed.
+
+        The sampler draws its order next. So persistent workers get the order that restarted ones would have had.
+        """
         if loader._iterator is not None:
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
 
     @staticmethod
-    def start_workers_by(loader: Any, method: str) -> None:
-        """Give a loader its start method, which torch refuses to one that has no workers yet."""
+    def set_start_method(loader: Any, method: str) -> None:
+        """Set the loader's multiprocessing start method, which torch refuses while it has no workers."""
         loader._DataLoader__multiprocessing_context = multiprocessing.get_context(method)
 
     @staticmethod
-    def processes(loader: Any) -> Any:
-        """The multiprocessing context in which to read the loader's dataset apart from this process."""
+    def multiprocessing_context(loader: Any) -> Any:
+        """Return the context that the loader's workers are started in, or would be if it had any."""
         # By name, as asking for the default would fix it, and the script may still want to set it.
         method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         return loader.multiprocessing_context or multiprocessing.get_context(method)
 
     def _copy(self, loader: Any, settings: Settings | None) -> Any:
-        twin = copy.copy(loader)
-        twin._iterator = None
+        clone = copy.copy(loader)
+        clone._iterator = None
         if settings:
-            self.retune(twin, settings)
-        return twin
+            self.retune(clone, settings)
+        return clone
 
     def _iterate(self) -> Iterator[Any]:
         # Past a subclass's own `__iter__`: the script is inside that already.
         return DataLoader.__iter__(self._outer)
 
     def start(self, indices: Iterator[Any] | None = None) -> None:
-        """Begin a pass: over `indices`, if the loader takes any."""
-        self._lent.indices = indices or ()
-        with self._noting_pools():
-            self._iterator = iter(self._outer) if self.built else self._iterate()
-        if not self.built:
-            self._pools = [weakref.ref(self._iterator)]
-        self._starting = self.built
+        """Begin an epoch. A loader that takes indices loads `indices` in place of its sampler's."""
+        self._sampler_proxy.indices = indices or ()
+        with self._recording():
+            self._iterator = iter(self._outer) if self.is_built else self._iterate()
+        if not self.is_built:
+            self._iterators = [weakref.ref(self._iterator)]
+        self._starting = self.is_built
 
     def __next__(self) -> Any:
         try:
@@ -158,7 +165,7 @@ class Engine:
         if not self._starting:
             return next(self._iterator)
         self._starting = False
-        with self._noting_pools():  # a wrapper that is a generator starts its workers only now
+        with self._recording():  # a wrapper that is a generator starts its workers only now
             return next(self._iterator)
 
     @property
@@ -166,59 +173,61 @@ class Engine:
         return self._iterator
 
     def workers(self) -> list[Any]:
-        """The worker processes, as multiprocessing has them."""
-        return [worker for pool in _running(self._pools) for worker in pool._workers]
+        """Return the `multiprocessing.Process` of each running worker."""
+        return [worker for iterator in _running(self._iterators) for worker in iterator._workers]
 
     def stop(self) -> None:
-        for pool in _running(self._pools):
-            pool._shutdown_workers()
+        """End the workers in torch's own way."""
+        for iterator in _running(self._iterators):
+            iterator._shutdown_workers()
         self._iterator = iter(())
 
     def kill(self) -> None:
-        """End workers that would not stop when asked."""
-        for pool in _running(self._pools):
-            kill_workers(pool)
+        """Kill the workers, for when they would not stop if asked."""
+        for iterator in _running(self._iterators):
+            kill_workers(iterator)
 
-    def _noting_pools(self) -> contextlib.AbstractContextManager[None]:
-        return _recording_iterators(self._pools) if self.built else contextlib.nullcontext()
+    def _recording(self) -> contextlib.AbstractContextManager[None]:
+        """Record the iterators that a built loader starts, as a wrapper may hide them."""
+        return _recording_iterators(self._iterators) if self.is_built else contextlib.nullcontext()
 
 
 def template_of(build: Build, settings: Settings) -> Any:
-    """The DataLoader in what `build` makes, or None. Workers that its constructor started are stopped."""
-    pools: list[weakref.ref[Any]] = []
-    with _recording_iterators(pools):
+    """Call `build`, and return the DataLoader in the result or None. Workers that it started are stopped."""
+    iterators: list[weakref.ref[Any]] = []
+    with _recording_iterators(iterators):
         loader = inner_loader(build(settings))
-    for pool in _running(pools):
-        pool._shutdown_workers()
+    for iterator in _running(iterators):
+        iterator._shutdown_workers()
     return loader
 
 
 @contextlib.contextmanager
 def kill_workers_on_error() -> Iterator[None]:
-    """If the block raises, kill the workers that it started. A traceback would keep them, as a notebook's does."""
-    pools: list[weakref.ref[Any]] = []
+    """If the block raises, kill the workers that it started. A kept traceback would keep them alive."""
+    iterators: list[weakref.ref[Any]] = []
     try:
-        with _recording_iterators(pools):
+        with _recording_iterators(iterators):
             yield
     except BaseException:
-        for pool in _running(pools):
-            kill_workers(pool)
+        for iterator in _running(iterators):
+            kill_workers(iterator)
         raise
 
 
-def _running(pools: list[weakref.ref[Any]]) -> list[Any]:
-    return [pool for reference in pools if not getattr(pool := reference(), "_shutdown", True)]
+def _running(iterators: list[weakref.ref[Any]]) -> list[Any]:
+    return [iterator for reference in iterators if not getattr(iterator := reference(), "_shutdown", True)]
 
 
 @contextlib.contextmanager
-def _recording_iterators(pools: list[weakref.ref[Any]]) -> Iterator[None]:
-    """Note the iterators that start in the block, however deep in a wrapper."""
+def _recording_iterators(iterators: list[weakref.ref[Any]]) -> Iterator[None]:
+    """Add a weak reference to `iterators` for each DataLoader iterator that is created in the block."""
     base: Any = _BaseDataLoaderIter
     real = base.__init__
 
     def init(iterator: Any, *arguments: Any) -> None:
         real(iterator, *arguments)
-        pools[:] = [*(each for each in pools if each() is not None), weakref.ref(iterator)]
+        iterators[:] = [*(each for each in iterators if each() is not None), weakref.ref(iterator)]
 
     base.__init__ = init
     try:
@@ -230,19 +239,21 @@ def _recording_iterators(pools: list[weakref.ref[Any]]) -> Iterator[None]:
 STATEFUL_MODULE = "torchdata.stateful_dataloader"
 
 
-def stateful_class() -> Any:
-    """None until the script has imported it."""
+def _stateful_class() -> Any:
+    """Return torchdata's StatefulDataLoader, or None if the script has not imported it."""
     return getattr(sys.modules.get(STATEFUL_MODULE), "StatefulDataLoader", None)
 
 
 class StatefulEngine(Engine):
+    """The engine of torchdata's StatefulDataLoader, whose position can be saved and restored."""
+
     @staticmethod
-    def lends(loader: Any) -> bool:
+    def takes_indices(loader: Any) -> bool:
         return False  # its state includes that of its own sampler
 
     @staticmethod
-    def bound_workers(loader: Any) -> int | None:
-        """A checkpoint restores only at the worker count that it was saved with."""
+    def required_workers(loader: Any) -> int | None:
+        """Return the worker count of a loaded checkpoint, which restores only with that count."""
         if not (state := loader.next_iter_state):
             return None
         return len(state.get("_snapshot", {}).get("_worker_snapshots", ()))
@@ -254,32 +265,29 @@ class StatefulEngine(Engine):
 
     @staticmethod
     def draw_as_if_restarted(loader: Any) -> None:
-        """Its sampler has a generator of its own."""
+        """Do nothing, as this loader's sampler has a generator of its own."""
 
     def _copy(self, loader: Any, settings: Settings | None) -> Any:
-        twin, self._original = copy.copy(loader), weakref.ref(loader)
+        clone, self._original = copy.copy(loader), weakref.ref(loader)
         # A loaded checkpoint, and the iterator that `state_dict()` made, serve one pass with its own workers.
-        for each in (loader, twin) if settings else (loader,):
+        for each in (loader, clone) if settings else (loader,):
             each.next_iter_state, each._initial_iter_for_state_dict = None, False
-        if not twin._initial_iter_for_state_dict:
-            twin._iterator = None
+        if not clone._initial_iter_for_state_dict:
+            clone._iterator = None
         if settings:
-            self.retune(twin, settings)
-        return twin
+            self.retune(clone, settings)
+        return clone
 
     def _iterate(self) -> Iterator[Any]:
-        iterator: Iterator[Any] = stateful_class().__iter__(self._outer)
+        iterator: Iterator[Any] = _stateful_class().__iter__(self._outer)
         if (original := self._original()) is not None:
             original._iterator = iterator  # which the script's `state_dict()` asks
         return iterator
 
 
-def has_thread_workers(loader: Any) -> bool:
-    worker = getattr(loader.multiprocessing_context, "Process", None)
-    return isinstance(worker, type) and issubclass(worker, threading.Thread)
-
-
 class ThreadedEngine(Engine):
+    """The engine of a loader whose workers are threads, as MONAI's can be."""
+
     fixed = ("persistent_workers", "worker_threads")
     has_processes = False
 
@@ -289,8 +297,16 @@ class ThreadedEngine(Engine):
         Engine.retune(loader, dataclasses.replace(settings, worker_threads=None, persistent_workers=False))
 
     @staticmethod
-    def processes(loader: Any) -> Any:
+    def multiprocessing_context(loader: Any) -> Any:
         return multiprocessing.get_context()
 
     def workers(self) -> list[Any]:
         return []
+
+
+def engine_for(loader: Any) -> type[Engine]:
+    """Return the engine class for this kind of loader."""
+    if isinstance(loader, _stateful_class() or ()):
+        return StatefulEngine
+    worker = getattr(loader.multiprocessing_context, "Process", None)
+    return ThreadedEngine if isinstance(worker, type) and issubclass(worker, threading.Thread) else Engine

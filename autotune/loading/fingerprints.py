@@ -1,4 +1,4 @@
-"""See whether a dataset's state changed: by the script's hand, or after it was read in this process."""
+"""Summarise the state of a dataset, so that two summaries show whether and where it has changed."""
 
 import collections
 import contextlib
@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import torch
 
-from autotune.config.threads import user_init_fn
+from autotune.config.settings import WorkerInit
 from autotune.loading.objects import SCALARS, SHARED_VALUES, is_user_code, names_in, walk_objects
 from autotune.loading.torch_internals import tensor_version
 
@@ -23,6 +23,7 @@ _WHOLE_LIST = 2 * 10**6
 
 
 def _token(value: Any) -> object:
+    """Summarise one object cheaply, in a way that is equal for equal objects in any process."""
     if isinstance(value, SCALARS):
         return len(value) if isinstance(value, str | bytes) and len(value) > 200 else repr(value)
     if isinstance(value, torch.Tensor):
@@ -42,11 +43,12 @@ def _token(value: Any) -> object:
 
 
 def object_snapshot(root: Any, *, code: bool = False) -> dict[str, object]:
+    """Summarise every object that `root` holds, by path. Equal datasets have equal snapshots."""
     return {path: _token(value) for path, value in walk_objects(root, code=code)}
 
 
 def _exact_token(value: Any) -> object:
-    """Like `_token`, but it also changes with any one element. It holds for this process only."""
+    """Summarise one object so that a change to any element shows. It can be compared only within this process."""
     if isinstance(value, SHARED_VALUES) or (isinstance(value, torch.Tensor) and value.is_cpu and value.is_shared()):
         return id(value)  # workers see what is written there
     if isinstance(value, torch.Tensor):
@@ -66,18 +68,21 @@ def _loading_parts(loader: Any, **more: Any) -> dict[str, Any]:
     return {
         "dataset": loader.dataset,
         "collate_fn": loader.collate_fn,
-        "worker_init_fn": user_init_fn(loader.worker_init_fn),
+        "worker_init_fn": WorkerInit.of(loader).user_fn,
         **more,
     }
 
 
 def loader_description(loader: Any) -> tuple[object, ...]:
-    """Equal for loaders whose datasets and functions were built alike."""
+    """Return a hashable value that is equal for loaders whose datasets and functions were built alike."""
     return tuple(object_snapshot(_loading_parts(loader), code=True).items())
 
 
 def fingerprint(loader: Any, **more: Any) -> dict[str, object]:
-    """All that a worker copies as it starts, and `more`, by path. Of the environment, only what its code names."""
+    """Summarise, by path, all that a worker copies when it starts, and the objects in `more`.
+
+    Of the environment, it covers the variables that the user's functions name.
+    """
     found: dict[str, object] = {}
     for path, value in itertools.islice(walk_objects(_loading_parts(loader, **more), code=True), 1, None):
         found[path[1:]] = _exact_token(value)
@@ -88,12 +93,15 @@ def fingerprint(loader: Any, **more: Any) -> dict[str, object]:
 
 
 def changed_paths(before: dict[str, object], after: dict[str, object]) -> list[str]:
-    """The paths that changed, nearest first."""
+    """Return the paths at which two fingerprints differ, nearest first."""
     return [path for path in after | before if before.get(path) != after.get(path)]
 
 
 def paths_read_by(loader: Any, paths: list[str], **more: Any) -> list[str]:
-    """Those that are the dataset's own attributes, or that its code names. It may hold much that it never reads."""
+    """Keep the `paths` that loading may read: the dataset's own attributes, and what its code names.
+
+    A dataset may hold much that it never reads, such as the trainer.
+    """
     if not paths:
         return []
     parts = (value for _, value in walk_objects(_loading_parts(loader, **more), code=True))
@@ -104,17 +112,21 @@ def paths_read_by(loader: Any, paths: list[str], **more: Any) -> list[str]:
 
 
 def files_being_read() -> list[Any]:
+    """Return psutil's entries for the files that this process has open for reading."""
     return [file for file in psutil.Process().open_files() if getattr(file, "mode", "r") in ("r", "r+")]
 
 
 def loading_state(*loaders: Any) -> object:
-    """A value that changes when loading here opens a file or fills a cache, which workers would inherit."""
+    """Return a value that changes when loading in this process opens a file or fills a cache.
+
+    Workers that are forked afterwards would inherit those, as they never would in training.
+    """
     files = {file.path for file in files_being_read() if not file.path.startswith(("/proc/", "/dev/"))}
     return [object_snapshot((loader.dataset, loader.collate_fn), code=True) for loader in loaders], files
 
 
 def epoch_owners(dataset: Any) -> list[Any]:
-    """The dataset, and those that it wraps, where they have `set_epoch`."""
+    """Return the dataset and the datasets that it wraps, as far as they have a `set_epoch` method."""
     found = {
         id(value): value
         for _, value in walk_objects(dataset, code=False)
@@ -124,7 +136,7 @@ def epoch_owners(dataset: Any) -> list[Any]:
 
 
 def object_bytes(dataset: Any) -> int:
-    """About how much memory a forked worker can come to copy, just by counting references."""
+    """Estimate the memory that a forked worker can come to copy, just by changing reference counts."""
     total = 0.0
     for value in {id(value): value for _, value in walk_objects(dataset, code=False)}.values():
         boxed = isinstance(value, list | tuple | dict) or (isinstance(value, np.ndarray) and value.dtype == object)

@@ -1,4 +1,4 @@
-"""The engine of a live run. Its workers may die or hang without the script hearing of it."""
+"""The engine of a live run, whose workers can be replaced, and may die or hang without the script noticing."""
 
 import contextlib
 import multiprocessing.connection
@@ -13,15 +13,17 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
 from autotune.config.settings import Settings
-from autotune.loading.engines import Engine, kill_workers_on_error
-from autotune.loading.hooks import engine_for
+from autotune.loading.engines import Engine, engine_for, kill_workers_on_error
 from autotune.loading.torch_internals import ignore_worker_deaths, index_sampler, wake_reader, workers_of
 
-_DYING = 0.5  # seconds; a worker's connections close before it is seen to have ended
+_DYING_SECONDS = 0.5  # seconds; a worker's connections close before it is seen to have ended
 
 
 def can_replace_workers(loader: Any) -> bool:
-    """Whether other workers can stand in for the loader's own unnoticed. A DataPipe's start with a collective."""
+    """Whether a `LiveEngine` can stand in for the loader's own iterator without the script noticing.
+
+    That rules out loaders with their own iterator class or order, and DataPipes, whose start is a collective call.
+    """
     is_stock = engine_for(loader) is Engine and type(loader)._get_iterator is DataLoader._get_iterator
     on_cpu = (loader.generator.device if loader.generator else torch.get_default_device()).type == "cpu"
     is_pipe = isinstance(loader.dataset, IterDataPipe | MapDataPipe)
@@ -29,14 +31,17 @@ def can_replace_workers(loader: Any) -> bool:
 
 
 class BaseSeed(NamedTuple):
-    """What torch seeds a loader's workers from."""
+    """The number that torch derives the seeds of a loader's workers from."""
 
     value: int
     state: torch.Tensor  # of the generator that it was drawn from, just before
 
 
 def begin_epoch(loader: Any, has_workers: bool, kept: BaseSeed | None) -> tuple[Iterator[Any], BaseSeed]:
-    """Do to the sampler and the random numbers what `iter(loader)` does. Persistent workers have `kept` their seed."""
+    """Use the sampler and the random numbers exactly as `iter(loader)` does. Returns the indices and the base seed.
+
+    `kept` is the seed of persistent workers, which draw no new one.
+    """
     items = iter(index_sampler(loader))
     if kept:
         return items, kept
@@ -46,7 +51,7 @@ def begin_epoch(loader: Any, has_workers: bool, kept: BaseSeed | None) -> tuple[
 
 
 class IteratorStandIn:
-    """Is where a script or a framework expects one of torch's iterators, and may tell it to end its workers."""
+    """Base class for objects that take the place of torch's iterator. Frameworks may ask it to end its workers."""
 
     def end_workers(self) -> None:
         raise NotImplementedError
@@ -56,41 +61,42 @@ class IteratorStandIn:
 
 
 def stored_iterator(loader: Any) -> Any:
-    """What a loader keeps between its passes. Lightning takes it away to have new workers."""
+    """Return what a loader keeps between epochs for its persistent workers. Lightning may reset it to None."""
     return loader._iterator
 
 
 def store_iterator(loader: Any, kept: IteratorStandIn | None) -> None:
+    """Keep an object on the loader between epochs, where torch keeps its persistent iterator."""
     loader._iterator = kept
 
 
 def take_over_workers(iterator: Any) -> BaseSeed:
-    """End torch's own persistent workers, and give their seed."""
+    """End the persistent workers of one of torch's iterators, and return their base seed."""
     iterator._shutdown_workers()
     return BaseSeed(iterator._base_seed, torch.Generator().manual_seed(iterator._base_seed).get_state())
 
 
 def was_raised_in_worker(error: Exception) -> bool:
-    """Whether a worker sent it in a batch's place. Any other error is of the way there."""
+    """Whether the dataset raised the error in a worker, as opposed to a failure in passing a batch on."""
     return any(frame.f_code.co_name == "_process_data" for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 @contextlib.contextmanager
 def preserve_interrupts() -> Iterator[None]:
-    """For a block that forks. Python drops what is raised in a fork's own handlers, and so would drop a Ctrl-C."""
+    """Raise a Ctrl-C again if it was lost in the block. Python drops exceptions from the handlers of a fork."""
     handler, raised = signal.getsignal(signal.SIGINT), list[BaseException]()
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
 
-    def noting(number: int, frame: Any) -> None:
+    def recording(number: int, frame: Any) -> None:
         try:
             handler(number, frame)
         except BaseException as error:
             raised.append(error)
             raise
 
-    signal.signal(signal.SIGINT, noting)
+    signal.signal(signal.SIGINT, recording)
     try:
         yield
     finally:
@@ -100,20 +106,24 @@ def preserve_interrupts() -> Iterator[None]:
 
 
 class WorkersLost(RuntimeError):
-    pass
+    """A worker died, or the watchdog gave the workers up."""
 
 
 class LiveEngine(Engine):
+    """An engine that reports dead or hung workers as `WorkersLost` from `next()`, and at no other time."""
+
     def __init__(self, loader: Any, settings: Settings) -> None:
         super().__init__(loader, settings)
-        self.is_stream, self.fault = isinstance(loader.dataset, IterableDataset), ""
-        self.asked_at = 0.0  # since when the loop has been waiting for it, if it is
+        self.is_stream = isinstance(loader.dataset, IterableDataset)
+        self.fault = ""  # why its workers were given up
+        self.asked_at = 0.0  # when the loop began to wait for it. Zero while the loop does not wait
         if settings.num_workers != loader.num_workers:
             self.loader.check_worker_number_rationality = lambda: None  # the script did not ask for so many
         if not loader.num_workers:
-            self.start_workers_by(self.loader, self.processes(loader).get_start_method())
+            self.set_start_method(self.loader, self.multiprocessing_context(loader).get_start_method())
 
     def begin(self, seed: BaseSeed, indices: Iterator[Any] | None) -> None:
+        """Begin an epoch whose workers get the seeds that the script's own would have got."""
         self.loader.generator = torch.Generator().set_state(seed.state)
         self.start(indices)
 
@@ -133,12 +143,13 @@ class LiveEngine(Engine):
         return self._waiting_for(self._iterator.__next__)
 
     def _waiting_for(self, answer: Any) -> Any:
+        """Call `answer`, which blocks on the workers, in a way that the watchdog can see and interrupt."""
         self.asked_at = time.perf_counter()
         try:
             result = None if self.fault else answer()
         except Exception as error:
             may_be_dying = not (isinstance(error, StopIteration) or was_raised_in_worker(error))
-            if not (self.fault or (may_be_dying and self.has_lost_a_worker(_DYING))):
+            if not (self.fault or (may_be_dying and self.has_lost_a_worker(_DYING_SECONDS))):
                 raise
             self.fault = self.fault or "a worker died"
         finally:
@@ -148,7 +159,7 @@ class LiveEngine(Engine):
         return result
 
     def has_lost_a_worker(self, within: float = 0.0) -> bool:
-        """A stream's workers end by themselves, but without an error."""
+        """Whether a worker has died, waiting up to `within` seconds. A stream's workers may end normally."""
         workers = {worker.sentinel: worker for worker in self.workers()}
         ended = [workers[each] for each in multiprocessing.connection.wait(workers, within)] if workers else []
         for worker in ended:
@@ -156,7 +167,7 @@ class LiveEngine(Engine):
         return any(worker.exitcode or not self.is_stream for worker in ended)
 
     def give_up(self, why: str) -> None:
-        """For another thread: kill the workers, and end the loop's wait for them."""
+        """Kill the workers and end the loop's wait for them. It is called from the watchdog's thread."""
         self.fault, iterator = why, self._iterator
         for worker in workers_of(iterator):
             worker.kill()
@@ -165,8 +176,9 @@ class LiveEngine(Engine):
     def stop(self) -> None:
         if self.fault or self.has_lost_a_worker():
             self.kill()
-        pools, self._pools = self._pools, []  # first, or the watchdog would take their end for a death
-        for pool in pools:
-            getattr(pool(), "_shutdown_workers", int)()
+        iterators, self._iterators = self._iterators, []  # first, or the watchdog would take their end for a death
+        for iterator in iterators:
+            if (alive := iterator()) is not None and hasattr(alive, "_shutdown_workers"):
+                alive._shutdown_workers()
         self._iterator = iter(())
         self.loader._iterator = None

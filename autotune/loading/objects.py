@@ -1,4 +1,4 @@
-"""Walk through the objects that a dataset holds."""
+"""Walk through the objects that a dataset holds, and tell the user's code from that of libraries."""
 
 import collections
 import contextlib
@@ -22,36 +22,38 @@ from typing import Any
 import numpy as np
 import torch
 
+from autotune.config.files import AUTOTUNE_FOLDER
+
 SCALARS = (int, float, str, bytes, type(None), np.generic)
 SHARED_VALUES = (multiprocessing.sharedctypes.SynchronizedBase,)
 _LEAVES = (*SCALARS, *SHARED_VALUES, np.ndarray, torch.Tensor, types.ModuleType, logging.Logger, io.IOBase)
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_MOST_OBJECTS = 20_000
-_DEEPEST = 10
+_MAX_OBJECTS = 20_000
+_MAX_DEPTH = 10
 
 
 def is_user_code(value: Any) -> bool:
-    """Whether a module, a class or a function is the user's own, and no library's."""
+    """Whether a module, a class or a function is the user's own, and not a library's."""
     module = value if isinstance(value, types.ModuleType) else sys.modules.get(getattr(value, "__module__", ""))
     file = getattr(module, "__file__", None)
-    return not str(file).startswith(_LIBRARIES) if file else getattr(module, "__name__", "") == "__main__"
+    return not str(file).startswith(_INSTALLED) if file else getattr(module, "__name__", "") == "__main__"
 
 
 def names_in(code: types.CodeType) -> list[str]:
-    """The globals and attributes that it uses, also in its lambdas and comprehensions."""
+    """Return the names of the globals and attributes that the code uses, also in its lambdas and comprehensions."""
     inner = (name for constant in code.co_consts if isinstance(constant, types.CodeType) for name in names_in(constant))
     return [*code.co_names, *inner]
 
 
 @functools.lru_cache(maxsize=4096)
 def _globals_in(code: types.CodeType) -> tuple[str, ...]:
-    """Unlike `names_in`, without attributes: `self.data` is not the `data` of a script's loop."""
+    """Return the names of the globals that the code uses. Unlike `names_in`, it leaves out attributes."""
     own = (each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
     inner = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in _globals_in(each))
     return tuple(dict.fromkeys((*own, *inner)))
 
 
 def _used_by(function: types.FunctionType) -> list[tuple[Any, Any]]:
+    """Return the globals, closure variables and defaults that a function uses, with their names."""
     # Only what it names: a script's module also holds the model and its counters.
     space, code = function.__globals__, function.__code__
     parts = [(name, space[name]) for name in _globals_in(code) if name in space]
@@ -64,6 +66,7 @@ def _used_by(function: types.FunctionType) -> list[tuple[Any, Any]]:
 
 
 def _parts(value: Any, code: bool, items: int) -> list[tuple[Any, Any]]:
+    """Return the objects that `value` holds directly, with their names or positions."""
     if isinstance(value, _LEAVES):
         return []
     if isinstance(value, dict):
@@ -85,31 +88,30 @@ def _parts(value: Any, code: bool, items: int) -> list[tuple[Any, Any]]:
 
 
 def walk_objects(root: Any, *, code: bool, items: int = 48) -> Iterator[tuple[str, Any]]:
-    """Objects that `root` holds, nearest first, with their paths. Of a long list it takes about `items`.
+    """Yield the objects that `root` holds with their paths, nearest first. Of a long list it takes about `items`.
 
-    With `code`, also the user's classes and functions among them, and the globals that those use.
+    With `code`, it also enters the user's classes and functions, and the globals that those use.
     """
     pending, seen = collections.deque([("", root, 0)]), {}
-    for _ in range(_MOST_OBJECTS):
+    for _ in range(_MAX_OBJECTS):
         if not pending:
             return
         path, value, depth = pending.popleft()
         yield path, value
-        if id(value) not in seen and depth < _DEEPEST:
+        if id(value) not in seen and depth < _MAX_DEPTH:
             seen[id(value)] = value
             pending.extend((f"{path}.{name}", part, depth + 1) for name, part in _parts(value, code, items))
 
 
-_OURS = f"{Path(__file__).parent.parent}{os.sep}"
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))  # of libraries
 
 
 def is_autotune_file(file: str) -> bool:
-    return file.startswith(_OURS)
+    return file.startswith(AUTOTUNE_FOLDER)
 
 
 def package_of(file: str) -> str | None:
-    """None for the user's own code."""
+    """Return the installed package that a source file belongs to, or None for the user's own code."""
     if file == "<string>":  # what namedtuple and dataclass generate
         return "builtins"
     if file.startswith("<frozen "):
@@ -119,7 +121,7 @@ def package_of(file: str) -> str | None:
 
 
 def package_of_builtin(name: str) -> str:
-    """A native function comes with only a name, such as `imdecode` or `ndarray.astype`."""
+    """Find the package of a native function from its name alone, such as `imdecode` or `ndarray.astype`."""
     head = name.partition(".")[0]
     for module in list(sys.modules.values()):
         found: Any = vars(module).get(head) if inspect.ismodule(module) else None
@@ -130,13 +132,13 @@ def package_of_builtin(name: str) -> str:
 
 
 def source_line(file: str, line: int) -> str:
-    """It goes into a committed profile, so it has no folder above the working one."""
+    """Format a place as `file:line`. It goes into committed profiles, so it names no folder above the working one."""
     path = Path(file).absolute()
     return f"{path.relative_to(Path.cwd()).as_posix() if path.is_relative_to(Path.cwd()) else path.name}:{line}"
 
 
 def current_user_line() -> str:
-    """The user's line that is being run, if any is."""
+    """Return the `file:line` of the innermost frame of the user's code on the stack, or ""."""
     frame = inspect.currentframe()
     while frame and (is_autotune_file(file := frame.f_code.co_filename) or package_of(file)):
         frame = frame.f_back
@@ -144,7 +146,7 @@ def current_user_line() -> str:
 
 
 def definition_line(function: Any) -> str:
-    """Where a function of the user's begins."""
+    """Return the `file:line` at which a function of the user's begins, or "" for a library's."""
     code = getattr(function, "__code__", None)
     is_users = code and not (is_autotune_file(code.co_filename) or package_of(code.co_filename))
     return source_line(code.co_filename, code.co_firstlineno) if code and is_users else ""

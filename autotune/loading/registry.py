@@ -1,7 +1,8 @@
-"""Name a script's loaders, so that `autotune run` knows those that the search took."""
+"""Give each of a script's loaders its `LoaderId` as it starts iterating."""
 
 import contextlib
 import dataclasses
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,36 +14,36 @@ from autotune.loading.batches import length_of
 from autotune.loading.building import settings_of
 from autotune.loading.fingerprints import object_snapshot
 from autotune.loading.torch_internals import index_sampler
-from autotune.measure.records import LoaderInfo
-
-WITHOUT_GRADIENTS = ", without gradients"
+from autotune.profiles.identity import LoaderId, LoaderInfo
 
 
 def shuffles(loader: Any) -> bool:
-    """Looks through the samplers that frameworks wrap around the user's."""
+    """Whether the loader's order is random. It looks inside the samplers that frameworks wrap around the user's."""
     sampler = index_sampler(loader)
     for _ in range(6):
         is_random = isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
-        own = getattr(sampler, "__dict__", {})
-        if is_random or type(sampler).__name__ == "RandomSampler" or own.get("shuffle") is True:
+        attributes = getattr(sampler, "__dict__", {})
+        if is_random or type(sampler).__name__ == "RandomSampler" or attributes.get("shuffle") is True:
             return True
-        sampler = own.get("batch_sampler", own.get("sampler"))
+        sampler = attributes.get("batch_sampler", attributes.get("sampler"))
     return False
 
 
-class _Known:
-    def __init__(self, signs: LoaderInfo, loader: Any) -> None:
-        self.signs = signs
-        self.meet(loader)
+class _Entry:
+    """A known loader. It is held weakly, as the script decides how long its loaders live."""
 
-    def meet(self, loader: Any) -> None:
+    def __init__(self, info: LoaderInfo, loader: Any) -> None:
+        self.info = info
+        self.bind(loader)
+
+    def bind(self, loader: Any) -> None:
         self.loader = weakref.ref(loader)
         self._dataset: Callable[[], Any] = lambda: None
         with contextlib.suppress(TypeError):  # a list has no weak references
             self._dataset = weakref.ref(loader.dataset)
 
     def is_replaced_by(self, loader: Any) -> bool:
-        """Scripts build loaders anew for each epoch. It is another only if the old one still lives, and differs."""
+        """Whether `loader` is this one built anew, as for each epoch. It is, unless the old one lives and differs."""
 
         def parts(each: Any) -> tuple[Any, ...]:
             return each.dataset, each.collate_fn, settings_of(each).batch_size
@@ -56,31 +57,31 @@ class _Known:
 
 
 class LoaderRegistry:
-    """A name is the dataset's class, whether it is shuffled and read with gradients, and which of that kind it is."""
+    """The loaders that a process has iterated so far."""
 
     def __init__(self) -> None:
-        self._known: dict[str, list[_Known]] = {}
-        self.order: list[str] = []
+        self._entries: dict[LoaderId, list[_Entry]] = {}  # by kind
+        self.ids: list[LoaderId] = []  # in order of first use
 
-    def of(self, loader: Any, in_use: Callable[[str], bool] = lambda name: False) -> LoaderInfo:
-        """`in_use` tells the names whose loaders are being read, and so are not replaced by this one."""
-        kind = f"{type(loader.dataset).__name__}, {'shuffled' if shuffles(loader) else 'in order'}"
-        kind += "" if torch.is_grad_enabled() else WITHOUT_GRADIENTS
-        of_kind, items = self._known.setdefault(kind, []), length_of(loader.dataset)
-        twins = [known for known in of_kind if known.signs.items == items]
-        same = [known for known in twins if known.loader() is loader]
-        replaced = (known for known in twins if not in_use(known.signs.name) and known.is_replaced_by(loader))
-        if known := same[0] if same else next(replaced, None):
-            known.meet(loader)
+    def identify(self, loader: Any, in_use: Callable[[str], bool] = lambda name: False) -> LoaderInfo:
+        """Describe a loader. `in_use(name)` says that a known loader is being read, and so is not replaced by it."""
+        kind = LoaderId(type(loader.dataset).__name__, shuffles(loader), torch.is_grad_enabled()).kind
+        same_kind, items = self._entries.setdefault(kind, []), length_of(loader.dataset)
+        twins = [entry for entry in same_kind if entry.info.items == items]
+        same = (entry for entry in twins if entry.loader() is loader)
+        replaced = (entry for entry in twins if not in_use(entry.info.name) and entry.is_replaced_by(loader))
+        if entry := next(itertools.chain(same, replaced), None):
+            entry.bind(loader)
         else:
-            signs = LoaderInfo(f"{kind}, no. {len(of_kind) + 1}", items, len(twins), type(loader).__name__)
-            of_kind.append(known := _Known(signs, loader))
-            self.order.append(signs.name)
+            self.ids.append(kind._replace(number=len(same_kind) + 1))
+            entry = _Entry(LoaderInfo(self.ids[-1].name, items, len(twins), type(loader).__name__), loader)
+            same_kind.append(entry)
         own = settings_of(loader)
-        return dataclasses.replace(known.signs, batch_size=own.batch_size, num_workers=own.num_workers)
+        return dataclasses.replace(entry.info, batch_size=own.batch_size, num_workers=own.num_workers)
 
-    def matches(self, name: str, choice: str) -> bool:
-        """`choice` is a whole name, a dataset's class, or a place in the order of first use."""
-        if choice.isdigit():
-            return self.order.index(name) + 1 == int(choice)
-        return name == next((each for each in self.order if choice in (each, each.partition(",")[0])), None)
+    def find(self, train_loader: str) -> str | None:
+        """Return the name of the loader that the config's `train_loader` means: by name, dataset class or number."""
+        for number, each in enumerate(self.ids, 1):
+            if train_loader in (each.name, each.dataset, str(number)):
+                return each.name
+        return None

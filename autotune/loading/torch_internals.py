@@ -1,4 +1,4 @@
-"""Small things that torch has no public name for."""
+"""Small uses of torch's private names. The others are in the engines, and each has a test."""
 
 import contextlib
 import functools
@@ -8,25 +8,31 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
-from torch.utils.data import Subset, dataloader, get_worker_info
-from torch.utils.data._utils import fetch, pin_memory, signal_handling, worker
+from torch.utils.data import dataloader, get_worker_info
+from torch.utils.data._utils import pin_memory, signal_handling, worker
 
 
 def index_sampler(loader: Any) -> Any:
-    """What gives a loader the indices of each fetch."""
+    """Return the sampler that gives a loader the indices of each fetch: its batch sampler, if it batches."""
     return loader._index_sampler
 
 
+def indices_of(loader: Any, item: Any) -> list[Any]:
+    """Return the dataset indices in one item of the loader's `index_sampler`."""
+    return [item] if loader.batch_sampler is None else list(item)
+
+
 def pin_batch(batch: Any) -> Any:
+    """Pin a batch as a DataLoader with `pin_memory=True` does."""
     return pin_memory.pin_memory(batch)
 
 
 def tensor_version(tensor: torch.Tensor) -> int:
-    """A number that grows when the tensor is changed in place."""
+    """Return a number that grows whenever the tensor is changed in place."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -36,28 +42,30 @@ def hide_worker_info() -> None:
 
 
 def forkserver_id() -> int | None:
-    """The process that is the workers' parent under that start method, once it runs."""
+    """Return the process id of the forkserver, which is the workers' parent under that start method, or None."""
     server = sys.modules.get("multiprocessing.forkserver")
     return server._forkserver._forkserver_pid if server else None
 
 
 def job_store() -> Any:
-    """The key-value store that the ranks of this job met through."""
+    """Return the key-value store through which the ranks of this job met."""
     return torch.distributed.distributed_c10d._get_default_store()
 
 
 def empty_pinned_cache() -> None:
+    """Release the pinned blocks that torch's allocator keeps for reuse."""
     if empty := getattr(torch.accelerator, "empty_host_cache", None) or getattr(torch._C, "_host_emptyCache", None):
         empty()
 
 
 def can_share_through() -> bool:
+    """Whether this torch has the function that `sharing_through` replaces."""
     return callable(getattr(torch.UntypedStorage, "_new_shared", None))
 
 
 @contextlib.contextmanager
 def sharing_through(allocate: Callable[[int], torch.UntypedStorage]) -> Iterator[None]:
-    """In the block, `allocate` gives the shared memory that collate functions stack into, as torch's and PyG's do."""
+    """In the block, let `allocate` provide the shared memory that collate functions stack a batch into."""
     kind: Any = torch.UntypedStorage
     real, thread = kind._new_shared, threading.get_ident()
 
@@ -73,14 +81,14 @@ def sharing_through(allocate: Callable[[int], torch.UntypedStorage]) -> Iterator
 
 
 def around_batches(iterator: Any, take: Callable[[Callable[[], Any]], Any]) -> None:
-    """Have one of torch's iterators get each batch through `take`, which is given what really fetches it."""
+    """Wrap the fetching of each batch of one of torch's iterators. `take` is given a function that fetches it."""
     reference = weakref.ref(iterator)  # a cycle would keep an abandoned iterator's workers alive
     earlier, own = vars(iterator).get("_next_data"), type(iterator)._next_data
     iterator._next_data = functools.partial(take, earlier or (lambda: own(reference())))
 
 
 def on_batches(iterator: Any, look: Callable[[Any], None]) -> None:
-    """Show `look` each batch of one of torch's iterators, before the loop has it."""
+    """Call `look` with each batch of one of torch's iterators, before the loop gets it."""
 
     def take(fetch: Callable[[], Any]) -> Any:
         look(batch := fetch())
@@ -94,14 +102,14 @@ def workers_of(iterator: Any) -> list[Any]:
 
 
 def ignore_worker_deaths(iterator: Any) -> None:
-    """torch raises from a signal handler when a worker dies, wherever the script then is. Not for these any more."""
+    """Stop torch's signal handler from raising, at any line of the script, when one of these workers dies."""
     if getattr(iterator, "_worker_pids_set", False):
         iterator._worker_pids_set = False
         torch._C._remove_worker_pids(id(iterator))
 
 
 def kill_workers(iterator: Any) -> None:
-    """Kill an iterator's workers. torch's own way needs locks that a dead or a hung one may hold."""
+    """Kill an iterator's workers. torch's own shutdown needs locks that a dead or a hung worker may hold."""
     iterator._shutdown = True
     ignore_worker_deaths(iterator)
     for process in (workers := workers_of(iterator)):
@@ -116,7 +124,7 @@ def kill_workers(iterator: Any) -> None:
 
 
 def wake_reader(iterator: Any, is_reading: Callable[[], bool]) -> None:
-    """A killed worker may leave half a message, for whose rest the reader would wait for ever. Send it zeros."""
+    """Write zeros to the result pipe until its reader returns. A killed worker may have left half a message."""
     with contextlib.suppress(OSError):  # on Windows a message comes whole or not at all
         os.set_blocking(pipe := iterator._worker_result_queue._writer.fileno(), False)
         while is_reading():
@@ -127,6 +135,7 @@ def wake_reader(iterator: Any, is_reading: Callable[[], bool]) -> None:
 
 
 def is_torch_signal_handler(frame: Any) -> bool:
+    """Whether a stack frame is that of torch's handler for dead workers."""
     return frame.f_globals is vars(signal_handling)
 
 
@@ -134,7 +143,7 @@ _worker = threading.local()  # a worker may be a thread
 
 
 class Fetcher(Protocol):
-    """torch's own object, which reads the samples of a batch and collates them."""
+    """The attributes of torch's fetcher, the object that reads the samples of a batch and collates them."""
 
     dataset: Any
     auto_collation: bool  # it is given a batch's indices, and not one index
@@ -143,81 +152,55 @@ class Fetcher(Protocol):
 
 
 def can_adapt() -> bool:
+    """Whether this torch's fetchers have the attributes of `Fetcher`."""
     made = dataloader._DatasetKind.create_fetcher(dataloader._DatasetKind.Map, (), True, list, False)
     return all(hasattr(made, name) for name in Fetcher.__annotations__)
 
 
 def fetcher_of(iterator: Any) -> Fetcher:
-    """Of an iterator without workers."""
+    """Return the fetcher of an iterator that has no workers."""
     fetcher: Fetcher = iterator._dataset_fetcher
     return fetcher
 
 
-def adapt_in_worker(adapt: Callable[[Fetcher], None]) -> None:
-    """Show `adapt` the fetcher of each of this worker's passes, and not that of a loader inside the dataset."""
+def adapt_in_worker(adapt: Callable[[Fetcher], object]) -> None:
+    """Call `adapt` on the fetcher of each of the calling worker's epochs. Call this from a `worker_init_fn`.
+
+    Adapters run in the order in which they were added. The fetcher of a loader inside the dataset is left alone.
+    """
+    info = get_worker_info()
+    assert info
+    if getattr(_worker, "pid", None) != os.getpid():
+        _worker.pid, _worker.dataset, _worker.adapters = os.getpid(), info.dataset, []
+    _worker.adapters.append(adapt)
+    _wrap_create_fetcher()
+
+
+@functools.cache
+def _wrap_create_fetcher() -> None:
     kinds: Any = dataloader._DatasetKind
-    real, info = kinds.create_fetcher, get_worker_info()
+    real = kinds.create_fetcher
 
     def create_fetcher(*arguments: Any, **options: Any) -> Fetcher:
         fetcher: Fetcher = real(*arguments, **options)
-        if info and fetcher.dataset is info.dataset:
-            adapt(fetcher)
+        if in_worker() and fetcher.dataset is _worker.dataset:
+            for adapt in _worker.adapters:
+                adapt(fetcher)
         return fetcher
 
     kinds.create_fetcher = staticmethod(create_fetcher)
 
 
-class Watcher(Protocol):
-    def fetch(self, load: Callable[[], Any]) -> Any: ...
-
-    def collate(self, collate: Callable[[Any], Any], samples: Any) -> Any: ...
-
-    def each(self, samples: Iterable[Any]) -> Iterator[Any]:
-        """Wraps a stream, or a batch's indices where they are read one by one."""
-
-
-def watch_fetches(watcher: Watcher) -> None:
-    """Send every later fetch of the calling worker through `watcher`."""
-    _worker.watcher = watcher
-    _patch()
-
-
 def in_worker() -> bool:
-    return hasattr(_worker, "watcher")
-
-
-@functools.cache
-def _patch() -> None:
-    fetcher: Any
-    for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
-        fetcher.fetch = functools.partialmethod(_fetch, fetcher.fetch)
-
-
-def _fetch(fetcher: Any, real: Callable[[Any, Any], Any], indices: Any) -> Any:
-    watcher: Watcher | None = getattr(_worker, "watcher", None)
-    if watcher is None:
-        return real(fetcher, indices)
-    if not hasattr(fetcher, "by_sample"):
-        _prepare(fetcher, watcher)
-    _worker.watcher = None  # a loader inside the dataset is part of this fetch
-    try:
-        return watcher.fetch(lambda: real(fetcher, watcher.each(indices) if fetcher.by_sample else indices))
-    finally:
-        _worker.watcher = watcher
-
-
-def _prepare(fetcher: Any, watcher: Watcher) -> None:
-    fetcher.collate_fn, fetcher.by_sample = functools.partial(watcher.collate, fetcher.collate_fn), False
-    if hasattr(fetcher, "dataset_iter"):
-        fetcher.dataset_iter = watcher.each(fetcher.dataset_iter)
-    elif fetcher.auto_collation:
-        # A Subset passes the indices on one by one, unless what it holds takes them as a list.
-        dataset = fetcher.dataset.dataset if type(fetcher.dataset) is Subset else fetcher.dataset
-        fetcher.by_sample = not getattr(dataset, "__getitems__", None)
+    """Whether the calling thread is a worker that `adapt_in_worker` has been called in."""
+    return hasattr(_worker, "adapters")
 
 
 def exit_with_parent() -> None:
-    """torch looks for its parent only between batches, and then waits for ever to write into a full pipe."""
+    """End this worker as soon as the training process dies.
+
+    torch checks for that only between batches, and may wait for ever to write into a full pipe.
+    """
 
     def wait() -> None:
         if parent := multiprocessing.parent_process():

@@ -1,4 +1,4 @@
-"""The devices that this process computes on, through torch: CUDA, ROCm, XPU or MPS."""
+"""Synchronise and monitor the devices that the step runs on: through torch for any kind, and through NVML."""
 
 import contextlib
 import statistics
@@ -14,18 +14,19 @@ from autotune.loading.torch_internals import empty_pinned_cache
 
 
 def _backend() -> Any:
-    """The accelerator's own module, such as `torch.cuda`, or None."""
+    """Return the accelerator's own module, such as `torch.cuda`, or None."""
     return (
         torch.get_device_module(torch.accelerator.current_accelerator()) if torch.accelerator.is_available() else None
     )
 
 
 def can_pin() -> bool:
+    """Whether there is an accelerator that pinned memory works with."""
     return _backend() not in (None, torch.mps)
 
 
 def _peaks() -> dict[int, int]:
-    """Bytes by device, for those in use. A script need not have made its device the current one."""
+    """Return the peak bytes of each device that is in use. A script need not have made its device the current one."""
     if (backend := _backend()) is torch.mps:
         return {0: held} if (held := torch.mps.current_allocated_memory()) else {}
     if backend is None or not backend.is_initialized():
@@ -35,7 +36,7 @@ def _peaks() -> dict[int, int]:
 
 
 def step_uuid() -> str | None:
-    """The UUID of the device that holds the most, which is empty if it has none. None without such a device."""
+    """Return the UUID of the device that holds the most memory, "" if it has no UUID, or None if none is in use."""
     if not (peaks := _peaks()):
         return None
     properties = getattr(_backend(), "get_device_properties", int)
@@ -43,12 +44,13 @@ def step_uuid() -> str | None:
 
 
 def synchronize() -> None:
+    """Wait for all queued work on the devices that are in use."""
     for index in _peaks():
         torch.accelerator.synchronize(index)
 
 
 def forget_earlier_runs() -> None:
-    """Drop their peaks, and the blocks that the allocators keep for them, pinned ones too."""
+    """Reset the peak memory, and release the blocks that the allocators have cached, pinned ones too."""
     if (devices := _peaks()) and (backend := _backend()) is not torch.mps:
         backend.empty_cache()
         empty_pinned_cache()
@@ -57,7 +59,7 @@ def forget_earlier_runs() -> None:
 
 
 def peak_share() -> float | None:
-    """The step's peak memory over all that it could have, on its fullest device."""
+    """Return the step's peak memory as a share of all that it could have, on its fullest device."""
     backend, shares = _backend(), list[float]()
     for index, peak in _peaks().items():
         if backend is torch.mps:  # it keeps no peak, but its driver keeps what was once needed
@@ -73,7 +75,7 @@ SHORTEST_WINDOW = 2.2
 
 
 class GpuMonitor:
-    """Readings of one device. Whatever NVML cannot give is None."""
+    """NVML's readings of one device. Whatever NVML cannot give is None."""
 
     def __init__(self, uuid: str | None) -> None:
         self._in_use, self._handle = uuid is not None, None
@@ -102,6 +104,7 @@ class GpuMonitor:
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
+        """Poll the busy ratio on a thread for the duration of the block."""
         self._readings = []
         done = threading.Event()
 
@@ -118,11 +121,11 @@ class GpuMonitor:
             done.set()
 
     def busy(self, opened: float, closed: float) -> float | None:
-        """The mean of the readings that describe this window and nothing before it."""
+        """Return the mean of the readings that describe the time from `opened` to `closed` and nothing before it."""
         inside = [busy for at, busy in self._readings if opened + SAMPLING_PERIOD <= at <= closed]
         return statistics.fmean(inside) if inside else None
 
     def figures(self, opened: float, closed: float) -> dict[str, Any]:
-        """The fields of a Measurement that describe the GPU."""
+        """Return the fields of a `Measurement` that describe the GPU."""
         memory = {"gpu_memory": self.memory_used(), "gpu_memory_share": peak_share()}
         return {"on_gpu": self._in_use, "gpu_busy": self.busy(opened, closed)} | memory

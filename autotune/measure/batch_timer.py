@@ -1,168 +1,187 @@
-"""What a stretch of a real run cost."""
+"""Time the batches of a real training run, at a cost that neither shows nor grows with the run's length."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
+import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from autotune.config.settings import Settings
-from autotune.live_run.worker import Tally
+from autotune.measure.records import LoadTimes, Measurement
 from autotune.measure.usage import usage
-from autotune.report.history import RatePoint
+from autotune.measure.worker_timer import LOAD_ROW, LoadLog, summarize_loads
 
-_ALWAYS_AT_HAND = 0.5  # cores
+_INTERVAL = 0.25  # seconds, at the least
+_INTERLUDE = 8  # batches of other loaders between two of this one. More are a validation, and no part of a step
+_KEPT_LOADS = 512  # rows of the workers' log in a sum of intervals
+_OUTLIER = 3  # times the usual step: a checkpoint, or a wait for another rank's data check
+PAUSE_FACTOR = 200  # work beside a real run pauses for this many times its own duration, and so costs it 0.5%
 
 
 @dataclasses.dataclass(frozen=True)
 class IntervalStats:
-    """Totals for one loader, so that stretches add up. Times are seconds, and leave out waits for other loaders."""
+    """What one loader cost over an interval of training, as totals that can be added up.
 
-    batches: int = 0  # without the first of each pass
-    wait: float = 0.0  # for those
-    wait_cpu: float = 0.0  # the part in which this process computed: the hand-over, or the loading itself
-    late: float = 0.0  # the part in which batches were plainly not ready
+    Times are seconds, and leave out the waits for other loaders.
+    """
+
+    batches: int = 0  # without the first of each epoch
+    wait: float = 0.0  # for those batches
+    wait_cpu: float = 0.0  # the part in which this process computed: the hand-over, or loading without workers
+    late: float = 0.0  # the part in which a batch was still being loaded
     steps: int = 0
-    step: float = 0.0
-    starts: int = 0  # passes begun
+    step: float = 0.0  # between getting a batch and asking for the next
+    starts: int = 0  # epochs begun
     restart: float = 0.0  # waiting for their first batch, and for their end
     cold: int = 0  # starts of persistent workers, which will not come again
-    samples: float = 0.0
-    wall: float = 0.0  # over which the next three were read, which leaves out a pass's start
+    wall: float = 0.0  # over which the three CPU times were read. It leaves out an epoch's start
     host_cpu: float = 0.0
-    machine_cpu: float = 0.0  # on the CPUs that this process may use
-    worker_cpu: float = 0.0
-    # The rest is from the workers' tally, which a watched run has not.
-    loaded: float = 0.0
-    load_cpu: float = 0.0  # without the hand-over and other threads
-    load_blocked: float = 0.0
-    longest: float = 0.0
+    machine_cpu: float = 0.0  # of all programs, on the CPUs that this process may use
+    worker_cpu: float = 0.0  # only where the workers keep no log
+    loads: Any = dataclasses.field(default_factory=lambda: np.zeros(0, LOAD_ROW))  # the last rows of their log
 
-    def __add__(self, other: IntervalStats) -> IntervalStats:
-        sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
-        sums["longest"] = max(self.longest, other.longest)
-        return IntervalStats(**sums)
+    def __add__(self, later: IntervalStats) -> IntervalStats:
+        sums = {name: value + getattr(later, name) for name, value in vars(self).items() if name != "loads"}
+        return IntervalStats(**sums, loads=np.concatenate([self.loads, later.loads])[-_KEPT_LOADS:])
 
     @property
-    def step_each(self) -> float:
+    def mean_step(self) -> float:
         return self.step / max(1, self.steps)
 
     @property
-    def wait_each(self) -> float:
+    def mean_wait(self) -> float:
         return self.wait / max(1, self.batches)
 
     @property
-    def handover(self) -> float:
-        return self.wait_cpu / max(1, self.batches)
-
-    @property
     def period(self) -> float:
-        """From one batch to the next, once a pass is under way."""
-        return max(1e-9, self.step_each + self.wait_each)
+        """The seconds from one batch to the next, once an epoch is under way."""
+        return max(1e-9, self.mean_step + self.mean_wait)
 
     @property
     def seconds(self) -> float:
         return max(1e-9, self.step + self.wait + self.restart)
 
     @property
-    def lost(self) -> float:
-        """The share of the time spent waiting."""
-        return (self.wait + self.restart) / self.seconds
+    def longest_load(self) -> float:
+        return float(np.max(self.loads["cpu"] + self.loads["blocked"], initial=0))
 
-    @property
-    def worker_cpu_each(self) -> float:
-        return self.worker_cpu / (self.loaded or self.batches or 1)
-
-    @property
-    def host_cpu_each(self) -> float:
-        return self.host_cpu / max(1, self.batches)
-
-    @property
-    def cores_used(self) -> float:
-        """By this process and the loader's workers."""
-        return (self.host_cpu + self.worker_cpu_each * self.batches) / max(1e-9, self.wall)
-
-    def cores_at_hand(self, share: float, allowed: int, ranks: int) -> float:
-        """Those in use, and this rank's part of the idle ones, up to its `share` of the machine."""
-        idle = max(0.0, allowed - self.machine_cpu / max(1e-9, self.wall))
-        # Other programs yield to a process that wants to run, so a full machine still has some to give.
-        return min(share, max(_ALWAYS_AT_HAND, self.cores_used + idle / ranks))
-
-    def load(self, workers: int) -> tuple[float, float]:
-        """CPU seconds and blocked seconds that one batch takes to load. Without a tally, workers count as busy."""
-        if not workers:
-            return self.handover, max(0.0, self.wait_each - self.handover)
-        if self.loaded:
-            return self.worker_cpu_each, self.load_blocked / self.loaded
-        return self.worker_cpu_each, max(0.0, workers * self.period - self.worker_cpu_each)
+    def load_times(self, workers: int, growth: dict[str, Any]) -> LoadTimes:
+        """Return what loading a batch costs. Workers that keep no log are taken to be busy all the time."""
+        if logged := summarize_loads(self.loads, growth):
+            return logged
+        cpu = (self.worker_cpu if workers else self.wait_cpu) / max(1, self.batches)
+        load = workers * self.period if workers else self.mean_wait
+        return LoadTimes(self.batches, (cpu,), (max(0.0, load - cpu),), cpu)
 
 
-_TICK = 0.25  # seconds in a stretch, at the least
-_PAUSE = 200  # times what closing a stretch costs, until the next
-_LATE = 0.008  # seconds; a batch that is ready comes sooner, even where hand-overs are slow
-_INTERLUDE = 8  # batches of other loaders between two of this one: a validation, and no step
-_MOST_POINTS = 400
+def measure_intervals(
+    intervals: list[IntervalStats], workers: int, batch_samples: int, ranks: int, growth: dict[str, Any]
+) -> Measurement:
+    """Turn intervals of a real run into the figures that a search's trial gives, without the epoch's start."""
+    usual = statistics.median_low(each.mean_step for each in intervals if each.steps)
+    kept = [each for each in intervals if each.mean_step <= _OUTLIER * usual + each.mean_wait]
+    total = sum(kept, IntervalStats())
+    batches, wall = max(1, total.batches), max(1e-9, total.wall)
+    # Weighted by their batches, as the interval at an epoch's end may have very few.
+    spread = sum((each.batches * (each.period - total.period)) ** 2 for each in kept)
+    loads = total.load_times(workers, growth)
+    cores = (total.host_cpu + (loads.total_cpu * total.batches if workers else 0)) / wall
+    return Measurement(
+        samples_per_sec=batch_samples / total.period,
+        steady_per_sec=batch_samples / total.period,
+        error=math.sqrt(spread * len(kept) / max(1, len(kept) - 1)) / batches / total.period,
+        batch_samples=batch_samples,
+        step_seconds=total.mean_step,
+        data_wait=total.mean_wait / total.period,
+        handover=(total.wait - total.late) / batches if workers else None,
+        seconds=total.seconds,
+        cpu_cores=cores,
+        host_cores=total.host_cpu / wall,
+        other_cores=max(0.0, total.machine_cpu / wall / ranks - cores),
+        loads=loads,
+    )
 
 
 @dataclasses.dataclass
 class ProcessTotals:
-    """What all loaders of a process add to."""
+    """What all the loaders of a process add to, so that each can leave the others' waits out of its steps."""
 
     began: float = dataclasses.field(default_factory=time.perf_counter)
     waited: float = 0.0
     batches: int = 0
 
 
-class BatchTimer:
-    """Of one loader. It cuts the run into stretches of whole rounds of the workers, and puts them on `closed`.
+class ClosedInterval(NamedTuple):
+    """An interval that has ended."""
 
-    `after_batch` is called with a batch in hand, when there are new stretches. Its time counts as no step.
+    settings: Settings | None  # None if they changed during it
+    stats: IntervalStats
+    began: float  # on the clock of `time.perf_counter`, as is the next
+    ended: float
+
+
+class BatchTimer:
+    """Times one loader. It cuts the run into intervals of whole rounds of the workers, and adds each to `closed`.
+
+    `on_interval` is then called with the batch at hand, and also with each epoch's first. Its time counts as no step.
     """
 
-    def __init__(self, shared: ProcessTotals, after_batch: Callable[[Any], None]) -> None:
-        self._shared, self._after_batch = shared, after_batch
-        self.closed: list[tuple[Settings | None, IntervalStats]] = []  # None: the settings changed in it
-        self.total, self.points, self._span = IntervalStats(), list[RatePoint](), 1.0
-        self.batch_samples, self.pass_batches = 0, 0  # the second of the last pass that has ended
+    def __init__(self, process: ProcessTotals, on_interval: Callable[[Any], None]) -> None:
+        self._process, self._on_interval = process, on_interval
+        self.closed: list[ClosedInterval] = []
+        self.total, self.longest_load = IntervalStats(), 0.0
+        self.epoch_batches = 0  # of the last epoch that has ended
+        self.is_open = False  # an epoch is under way
         self.settings: Settings | None = None
-        self.tally: Tally | None = None
-        self.worker_ids: Callable[[], list[int]] = list  # of those that keep no tally
-        self.is_open, self._is_mixed, self._has_stepped = False, False, False
-        self._count, self._left, self._waited, self._seen, self._every = 0, 0.0, 0.0, 0, _TICK
-        self._first = 0
+        self.log: LoadLog | None = None
+        self.worker_ids: Callable[[], list[int]] = list  # of workers that keep no log
+        self._count = 0  # batches in this epoch
+        self._first_of_workers = 0  # the batch with which the present workers began
+        self._has_mixed_settings = self._has_stepped = False
+        self._step_began = 0.0  # zero if the step is not to be timed
+        self._process_waited, self._process_batches = 0.0, 0  # the process's totals at that time
+        self._log_read_at = 0.0
+        self._length = _INTERVAL
         self._open()
 
     def _open(self) -> None:
         self._batches = self._steps = self._starts = self._cold = 0
         self._wait = self._wait_cpu = self._late = self._step = self._restart = 0.0
         self._usage = usage(self.worker_ids())
-        self._opened, self._due = self._usage.time, self._usage.time + self._every
+        self._opened = self._usage.time
+        self._due = self._opened + self._length
 
     def begin(self, start: Callable[[], Any]) -> Any:
-        """Call what starts a pass."""
+        """Begin an epoch by calling `start`, and return what it returns."""
         self.end()
         self._open()
-        self.is_open, self._count, self._left, began = True, 0, 0.0, time.perf_counter()
+        self.is_open, self._count, self._step_began = True, 0, 0.0
+        began = time.perf_counter()
         try:
             return start()
         finally:
             self._restart = time.perf_counter() - began
-            self._shared.waited += self._restart
+            self._process.waited += self._restart
 
-    def runs_with(self, settings: Settings | None, tally: Tally | None = None, *, is_cold: bool = False) -> None:
-        """From the batch that is being fetched. None while one engine takes over from another."""
-        if tally is not self.tally or not self._count:
-            self._first = self._count  # the batch at which these workers took over
-        self.settings, self.tally, self._cold = settings, tally, self._cold + is_cold
+    def set_settings(self, settings: Settings | None, log: LoadLog | None = None, *, is_cold: bool = False) -> None:
+        """Say which settings load the batch that is being fetched. None while new workers take over from old ones."""
+        if log is not self.log or not self._count:
+            self._first_of_workers = self._count
+        self.settings, self.log = settings, log
+        self._cold += is_cold
         if self._count:
-            self._is_mixed, self._due = True, 0.0
+            self._has_mixed_settings, self._due = True, 0.0
 
     def take(self, fetch: Callable[[], Any]) -> Any:
-        """Fetch the next batch. This is all that a loop pays for each, so it is kept flat."""
-        asked, cpu, shared = time.perf_counter(), time.thread_time(), self._shared
-        if self._left and shared.batches - self._seen <= _INTERLUDE:
-            self._step += max(0.0, asked - self._left - (shared.waited - self._waited))
+        """Fetch and time the next batch. The loop pays for this at every batch, so it is kept flat."""
+        asked, cpu, process = time.perf_counter(), time.thread_time(), self._process
+        if self._step_began and process.batches - self._process_batches <= _INTERLUDE:
+            self._step += max(0.0, asked - self._step_began - (process.waited - self._process_waited))
             self._steps += 1
         try:
             batch = fetch()
@@ -176,51 +195,53 @@ class BatchTimer:
             self._batches += 1
             self._wait += wait
             self._wait_cpu += cpu
-            if wait - cpu > _LATE:
-                self._late += self._lateness(asked, wait - cpu)
+            self._late += self._lateness(self.log, asked, wait - cpu) if self.log else wait - cpu
         else:
-            self._starts, self._restart = 1, self._restart + wait
+            self._starts = 1
+            self._restart += wait
         if came >= self._due or not self._count:
-            came = self._look_up(batch, came)
+            came = self._close_if_whole(batch, came)
         self._count += 1
-        shared.batches = self._seen = shared.batches + 1
-        shared.waited = self._waited = shared.waited + came - asked
+        process.batches = self._process_batches = process.batches + 1
+        process.waited = self._process_waited = process.waited + came - asked
         # A run's first step may compile for minutes, and says nothing of the others.
-        self._left, self._has_stepped = came * self._has_stepped, True
+        self._step_began = came if self._has_stepped else 0.0
+        self._has_stepped = True
         return batch
 
-    def _lateness(self, asked: float, wait: float) -> float:
-        """The part of a wait in which the batch was still being loaded. The rest is a slow hand-over."""
-        return max(0.0, min(wait, self.tally.ended(self._count - self._first) - asked)) if self.tally else wait
+    def _lateness(self, log: LoadLog, asked: float, wait: float) -> float:
+        """Return the part of a wait in which the batch was still being loaded. torch deals batches out in turn."""
+        loaded_at: float = log.last_ends.item((self._count - self._first_of_workers) % log.workers)
+        return max(0.0, min(wait, loaded_at - asked))
 
-    def _look_up(self, batch: Any, came: float) -> float:
-        """Close the stretch if a round has ended. Returns the time at which the loop gets the batch."""
+    def _close_if_whole(self, batch: Any, came: float) -> float:
+        """Close the interval if a round of the workers has ended. Returns the time at which the loop gets the batch."""
         if not self._count:
-            self._after_batch(batch)
-            self._usage = usage(self.worker_ids())  # without what starting the pass took
-        elif self._is_mixed or not self.settings or not self._batches % max(1, self.settings.num_workers):
+            self._on_interval(batch)
+            self._usage = usage(self.worker_ids())  # without what starting the epoch took
+        elif self._has_mixed_settings or not self.settings or not self._batches % max(1, self.settings.num_workers):
             self._close()
-            self._every = max(_TICK, _PAUSE * min(0.01, time.perf_counter() - came))
-            self._after_batch(batch)
+            self._length = max(_INTERVAL, PAUSE_FACTOR * min(0.01, time.perf_counter() - came))
+            self._on_interval(batch)
             self._open()
         return time.perf_counter()
 
     def cut(self) -> None:
-        """Close the stretch that is under way."""
+        """Close the interval that is under way, and begin another."""
         if self.is_open:
             self._close()
             self._open()
-            self._left = 0.0
+            self._step_began = 0.0
 
     def end(self) -> None:
+        """End the epoch."""
         if self.is_open:
             self._close()
-            self.is_open, self._left, self.pass_batches = False, 0.0, self._count
+            self.is_open, self._step_began, self.epoch_batches = False, 0.0, self._count
 
     def _close(self) -> None:
         used = usage(self.worker_ids()) - self._usage
-        of_workers = self.tally.take() if self.tally else {"worker_cpu": max(0.0, used.tree - used.host)}
-        stretch = IntervalStats(
+        stats = IntervalStats(
             batches=self._batches,
             wait=self._wait,
             wait_cpu=self._wait_cpu,
@@ -230,24 +251,16 @@ class BatchTimer:
             starts=self._starts,
             restart=self._restart,
             cold=self._cold,
-            samples=(self._batches + self._starts) * self.batch_samples,
             wall=used.time,
             host_cpu=used.host,
             machine_cpu=used.machine,
-            **of_workers,
+            worker_cpu=max(0.0, used.tree - used.host),
         )
-        self.closed.append((None if self._is_mixed else self.settings, stretch))
-        self.total, self._is_mixed = self.total + stretch, False
-        seconds = time.perf_counter() - self._opened
-        self._plot(RatePoint(self._opened - self._shared.began, seconds, stretch.samples, self._wait + self._restart))
-
-    def _plot(self, point: RatePoint) -> None:
-        """Points grow wider as the run goes on, so that there are never many."""
-        points = [point]
-        if len(self.points) >= _MOST_POINTS:
-            points, self.points, self._span = [*self.points, point], [], 2 * self._span
-        for each in points:
-            if self.points and each.at - self.points[-1].at < self._span:
-                self.points[-1] = self.points[-1].joined(each)
-            else:
-                self.points.append(each)
+        now = time.perf_counter()
+        if self.log:
+            stats = dataclasses.replace(stats, loads=self.log.rows(since=self._log_read_at))
+        self.closed.append(
+            ClosedInterval(None if self._has_mixed_settings else self.settings, stats, self._opened, now)
+        )
+        self.total, self.longest_load = self.total + stats, max(self.longest_load, stats.longest_load)
+        self._has_mixed_settings, self._log_read_at = False, now

@@ -1,4 +1,7 @@
-"""The values that each knob may take."""
+"""All that is known about one loader, as a value.
+
+The safety policy, the search and the diagnosis are functions of it.
+"""
 
 from __future__ import annotations
 
@@ -10,40 +13,52 @@ from collections.abc import Mapping
 from typing import Any
 
 from autotune.config.knobs import KNOBS, WORKER_KNOBS, KnobBounds
-from autotune.config.settings import Settings, with_knobs
-from autotune.measure.records import Measurement, Record, Request, SampleCosts, Workload, checked_workers
-from autotune.safety.holds import restarts_workers
+from autotune.config.settings import Settings, has_other_workers, restarts_workers, with_knobs
+from autotune.measure.records import Failure, Measurement, Record, Request, SampleCosts, Workload, checked_workers
+
+# The purposes of the trials that confirm a gain: over the baseline, the committed profile, and the plain settings.
+CONFIRM, REMATCH, BOOST_CONFIRM = "confirm", "rematch", "confirm boosts"
+BOOSTED = "boosted"  # the purpose of a first trial with boosts
+ESTIMATED = "estimated"  # the purpose of a probe that was not run, but derived from the step's time in a real run
+_FULL = 0.92  # of the cores. Saturated runs of the benchmark read 0.93 and more
+_BUSY_SHARE, _BUSY_CORES = 0.15, 0.4  # other programs matter once they take this share of the cores, and this many
+# How far repeats of a run differed on the benchmark: one that only sleeps, and one that fills the cores.
+_TIMER_NOISE, _CPU_DRIFT = 0.005, 0.035
 
 
 @dataclasses.dataclass(frozen=True)
 class Space:
+    """The search space: the values that each knob may take."""
+
     options: dict[str, tuple[Any, ...]]
-    searched: tuple[str, ...]
+    searched: tuple[str, ...]  # the knobs that have more than one value
     open_ended: tuple[str, ...] = ()  # the knobs left on `auto`
 
     def nearest(self, knob: str, value: Any) -> Any:
+        """Return the knob's option that is closest to `value`."""
         return min(self.options[knob], key=lambda option: abs((option or 0) - (value or 0)))
 
     def snap(self, settings: Settings) -> Settings:
-        """The closest settings in the space."""
+        """Return the closest settings in the space."""
         return with_knobs(settings, **{knob: self.nearest(knob, getattr(settings, knob)) for knob in KNOBS})
 
-    def holds(self, settings: Settings) -> bool:
-        idle = () if settings.num_workers else WORKER_KNOBS
-        return all(getattr(settings, knob) in self.options[knob] or knob in (*idle, *self.open_ended) for knob in KNOBS)
+    def contains(self, settings: Settings) -> bool:
+        """Whether the config offers these settings. A knob on `auto` offers any value."""
+        free = self.open_ended if settings.num_workers else (*self.open_ended, *WORKER_KNOBS)
+        return all(knob in free or getattr(settings, knob) in self.options[knob] for knob in KNOBS)
 
 
 def build_space(candidates: Mapping[str, tuple[Any, ...] | None], workload: Workload) -> Space:
-    baseline = workload.baseline
+    """Make the space from the config's `candidates`. A knob that cannot be tuned here keeps the baseline's value."""
     options: dict[str, tuple[Any, ...]] = {}
     searched, open_ended = [], []
     for knob, row in KNOBS.items():
-        listed, today = candidates.get(knob), getattr(baseline, knob)
+        listed, baseline = candidates.get(knob), getattr(workload.baseline, knob)
         is_unasked = row.on_request and knob not in candidates
         if knob not in workload.tunable or is_unasked or (row.needs_accelerator and not workload.can_pin):
-            options[knob] = (today,)
+            options[knob] = (baseline,)
             continue
-        automatic = row.values(KnobBounds(workload.resources.cpus_per_rank, workload.epoch_samples, today))
+        automatic = row.values(KnobBounds(workload.resources.cpus_per_rank, workload.epoch_samples, baseline))
         options[knob] = listed or tuple(sorted(set(automatic) - {None}))
         if listed is None:
             open_ended.append(knob)
@@ -51,76 +66,73 @@ def build_space(candidates: Mapping[str, tuple[Any, ...] | None], workload: Work
             searched.append(knob)
     if options["prefetch_factor"] == (None,):
         options["prefetch_factor"] = (2,)
-    if workload.has_worker_init and baseline.num_workers:
+    if workload.has_worker_init and workload.baseline.num_workers:
         # Without workers torch would skip the user's worker_init_fn.
-        options["num_workers"] = tuple(filter(None, options["num_workers"])) or (baseline.num_workers,)
+        options["num_workers"] = tuple(filter(None, options["num_workers"])) or (workload.baseline.num_workers,)
     return Space(options, tuple(searched), tuple(open_ended))
-
-
-CONFIRM, REMATCH = "confirm", "rematch"  # against the baseline; against the committed profile
-BOOSTED, BOOST_CONFIRM = "boosted", "confirm boosts"  # trials with boosts; those against the best plain settings
-_FULL = 0.92  # of the cores; saturated runs of the benchmark read 0.93 and more
-_BUSY_SHARE = 0.15  # of the cores, taken by other programs, and at least the next line's count
-_BUSY_CORES = 0.4
-# How far repeats of a run differed on the benchmark: one that only sleeps, and one that fills the cores.
-_TIMER_NOISE = 0.005
-_CPU_DRIFT = 0.035
 
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
-    """All search trials of one set of settings."""
+    """Settings that the search has tried, with the result of all their trials before confirmation."""
 
     settings: Settings
     score: float
-    error: float
+    error: float  # relative
     last: Measurement
 
 
 @dataclasses.dataclass(frozen=True)
 class Evidence:
+    """A workload, its search space, and the records of all that has been measured or checked on it."""
+
     workload: Workload
     space: Space
     records: tuple[Record, ...] = ()
     gpu_busy_weight: float = 0.1
-    script: bool = False
+    script: bool = False  # the workload is the user's own script, and not a `dataset` config
     trusts_stream: bool = False
 
     def plus(self, record: Record) -> Evidence:
-        found = record.measurement
-        ceilings = [probe for _, probe in self.probes] + ([found] if found and record.request.kind == "probe" else [])
-        if found and found.gpu_busy is not None and not any(ceiling.gpu_busy for ceiling in ceilings):
-            # A GPU that reads idle even at the ceiling is not the step's, or its driver cannot tell.
-            record = dataclasses.replace(record, measurement=dataclasses.replace(found, gpu_busy=None))
-        if record.measurement and record.request.kind == "trial" and self.keeps_cache(record.settings):
-            record = dataclasses.replace(record, measurement=self._once_cached(record.settings, record.measurement))
+        """Return the evidence with one more record, corrected for what is known already."""
+        if found := record.measurement:
+            ceilings = [probe for _, probe in self.probes]
+            if record.request.kind == "probe":
+                ceilings.append(found)
+            if not any(ceiling.gpu_busy for ceiling in ceilings):
+                # A GPU that reads idle even at the ceiling is not the step's, or its driver cannot tell.
+                found = dataclasses.replace(found, gpu_busy=None)
+            if record.request.kind == "trial" and self.keeps_memo(record.settings):
+                found = self._once_memoized(record.settings, found)
+            record = dataclasses.replace(record, measurement=found)
         return dataclasses.replace(self, records=(*self.records, record))
 
-    def keeps_cache(self, settings: Settings) -> bool:
+    def keeps_memo(self, settings: Settings) -> bool:
         """Whether later epochs come from the dataset's own cache. Only the baseline's workers are trusted with that."""
-        reading, today = self.reading, self.baseline
-        if not reading or reading.kept is None or restarts_workers(today):
+        costs = self.sample_costs
+        if not costs or costs.memoized is None or restarts_workers(self.baseline):
             return False
-        fits = reading.sample_bytes * (self.epoch_samples or 0) < self.workload.resources.memory_free
-        return fits and settings.num_workers == today.num_workers and not restarts_workers(settings)
+        fits = costs.sample_bytes * (self.epoch_samples or 0) < self.workload.resources.memory_free
+        return fits and not has_other_workers(self.baseline, settings)
 
-    def _once_cached(self, settings: Settings, found: Measurement) -> Measurement:
-        """The run as it will be in later epochs, which are most of training."""
-        assert self.reading and self.reading.kept is not None
-        world, share = self.workload.world, found.batch_samples / max(1, settings.num_workers)
-        period = world * found.batch_samples / found.samples_per_sec
-        cold, warm = share * (self.reading.cpu + self.reading.blocked), share * self.reading.kept
+    def _once_memoized(self, settings: Settings, found: Measurement) -> Measurement:
+        """Project a run of the first epoch to later ones, in which the dataset's own cache is full."""
+        costs = self.sample_costs
+        assert costs and costs.memoized is not None
+        samples = found.batch_samples / max(1, settings.num_workers)
+        period = self.period(found)
+        cold, warm = samples * (costs.cpu + costs.blocked), samples * costs.memoized
         wait = found.data_wait * period
-        left = min(wait, max(wait - (cold - warm), warm, found.handover or 0))
+        later_wait = min(wait, max(wait - (cold - warm), warm, found.handover or 0))
         probe = self.probe(settings.batch_size)
-        later = min(period, max(period - wait + left, probe.step_seconds if probe else 0))
+        later = min(period, max(period - wait + later_wait, probe.step_seconds if probe else 0))
         rate = found.samples_per_sec * period / later
         return dataclasses.replace(
             found,
             samples_per_sec=rate,
             steady_per_sec=max(rate, found.steady_per_sec),
-            data_wait=left / later,
-            start_share=min(found.start_share, left / later),
+            data_wait=later_wait / later,
+            start_share=min(found.start_share, later_wait / later),
             epoch_seconds=found.epoch_seconds and found.epoch_seconds * later / period,
         )
 
@@ -130,31 +142,51 @@ class Evidence:
 
     @property
     def cores(self) -> float:
+        """The usable cores of one rank."""
         return self.workload.resources.cpus_per_rank
 
-    def measured(self, kind: str) -> list[tuple[Settings, Measurement]]:
-        return [(r.settings, r.measurement) for r in self.records if r.measurement and r.request.kind == kind]
+    def of_kind(self, *kinds: str) -> list[Record]:
+        """Return the records whose request is of one of these kinds."""
+        return [record for record in self.records if record.request.kind in kinds]
 
     @functools.cached_property
     def probes(self) -> list[tuple[Settings, Measurement]]:
-        return self.measured("probe")
+        return [(record.settings, record.measurement) for record in self.of_kind("probe") if record.measurement]
 
     @functools.cached_property
     def trials(self) -> list[tuple[Settings, Measurement]]:
-        return self.measured("trial")
+        return [(record.settings, record.measurement) for record in self.of_kind("trial") if record.measurement]
+
+    def runs(self, settings: Settings | None) -> list[Measurement]:
+        """Return the measurements of all trials of these settings."""
+        return [found for each, found in self.trials if each == settings]
 
     @functools.cached_property
-    def reading(self) -> SampleCosts | None:
-        return next((record.reading for record in self.records if record.reading), None)
+    def failures(self) -> list[tuple[Request, Failure]]:
+        return [(record.request, record.failure) for record in self.records if record.failure]
+
+    @functools.cached_property
+    def sample_costs(self) -> SampleCosts | None:
+        return next((record.sample_costs for record in self.records if record.sample_costs), None)
 
     @functools.cached_property
     def epoch_samples(self) -> int | None:
-        return (self.reading and self.reading.epoch_samples) or self.workload.epoch_samples
+        return (self.sample_costs and self.sample_costs.epoch_samples) or self.workload.epoch_samples
+
+    @property
+    def has_ceiling(self) -> bool:
+        """Whether the step was timed alone. A live run cannot do that."""
+        return not any(record.request.purpose == ESTIMATED for record in self.records)
+
+    @property
+    def has_loading_state(self) -> bool:
+        """Whether loading without workers has opened a file or filled a cache in the host."""
+        return any(record.has_loading_state for record in self.records)
 
     @functools.cached_property
     def search_records(self) -> list[Record]:
-        duels = CONFIRM, REMATCH, BOOST_CONFIRM
-        return [r for r in self.records if r.request.kind == "trial" and r.request.purpose not in duels]
+        """The trials that looked for good settings, as opposed to those that confirm a gain."""
+        return [each for each in self.of_kind("trial") if each.request.purpose not in (CONFIRM, REMATCH, BOOST_CONFIRM)]
 
     @functools.cached_property
     def candidates(self) -> dict[Settings, Candidate]:
@@ -173,44 +205,49 @@ class Evidence:
         }
 
     def score(self, found: Measurement) -> float:
+        """Return the objective of the search: samples/s, weighted a little by the GPU's busy ratio."""
         if found.gpu_busy is None:
             return found.samples_per_sec
         # NVML reads whole percents, and zero would erase the rate.
         return float(found.samples_per_sec * max(0.01, found.gpu_busy) ** self.gpu_busy_weight)
 
-    def _neighbours(self, found: Measurement) -> float:
-        """The cores that other programs took from this rank. Under a quota, they first use the CPUs beyond it."""
-        has = self.workload.resources
-        spare = max(0.0, has.allowed_cpus - has.cpu_quota) / has.ranks if has.cpu_quota else 0.0
+    def period(self, found: Measurement) -> float:
+        """Return one rank's seconds per batch, including each batch's share of the epoch's start."""
+        return self.workload.world * found.batch_samples / found.samples_per_sec
+
+    def _others(self, found: Measurement) -> float:
+        """Count the cores that other programs took from this rank. Under a quota, they first use those beyond it."""
+        node = self.workload.resources
+        spare = max(0.0, node.allowed_cpus - node.cpu_quota) / node.ranks if node.cpu_quota else 0.0
         return max(0.0, found.other_cores - spare)
 
     def cores_full(self, found: Measurement) -> bool:
-        return found.cpu_cores + min(self._neighbours(found), self.cores / 2) >= _FULL * self.cores
+        """Whether the run left no core idle. Other programs count for at most half, as they would yield the rest."""
+        return found.cpu_cores + min(self._others(found), self.cores / 2) >= _FULL * self.cores
 
-    def taken(self, found: Measurement) -> float:
-        """The cores that other programs took, if enough to matter."""
-        others = self._neighbours(found)
-        return others * (others > max(_BUSY_CORES, _BUSY_SHARE * self.cores))
+    def cores_taken(self, found: Measurement) -> float:
+        """Count the cores that other programs took, or return 0 if they are too few to matter."""
+        others = self._others(found)
+        return others if others > max(_BUSY_CORES, _BUSY_SHARE * self.cores) else 0.0
 
-    def lost(self, found: Measurement, batch_size: int | None) -> float:
-        """The share of the time that waiting for batches cost. A device works on while the loop waits."""
+    def lost_share(self, found: Measurement, batch_size: int | None) -> float:
+        """Return the share of the time that waiting for batches cost. A wait in which a GPU worked costs nothing."""
         probe = self.probe(batch_size)
         if probe is None or found.step_seconds > probe.step_seconds * _FULL:
             return found.data_wait
         return min(found.data_wait, max(0.0, 1 - found.samples_per_sec / probe.samples_per_sec))
 
-    def starved(self, found: Measurement) -> float:
-        """The share of the time spent waiting for batches that were not loaded yet, the epoch's start aside."""
-        batches_per_sec = found.samples_per_sec / self.workload.world / found.batch_samples
-        return max(0.0, found.data_wait - found.start_share - (found.handover or 0) * batches_per_sec)
+    def starved_share(self, found: Measurement) -> float:
+        """Return the share of the time spent waiting for batches that were not loaded yet, the epoch's start aside."""
+        return max(0.0, found.data_wait - found.start_share - (found.handover or 0) / self.period(found))
 
     def noise(self, found: Measurement) -> float:
-        """How far a repeat of this run would differ. A run's own spread misses the machine's drift."""
-        computing = min(1.0, max(found.host_cores * (not found.on_gpu), found.cpu_cores / self.cores))
+        """Estimate the relative difference to a repeat of this run. Its own spread misses the machine's drift."""
+        computing = min(1.0, max(0.0 if found.on_gpu else found.host_cores, found.cpu_cores / self.cores))
         return math.hypot(found.error, _TIMER_NOISE, _CPU_DRIFT * computing**2)
 
     def _key(self, request: Request) -> object:
-        """Requests with the same key have the same answer."""
+        """Return a value that is equal for requests that ask the same thing."""
         settings = request.settings
         if request.kind != "check":
             return (request.kind, settings) if request.kind in ("probe", "trial", "boosts") else request.kind
@@ -218,14 +255,14 @@ class Evidence:
         return request.kind, checked_workers(settings, stream), stream and settings.batch_size
 
     def answers(self, request: Request) -> list[Record]:
-        """The records of the same thing."""
+        """Return the records of the requests that asked the same as this one."""
         return [record for record in self.records if self._key(record.request) == self._key(request)]
 
-    def asked(self, request: Request) -> int:
+    def times_asked(self, request: Request) -> int:
         return len(self.answers(request))
 
     def probe(self, batch_size: int | None, threads: int | None = None) -> Measurement | None:
-        """The ceiling at a batch size: with the nearest thread count, or else the best."""
+        """Return the ceiling at a batch size: that with the nearest count of `threads`, or else the highest."""
         found = [(s, m) for s, m in self.probes if s.batch_size == batch_size]
         if threads is None:
             return max((m for _, m in found), key=lambda m: m.samples_per_sec, default=None)

@@ -1,17 +1,18 @@
 """Turn an exception, or the end of a process's output, into a failure with a kind."""
 
+import contextlib
 import dataclasses
-import os
+import logging
 import re
 import traceback
-from pathlib import Path
+from collections.abc import Iterator
 
-from autotune.config.errors import ConfigError
+from autotune.config.errors import ConfigError, warn_once
+from autotune.config.files import AUTOTUNE_FOLDER
 from autotune.measure.records import Failure
 
-_PACKAGE = re.escape(f"{Path(__file__).parent.parent}{os.sep}")
-_OUR_FRAME = re.compile(rf'^  File "{_PACKAGE}.*\n(    .*\n)*', re.MULTILINE)
-_SIGNS = {
+_OUR_FRAME = re.compile(rf'^  File "{re.escape(AUTOTUNE_FOLDER)}.*\n(    .*\n)*', re.MULTILINE)
+_PATTERNS = {
     "host_memory": r"in pin memory thread[\s\S]*out of memory|can't allocate memory|\bMemoryError|"
     r"Cannot allocate memory|killed by signal: Killed|Signal 9 \(SIGKILL\) received",
     "gpu_memory": r"OutOfMemoryError|(CUDA|HIP|MPS backend)( error:)? out of memory|STATUS_ALLOC(ATION)?_FAILED|"
@@ -23,15 +24,16 @@ _SIGNS = {
 
 
 def classify_failure(failure: Failure) -> Failure:
-    """The failure under the name of what ran out, if its text says so."""
+    """Give a failure a more exact kind if its text shows that something ran out, or that a worker died."""
     text = f"{failure.message}\n{failure.details}"
-    kind = next((kind for kind, signs in _SIGNS.items() if re.search(signs, text)), failure.kind)
+    kind = next((kind for kind, pattern in _PATTERNS.items() if re.search(pattern, text)), failure.kind)
     # torch reports a dead worker from a signal handler, wherever the loop then is.
     where = "load" if "DataLoader worker (pid" in text and failure.where == "step" else failure.where
     return dataclasses.replace(failure, kind=kind, where=where)
 
 
 def failure_from(error: BaseException, where: str) -> Failure:
+    """Make a `Failure` from an exception, without autotune's own frames. `where` is setup, load or step."""
     if isinstance(error, ConfigError):
         return Failure("config", str(error), where=where)
     # From the text, since a worker's traceback comes as part of the message.
@@ -42,3 +44,41 @@ def failure_from(error: BaseException, where: str) -> Failure:
     elif "Traceback (most recent call last)" in message:  # raised in a worker
         message = message.splitlines()[-1]
     return classify_failure(Failure("error", message.splitlines()[0][:300], details[-20_000:], where))
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """Whether one of the script's signal handlers raised the error, so that it must reach the script.
+
+    A handler is known by being passed the frame that it interrupts.
+    """
+    from autotune.loading.torch_internals import is_torch_signal_handler  # not at the top, as it imports torch
+
+    # Not the frame that caught it, whose locals would then keep the error, and the error the workers.
+    for frame, _ in list(traceback.walk_tb(error.__traceback__))[1:]:
+        own = frame.f_code.co_varnames[: frame.f_code.co_argcount + 1]
+        given = [frame.f_locals.get(name) for name in own]
+        given += [part for each in given if type(each) is tuple for part in each]
+        if not is_torch_signal_handler(frame) and frame.f_back and any(each is frame.f_back for each in given):
+            return True
+    return False
+
+
+class InternalError(Exception):
+    """autotune's own code failed, and not the script's or torch's. A live run survives it."""
+
+
+@contextlib.contextmanager
+def as_internal_error() -> Iterator[None]:
+    """Turn what the block raises into an `InternalError`, unless a signal handler of the script's raised it."""
+    try:
+        yield
+    except Exception as error:
+        if is_from_signal_handler(error):
+            raise
+        raise InternalError(repr(error)) from error
+
+
+def warn_of_internal_error(error: Exception) -> None:
+    """Warn that autotune has failed, and log the traceback."""
+    logging.getLogger("autotune").debug("A fault in autotune", exc_info=error)
+    warn_once(f"autotune has failed ({failure_from(error, 'load').message}). The script goes on with its own settings.")

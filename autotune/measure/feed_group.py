@@ -1,4 +1,4 @@
-"""The feeds of one stage, which a search changes together."""
+"""The feeds of loaders that are read together, which a search gives the same settings."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from autotune.config.knobs import KNOBS
-from autotune.config.settings import Settings, with_knobs
-from autotune.config.threads import inherited_worker_threads, user_init_fn
+from autotune.config.settings import Settings, WorkerInit, with_knobs
+from autotune.config.threads import inherited_worker_threads
 from autotune.loading.batches import length_of
 from autotune.loading.boosts import usable_boosts
 from autotune.loading.building import settings_of
+from autotune.loading.engines import engine_for
 from autotune.loading.fingerprints import epoch_owners, object_bytes
-from autotune.loading.hooks import engine_for
 from autotune.loading.torch_internals import index_sampler
 from autotune.measure import accelerator
 from autotune.measure.feed import Feed
@@ -22,21 +22,25 @@ from autotune.profiles import machine
 
 
 class FeedGroup:
-    """`given` are knobs that the config states, and that the loader cannot show. Only `tunable` knobs may change."""
+    """The feeds of one `LoaderGroup`, of which the first is the `lead`.
+
+    Only the `tunable` knobs may change. `given` has the baseline's knobs that the config states and a loader cannot
+    show.
+    """
 
     def __init__(
         self,
         feeds: list[Feed],
-        stage: LoaderGroup,
+        loader_group: LoaderGroup,
         tunable: Collection[str] = KNOBS,
         given: Mapping[str, Any] | None = None,
     ) -> None:
-        self.feeds, self.lead, self.stage = feeds, feeds[0], stage
+        self.feeds, self.lead, self.loader_group = feeds, feeds[0], loader_group
         self.names = [feed.name for feed in feeds]
-        self.asking = True  # the loop is here for the first loader, and not for another
+        self.asking = True  # the loop is asking for a batch of the first loader, and not of another
         self.ending = False  # the script is exiting
-        self.idle = not any(feed.batches for feed in feeds)  # no supply is running, so a rank may wait for the others
-        fixed = {knob for loader in self.loaders for knob in getattr(loader.worker_init_fn, "fixed", ())}
+        self.idle = not any(feed.batches for feed in feeds)  # nothing is loading, so a rank may wait for the others
+        fixed = {knob for loader in self.loaders for knob in WorkerInit.of(loader).fixed}
         fixed |= {knob for loader in self.loaders for knob in engine_for(loader).fixed}
         if any(feed.rebuilt for feed in feeds):
             fixed.add("persistent_workers")  # they would go with each epoch's loader
@@ -52,7 +56,7 @@ class FeedGroup:
         loader = self.lead.loader
         threads = {
             "intra_op_threads": given.get("intra_op_threads") or torch.get_num_threads(),
-            "worker_threads": getattr(loader.worker_init_fn, "threads", None)
+            "worker_threads": WorkerInit.of(loader).threads
             or given.get("worker_threads")
             or given.get("intra_op_threads")  # workers inherit the BLAS limit
             or inherited_worker_threads(),
@@ -62,6 +66,7 @@ class FeedGroup:
         return with_knobs(found, pin_memory=found.pin_memory and self._can_pin)
 
     def epoch_samples(self) -> int | None:
+        """Count one rank's samples in an epoch of the first loader. None if that is not known."""
         loader = self.lead.loader
         if self.lead.stream:
             return length_of(loader.dataset)
@@ -73,7 +78,7 @@ class FeedGroup:
         return batches and batches * (size or 1)
 
     def workload(self) -> Workload:
-        """As if this were the only rank."""
+        """Describe the loaders and the machine, as if this were the only rank."""
         loaders = self.loaders
         return Workload(
             machine=machine.detect(1),
@@ -82,23 +87,23 @@ class FeedGroup:
             tunable=tuple(sorted(self._tunable)),
             stream=any(feed.stream for feed in self.feeds),
             epoch_samples=self.epoch_samples(),
-            has_worker_init=any(user_init_fn(loader.worker_init_fn) is not None for loader in loaders),
+            has_worker_init=any(WorkerInit.of(loader).user_fn is not None for loader in loaders),
             has_set_epoch=any(epoch_owners(loader.dataset) for loader in loaders),
             can_pin=self._can_pin,
             object_bytes=object_bytes([loader.dataset for loader in loaders]),
-            stage=self.stage,
+            loader_group=self.loader_group,
             boosts=tuple(sorted(set[str]().union(*map(usable_boosts, loaders)))),
         )
 
     def switch(self, settings: Settings) -> None:
-        """Under the baseline, each loader has its own settings."""
+        """Give all feeds `settings`. Under the baseline, each loader keeps the script's own."""
         is_baseline = with_knobs(settings, intra_op_threads=self.baseline.intra_op_threads) == self.baseline
         for feed in self.feeds:
             feed.switch(None if is_baseline and feed is not self.lead else settings)
         self.idle = False
 
     def start(self) -> None:
-        """Start all at once, as `zip` does."""
+        """Start the workers of all feeds at once, as `zip` does."""
         for feed in self.feeds:
             if feed.current:
                 feed.current.start()

@@ -1,4 +1,4 @@
-"""A folder in which a host and its workers leave signs of life."""
+"""Signs of life from a host and its workers, through files in a folder that a watchdog looks at."""
 
 import faulthandler
 import os
@@ -6,32 +6,33 @@ import signal
 import time
 from pathlib import Path
 
-PULSE = "pulse"
-STACKS = "stacks-"
+BEAT_FILE = "pulse"
+STACKS_PREFIX = "stacks-"
 # Ignored by default, so it is safe to send to a process that has not registered it.
 STACKS_SIGNAL = getattr(signal, "SIGURG", None)
-_PULSE_SECONDS = 0.2
+_BEAT_SECONDS = 0.2
 
 
 class Heartbeat:
-    """Where no watchdog looks on, `patience` is the seconds without a sign of life that count as a hang."""
+    """Writes the signs of life. Where no watchdog looks, `timeout` is the seconds of silence that count as a hang."""
 
-    def __init__(self, folder: str | Path, patience: float = 0.0) -> None:
-        self.folder, self.patience, self._pulsed = Path(folder), patience, 0.0
+    def __init__(self, folder: str | Path, timeout: float = 0.0) -> None:
+        self.folder, self.timeout, self._last_beat = Path(folder), timeout, 0.0
 
     def require_progress(self) -> None:
-        if self.patience and time.time() - (self.folder / PULSE).stat().st_mtime > self.patience:
-            raise TimeoutError(f"a worker hung for {self.patience:.0f} s")
+        """Raise TimeoutError if no process has shown a sign of life within the timeout."""
+        if self.timeout and time.time() - (self.folder / BEAT_FILE).stat().st_mtime > self.timeout:
+            raise TimeoutError(f"a worker hung for {self.timeout:.0f} s")
 
-    def pulse(self) -> None:
-        """Show the watchdog that work goes on. Any process may call it, as often as it likes."""
-        if time.monotonic() - self._pulsed > _PULSE_SECONDS:
-            self._pulsed = time.monotonic()
-            with open(self.folder / PULSE, "ab") as file:
+    def beat(self) -> None:
+        """Show that work goes on. Any process may call it, as often as it likes."""
+        if time.monotonic() - self._last_beat > _BEAT_SECONDS:
+            self._last_beat = time.monotonic()
+            with open(self.folder / BEAT_FILE, "ab") as file:
                 file.write(b".")
 
     def report_stacks(self) -> None:
-        """Let the watchdog ask this process where it hangs."""
+        """Make this process write its stack to a file when it gets `STACKS_SIGNAL`."""
         if STACKS_SIGNAL:
-            descriptor = os.open(self.folder / f"{STACKS}{os.getpid()}", os.O_WRONLY | os.O_CREAT)
+            descriptor = os.open(self.folder / f"{STACKS_PREFIX}{os.getpid()}", os.O_WRONLY | os.O_CREAT)
             faulthandler.register(STACKS_SIGNAL, file=descriptor)

@@ -1,30 +1,31 @@
-"""Time the training process's garbage collections."""
+"""The meter: a log of when a search's batches were asked for and when they came. It changes nothing."""
 
 import collections
 import contextlib
-import functools
 import gc
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from autotune.loading.hooks import BACKWARD_HOOK, GRAD_HOOK, OPTIMIZER_HOOK
 from autotune.loading.objects import current_user_line
 
 _FULL = 2  # the generation that gc.collect() takes
-_OFTEN = 3
+_OFTEN = 3  # full collections at one line, which show that the line calls for them
 
 
 class GcTimer:
+    """Adds up the time of the training process's garbage collections."""
+
     def __init__(self) -> None:
         self.seconds, self._began = 0.0, 0.0
         self._places = collections.Counter[str]()
 
     @property
     def place(self) -> str:
-        """The user's line that calls for full collections. Those that Python starts itself fall anywhere."""
+        """The user's `file:line` that calls for full collections, or "". Those that Python starts fall anywhere."""
         return next((place for place, count in self._places.most_common(1) if count >= _OFTEN), "")
 
     def _note(self, phase: str, about: dict[str, Any]) -> None:
@@ -51,57 +52,47 @@ BACKWARD, UPDATE = "backward", "update"
 
 
 class Event(NamedTuple):
+    """One entry of the meter's log."""
+
     kind: str
     loader: str  # empty for what the loop itself did
-    asked: float
+    asked: float  # when the loop asked for it, and when it came
     came: float
     samples: int = 0
     whole: bool = False  # at an END: the pass ran from its start on one set of settings, and was not cut short
 
 
 class Meter:
+    """Logs the events of all loaders of a process, in order."""
+
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self.clock = clock
         self.events: list[Event] = []
         self.backwards = 0
         self.has_optimizer = False
-        self.garbage = GcTimer()
+        self.gc_timer = GcTimer()
 
     def note(self, kind: str, loader: str, asked: float, samples: int = 0, whole: bool = False) -> None:
+        """Log an event that was asked for at the time `asked`, and has happened now."""
         self.events.append(Event(kind, loader, asked, self.clock(), samples, whole))
 
     @contextlib.contextmanager
     def watching(self, on_backward: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Also see the loop's garbage collections, and its gradients and updates, which show its role and period."""
+        """In the block, also log the loop's gradients and optimizer steps, and time its garbage collections."""
 
         def after_backward() -> None:
             self.backwards += 1
             self.note(BACKWARD, "", self.clock())
             on_backward()
 
-        with (
-            self.garbage.watching(),
-            _followed(torch.autograd, "backward", after_backward),
-            _followed(torch.autograd, "grad", after_backward),
-            _followed(torch.optim.Optimizer, "__init__", lambda: setattr(self, "has_optimizer", True)),
-            register_optimizer_step_post_hook(lambda *_: self.note(UPDATE, "", self.clock())),
-        ):
+        def after_optimizer() -> None:
+            self.has_optimizer = True
+
+        listeners = {BACKWARD_HOOK: after_backward, GRAD_HOOK: after_backward, OPTIMIZER_HOOK: after_optimizer}
+        with contextlib.ExitStack() as stack:
+            for hook, listener in listeners.items():
+                hook.add(listener)
+                stack.callback(hook.remove, listener)
+            stack.enter_context(self.gc_timer.watching())
+            stack.enter_context(register_optimizer_step_post_hook(lambda *_: self.note(UPDATE, "", self.clock())))
             yield
-
-
-@contextlib.contextmanager
-def _followed(owner: Any, name: str, action: Callable[[], None]) -> Iterator[None]:
-    real = getattr(owner, name)
-
-    @functools.wraps(real)
-    def followed(*arguments: Any, **options: Any) -> Any:
-        result = real(*arguments, **options)
-        if not torch.compiler.is_compiling():
-            action()
-        return result
-
-    setattr(owner, name, followed)
-    try:
-        yield
-    finally:
-        setattr(owner, name, real)

@@ -1,4 +1,4 @@
-"""Name what a sampled call stack of loading was doing: its stage, the user's line and the package."""
+"""Profile loading in a worker, and name each sampled stack by its stage, the user's line and the package it calls."""
 
 import collections
 import contextlib
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autotune.loading.batches import leaves
+from autotune.loading.batches import is_dense_tensor, leaves
 from autotune.loading.objects import (
     definition_line,
     is_autotune_file,
@@ -38,6 +38,8 @@ _FETCHING = ("__getitem__", "__getitems__", "__iter__", "__next__")
 
 
 class Frame(NamedTuple):
+    """One frame of a sampled call stack."""
+
     function: str
     file: str
     first_line: int
@@ -46,7 +48,7 @@ class Frame(NamedTuple):
 
     @property
     def package(self) -> str | None:
-        """None for the user's own code."""
+        """The package that the frame's code is in, or None for the user's own."""
         return _package(self.function if self.file == BUILT_IN else "", self.file)
 
 
@@ -56,7 +58,7 @@ def _package(builtin: str, file: str) -> str | None:
 
 
 def transforms_in(dataset: Any) -> set[str]:
-    """The names of the links in its chains. Whatever the library, a chain is a list of things to call."""
+    """Return the names of the dataset's transforms. Whatever the library, a chain of them is a list of callables."""
     chains = (
         list(value.children()) if isinstance(value, torch.nn.Sequential | torch.nn.ModuleList) else value
         for _, value in walk_objects(dataset, code=True)
@@ -67,11 +69,12 @@ def transforms_in(dataset: Any) -> set[str]:
 
 
 def _is_waiting(stack: list[Frame]) -> bool:
+    """Whether the stack ends in a native call that can block, such as a read."""
     return bool(stack) and stack[-1].file == BUILT_IN and stack[-1].package in _WAITING
 
 
 def _hotspot_of(stack: list[Frame], transforms: set[str], *, is_collate: bool) -> Hotspot:
-    """`stack` begins below autotune's own frames."""
+    """Name a stack, which begins below autotune's own frames, as a hotspot without times."""
     last_own = max((at for at, frame in enumerate(stack) if frame.package is None), default=-1)
     own, below = stack[last_own] if last_own >= 0 else None, stack[last_own + 1 :]
     where = source_line(own.file, own.line) if own else ""
@@ -85,14 +88,16 @@ def _hotspot_of(stack: list[Frame], transforms: set[str], *, is_collate: bool) -
     if _is_waiting(stack):
         return Hotspot(READING, "", where, package, call)
     decoders = [frame.package for frame in below if frame.package in _MEDIA and _DECODES.search(frame.function)]
-    if decoder := decoders[-1] if decoders else own and not package and _unseen_package(own):
-        return Hotspot(DECODING, "", where, decoder, call)
+    if decoders:
+        return Hotspot(DECODING, "", where, decoders[-1], call)
+    if own and not package and (hidden := _unseen_package(own)):
+        return Hotspot(DECODING, "", where, hidden, call)
     name = _transform(stack, transforms)
     return Hotspot(TRANSFORM if name else READING, name, where, package, call)
 
 
 def _transform(stack: list[Frame], transforms: set[str]) -> str:
-    """The innermost link of a chain, or else the outermost thing of its kind that the dataset calls."""
+    """Return the name of the innermost known transform on the stack, or else of the outermost helper that it has."""
     names = [frame.owner if frame.function in ("__call__", "forward") else frame.function for frame in stack]
     if links := [name for name in names if name in transforms]:
         return links[-1]
@@ -104,35 +109,35 @@ def _transform(stack: list[Frame], transforms: set[str]) -> str:
 
 
 def _unseen_package(frame: Frame) -> str:
-    """A package whose calls are hidden, if this function of the user's uses one."""
+    """Return the package that this function of the user's calls, if it is one whose calls the profiler cannot see."""
     source = "".join(inspect.getblock(linecache.getlines(frame.file)[frame.first_line - 1 :]))
     return next((name for name in _CYTHON if re.search(rf"\b{name}\.", source)), "")
 
 
 _SECONDS = 0.25
 _INTERVAL = 0.0005  # seconds between samples
-_MOST_SPOTS = 24
+_MAX_HOTSPOTS = 24
 
 Stacks = list[tuple[list[Frame], bool, float]]  # each with whether it is of collating, and its seconds
 
 
 @dataclasses.dataclass(frozen=True)
 class BatchRecipe:
-    """How the loader makes a batch. Without a `size`, each item is one."""
+    """How the loader makes a batch. Without a `size`, each item of the dataset is one."""
 
     collate: Callable[[Any], Any]
     size: int | None
-    keys: list[Any] | None  # ones that have not been read, or None for a stream
+    indices: list[Any] | None  # ones that have not been read, or None for a stream
 
 
 def _collated(collate: Callable[[Any], Any], samples: Any) -> Any:
-    """Its frame marks the stacks of collating."""
+    """Call the collate function. This frame marks a stack as collating."""
     return collate(samples)
 
 
 @contextlib.contextmanager
 def sample_stacks(stacks: Stacks) -> Iterator[None]:
-    """Add the block's call stacks, without autotune's frames and all above them."""
+    """Profile the block, and add its call stacks to `stacks`, without autotune's frames and those above them."""
     import pyinstrument  # here, as training imports this module for its checks
     from pyinstrument.frame_info import parse_frame_info
 
@@ -159,82 +164,92 @@ def sample_stacks(stacks: Stacks) -> Iterator[None]:
                 stacks.append((below, frames[ours[-1]].function == _collated.__name__, seconds))
 
 
-def _batches(dataset: Any, batching: BatchRecipe, stream: Iterator[Any], size: int) -> Iterator[tuple[Any, int]]:
-    keys, fetch_many = itertools.cycle(batching.keys or ()), getattr(dataset, "__getitems__", None)
+def _batches(dataset: Any, recipe: BatchRecipe, stream: Iterator[Any], size: int) -> Iterator[tuple[Any, int]]:
+    """Yield batches of `size` samples as the loader would make them, each with that size."""
+    indices, fetch_many = itertools.cycle(recipe.indices or ()), getattr(dataset, "__getitems__", None)
     while True:
-        if batching.keys is None:
+        if recipe.indices is None:
             samples = list(itertools.islice(stream, size))
-        elif fetch_many and batching.size:
-            samples = fetch_many(list(itertools.islice(keys, size)))
+        elif fetch_many and recipe.size:
+            samples = fetch_many(list(itertools.islice(indices, size)))
         else:
-            samples = [dataset[key] for key in itertools.islice(keys, size)]
-        if batching.keys is None and not samples:
+            samples = [dataset[key] for key in itertools.islice(indices, size)]
+        if recipe.indices is None and not samples:
             return
-        yield _collated(batching.collate, samples if batching.size else samples[0]), size
+        yield _collated(recipe.collate, samples if recipe.size else samples[0]), size
 
 
-def profile_loading(dataset: Any, batching: BatchRecipe, stream: Iterator[Any], seconds_each: float) -> LoadingProfile:
-    """Where a batch would take too long, it is a smaller one. `stream` is the dataset's, already under way."""
-    size = min(batching.size or 1, max(2, int(_SECONDS / 2 / max(seconds_each, 1e-9))))
-    stacks, watch, kept, count = Stacks(), Stopwatch(), list[Any](), 0
+def profile_loading(dataset: Any, recipe: BatchRecipe, stream: Iterator[Any], seconds_each: float) -> LoadingProfile:
+    """Load batches under the profiler for a moment, and return where the time went.
+
+    Batches are made smaller if a whole one would take too long. `stream` is the dataset's iterator, already under way.
+    """
+    size = min(recipe.size or 1, max(2, int(_SECONDS / 2 / max(seconds_each, 1e-9))))
+    stacks, stopwatch, kept, count = Stacks(), Stopwatch(), list[Any](), 0
     with sample_stacks(stacks):
-        watch.start()
+        stopwatch.start()
         own_cpu = time.thread_time()
-        for batch, samples in _batches(dataset, batching, stream, size):
+        for batch, samples in _batches(dataset, recipe, stream, size):
             kept, count = [*kept[:1], batch], count + samples
-            if time.perf_counter() > watch.started + _SECONDS:
+            if time.perf_counter() > stopwatch.started + _SECONDS:
                 break
-        (cpu, blocked), own_cpu = watch.stop(), time.thread_time() - own_cpu
-    spots = _hotspots(stacks, transforms_in(dataset), cpu / max(1, count), blocked / max(1, count))
+        (cpu, blocked), own_cpu = stopwatch.stop(), time.thread_time() - own_cpu
+    hotspots = _hotspots(stacks, transforms_in(dataset), cpu / max(1, count), blocked / max(1, count))
     in_threads = max(0.0, 1 - own_cpu / cpu) if cpu else 0.0
-    source = definition_line(getattr(type(dataset), "__iter__" if batching.keys is None else "__getitem__", None))
-    return LoadingProfile(spots, None, in_threads, _hidden_bytes(kept) / size, source)
+    source = definition_line(getattr(type(dataset), "__iter__" if recipe.indices is None else "__getitem__", None))
+    return LoadingProfile(hotspots, None, in_threads, _hidden_bytes(kept) / size, source)
 
 
 def main_hotspot(stacks: Stacks, dataset: Any, seconds: float) -> Hotspot | None:
-    """The spot with most of the time, given all `seconds` of it."""
-    spots = _hotspots(stacks, transforms_in(dataset), seconds, 0.0)
-    return dataclasses.replace(spots[0], cpu=seconds) if spots else None
+    """Return the hotspot that has most of the stacks' time, with all `seconds` as its own."""
+    hotspots = _hotspots(stacks, transforms_in(dataset), seconds, 0.0)
+    return dataclasses.replace(hotspots[0], cpu=seconds) if hotspots else None
 
 
 def _hotspots(stacks: Stacks, transforms: set[str], cpu: float, blocked: float) -> tuple[Hotspot, ...]:
-    """The profiler has one clock. The time that was `blocked` goes to calls that can wait, as far as they took it."""
+    """Sum stacks by hotspot, and share the measured `cpu` and `blocked` seconds out among those.
+
+    The profiler has only a wall clock. So blocked time goes to the calls that can wait, as far as they took that long.
+    """
     seconds, waiting = collections.defaultdict[Hotspot, float](float), collections.defaultdict[Hotspot, float](float)
     named = [_hotspot_of(stack, transforms, is_collate=is_collate) for stack, is_collate, _ in stacks]
-    decoders = {(spot.place, spot.package) for spot in named if spot.stage == DECODING}
-    for spot, (stack, _, spent) in zip(named, stacks, strict=True):
+    decoders = {(hotspot.place, hotspot.package) for hotspot in named if hotspot.stage == DECODING}
+    for hotspot, (stack, _, spent) in zip(named, stacks, strict=True):
         # What else a decoder's package does in the same line, such as handing out the pixels, is decoding too.
-        if spot.stage == READING and (spot.place, spot.package) in decoders and not _is_waiting(stack):
-            spot = dataclasses.replace(spot, stage=DECODING)
-        seconds[spot] += spent
-        waiting[spot] += spent * _is_waiting(stack)
+        if hotspot.stage == READING and (hotspot.place, hotspot.package) in decoders and not _is_waiting(stack):
+            hotspot = dataclasses.replace(hotspot, stage=DECODING)
+        seconds[hotspot] += spent
+        if _is_waiting(stack):
+            waiting[hotspot] += spent
     scale = (cpu + blocked) / (sum(seconds.values()) or 1)
     in_calls = min(blocked, scale * sum(waiting.values()))
     of_calls = in_calls / (scale * sum(waiting.values()) or 1)
     of_rest = (blocked - in_calls) / (cpu + blocked - in_calls or 1)
-    spots = []
-    for spot in sorted(seconds, key=seconds.__getitem__, reverse=True):
-        whole, waited = scale * seconds[spot], scale * waiting[spot] * of_calls
+    hotspots = []
+    for hotspot in sorted(seconds, key=seconds.__getitem__, reverse=True):
+        whole, waited = scale * seconds[hotspot], scale * waiting[hotspot] * of_calls
         waited += (whole - waited) * of_rest
-        spots.append(dataclasses.replace(spot, cpu=whole - waited, blocked=waited))
-    return _shortened(spots)
+        hotspots.append(dataclasses.replace(hotspot, cpu=whole - waited, blocked=waited))
+    return _fold_small_hotspots(hotspots)
 
 
-def _shortened(spots: list[Hotspot]) -> tuple[Hotspot, ...]:
-    """Beyond the dearest, only each stage's sum is kept."""
+def _fold_small_hotspots(hotspots: list[Hotspot]) -> tuple[Hotspot, ...]:
+    """Keep the largest hotspots, and of the others only each stage's sum."""
     rest: dict[tuple[str, str], Hotspot] = {}
-    for spot in spots[_MOST_SPOTS:]:
-        known = rest.get(key := (spot.stage, spot.name), Hotspot(*key))
-        rest[key] = dataclasses.replace(known, cpu=known.cpu + spot.cpu, blocked=known.blocked + spot.blocked)
-    return (*spots[:_MOST_SPOTS], *rest.values())
+    for hotspot in hotspots[_MAX_HOTSPOTS:]:
+        known = rest.get(key := (hotspot.stage, hotspot.name), Hotspot(*key))
+        rest[key] = dataclasses.replace(known, cpu=known.cpu + hotspot.cpu, blocked=known.blocked + hotspot.blocked)
+    return (*hotspots[:_MAX_HOTSPOTS], *rest.values())
 
 
 def _hidden_bytes(batches: list[Any]) -> int:
-    """The memory behind the last batch's tensors that they do not show. What the first one has too is shared once."""
+    """Count the bytes behind the last batch's tensors that they do not show, as when they are views.
+
+    Memory that the first batch has too is left out, as it is handed over only once.
+    """
 
     def tensors(batch: Any) -> list[torch.Tensor]:
-        dense = (each for each in leaves(batch) if isinstance(each, torch.Tensor) and each.layout == torch.strided)
-        return [each for each in dense if not each.is_nested]
+        return list(filter(is_dense_tensor, leaves(batch)))
 
     if len(batches) < 2:
         return 0

@@ -1,50 +1,54 @@
-"""What a search asks of a runner, and what it gets back. These are also the stored trial records."""
+"""What a search asks a runner to do, and the figures that come back. A search stores these as its trial records.
 
+Renaming a field needs an entry in `search/storage.py`, so that stored records stay readable.
+"""
+
+import collections
+import dataclasses
+import statistics
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from autotune.config.choices import Combination
 from autotune.config.settings import Settings
+from autotune.profiles.identity import LoaderInfo
 from autotune.profiles.machine import Machine
-from autotune.safety.holds import Hold
 
 
 @dataclass(frozen=True)
 class Request:
-    # inspect: read samples without workers. check: compare the workers' data with that.
-    # epochs: see whether set_epoch reaches persistent workers. probe: time the ceiling. trial: time a loader.
-    # sizes: see whether batches vary in size. survey: go on to the next epoch, and see what else the script reads.
-    # boosts: compare batches with and without the boosts. specimens: read batches to compare choices by.
+    """One thing for a runner to do with some settings. Its `kind` is one of:
+
+    - `trial`: time the training loop.
+    - `probe`: time the loop on cached batches, which gives the ceiling.
+    - `inspect`: read samples without workers, to learn what they cost and what they should be.
+    - `check`: compare the samples that workers deliver with those.
+    - `epochs`: check that `set_epoch` reaches persistent workers.
+    - `sizes`: check whether batches vary in size.
+    - `boosts`: compare batches with and without the boosts.
+    - `batches`: read the first batches, to compare the user's choices by.
+    - `survey`: go on to the script's next epoch, and see which other loaders it reads.
+    """
+
     kind: str
     settings: Settings
-    purpose: str = ""
-    seconds: float = 0.7  # the shortest window
-    rival: float = 0.0  # samples/s; a trial far below it is abandoned
-    give_up_after: float | None = None  # seconds after which that goes even for a trial still warming up
-    brief: bool = False  # the script has few epochs, so a trial makes do with a part of one
-    shorten: bool = False  # a survey ends the epoch now
-    twice: bool = False  # specimens are read again, to show what stays random
-
-
-@dataclass(frozen=True)
-class LoaderInfo:
-    """What a loader is known by, in a search and again under `autotune run`."""
-
-    name: str  # the dataset's class, how it is read, and its place among those like it
-    items: int | None = None
-    twin: int = 0  # its place among loaders of the same kind and length
-    loader_class: str = "DataLoader"
-    batch_size: int | None = None
-    num_workers: int = 0  # as the script has it
+    purpose: str = ""  # why it runs, as shown in the report
+    seconds: float = 0.7  # the shortest time to measure for
+    best_rate: float = 0.0  # the best samples/s so far. A trial that is far below it is abandoned
+    give_up_after: float | None = None  # seconds after which even a trial that is still warming up is abandoned
+    few_epochs: bool = False  # the script has few epochs, so a trial makes do with a part of one
+    shorten: bool = False  # a survey ends the present epoch at once
+    twice: bool = False  # batches are read a second time, to show which parts stay random when seeded
 
 
 @dataclass(frozen=True)
 class LoaderGroup:
-    """Loaders that the script reads together. The rate counts the samples of the first."""
+    """Loaders that a script reads together, as with `zip`. Rates count the samples of the first."""
 
     loaders: tuple[LoaderInfo, ...]
     trains: bool = True  # backward() follows their batches
-    skip: int | None = 0  # passes before training began; None if only some ranks read
+    skip: int | None = 0  # passes over them before training began. None if only some ranks read them
     nested: bool = False  # read in the middle of a training epoch
     passes: float = 1.0  # in an epoch of training
     seconds: float = 0.0  # of one pass, roughly: a survey sees only its start
@@ -53,9 +57,9 @@ class LoaderGroup:
 
 @dataclass(frozen=True)
 class EpochSurvey:
-    """What an epoch holds beside the loader that the search began with."""
+    """What a script's epoch contains beside its training loader."""
 
-    stages: tuple[LoaderGroup, ...] = ()
+    loader_groups: tuple[LoaderGroup, ...] = ()
     rest: float = 0.0  # seconds between two epochs in which no loader is read
     unmeasured: tuple[str, ...] = ()  # loaders that were seen, but not in a pass that could be timed
     complete: bool = True  # an epoch's end was reached
@@ -78,34 +82,34 @@ class Resources:
 
 @dataclass(frozen=True)
 class Workload:
-    """What a host found on setting up."""
+    """What a host found out about the loader and the machine once the user's code was set up."""
 
     machine: Machine
     resources: Resources  # of the tightest node
     baseline: Settings
-    tunable: tuple[str, ...]
+    tunable: tuple[str, ...]  # the knobs that can be changed for this loader
     world: int = 1  # the ranks that read the loader
     nodes: int = 1
-    stream: bool = False
+    stream: bool = False  # the dataset is an IterableDataset
     epoch_samples: int | None = None  # per rank; None if endless or unknown
     has_worker_init: bool = False
     has_set_epoch: bool = False
     can_pin: bool = False
     object_bytes: int = 0  # of Python objects, which forked workers copy as they read them
-    stage: LoaderGroup | None = None
-    traced: bool = False  # the host holds something that workers would inherit
+    loader_group: LoaderGroup | None = None
+    has_loading_state: bool = False  # loading in the host has opened a file or filled a cache
     boosts: tuple[str, ...] = ()  # those that its loaders can take
 
 
 @dataclass(frozen=True)
 class LoadTimes:
-    """What the workers say of their own work. Seconds are per batch."""
+    """What loading costs, as the workers timed it. Seconds are per batch."""
 
-    count: int
+    count: int  # the batches that were timed, without each worker's first
     cpu: tuple[float, ...]  # quantiles, paired with `blocked`
     blocked: tuple[float, ...]  # neither running nor waiting for a core: storage, network or a lock
     total_cpu: float  # with the hand-over to the training process
-    collate: float = 0.0
+    collate: float = 0.0  # the part of `cpu` that the collate function takes
     read_bytes: float = 0.0
     private: int = 0  # bytes that one worker does not share
     shared: int = 0  # bytes that it still shares with the training process
@@ -127,12 +131,12 @@ class SamplerTimes:
 
 @dataclass(frozen=True)
 class Measurement:
-    """One timed run. Rates are of the whole job; the rest is per rank."""
+    """The figures of one timed interval of training. Rates are of the whole job; the rest is per rank."""
 
     samples_per_sec: float  # over the user's real epoch, its start included
     steady_per_sec: float  # once the epoch is under way
     error: float  # relative standard error of the rate
-    batch_samples: float
+    batch_samples: float  # in one batch
     step_seconds: float  # per batch
     data_wait: float = 0.0  # share of the epoch spent waiting for a batch
     start_share: float = 0.0  # the part of that which starting and ending the epoch takes
@@ -171,9 +175,9 @@ READING, DECODING, TRANSFORM, COLLATE = "reading", "decoding", "transform", "col
 
 @dataclass(frozen=True)
 class Hotspot:
-    """A part of loading, as the profiler saw it. Seconds are per sample."""
+    """A part of loading that the profiler saw take time. Seconds are per sample."""
 
-    stage: str
+    stage: str  # READING, DECODING, TRANSFORM or COLLATE
     name: str = ""  # a transform's
     place: str = ""  # the user's file and line, if their code is on the way
     package: str = ""  # what that line calls
@@ -188,8 +192,10 @@ class Hotspot:
 
 @dataclass(frozen=True)
 class LoadingProfile:
-    spots: tuple[Hotspot, ...]
-    first: Hotspot | None = None  # a worker's first sample, under the name of its dearest spot
+    """Where the time of loading goes, according to the profiler."""
+
+    hotspots: tuple[Hotspot, ...]
+    first: Hotspot | None = None  # a worker's first sample, under the name of its main hotspot
     in_threads: float = 0.0  # the share of the CPU time that other threads took, with worker_threads at 1
     hidden_bytes: float = 0.0  # for each sample: memory that is handed over behind views
     source: str = ""  # where the user's code gives a sample
@@ -197,7 +203,7 @@ class LoadingProfile:
 
 @dataclass(frozen=True)
 class SampleCosts:
-    """Samples read without workers. Seconds are per sample."""
+    """What reading a sample costs without workers. Seconds are per sample."""
 
     cpu: float
     blocked: float
@@ -206,28 +212,46 @@ class SampleCosts:
     read_bytes: float
     sample_bytes: float
     epoch_samples: int | None = None  # of a stream that was read to its end
-    kept: float | None = None  # what a sample takes the second time, if the dataset keeps what it has read
+    memoized: float | None = None  # seconds for a sample's second read, if the dataset keeps what it has read
     breakdown: LoadingProfile | None = None
 
 
 @dataclass(frozen=True)
+class Constraint:
+    """Settings that a loader may not have, and why. `SafetyPolicy` applies it.
+
+    Without a `test`, `against` is one of the policy's named changes to the baseline, such as "more workers".
+    """
+
+    against: str  # the settings that it rules out, in words
+    reason: str  # for the user, with the fix
+    test: Callable[[Settings], bool] | None = dataclasses.field(default=None, compare=False, repr=False)
+    is_fault: bool = False  # it was observed and not inferred, so it counts against the baseline too
+    is_memory: bool = False  # it is about memory or descriptors running out
+
+
+@dataclass(frozen=True)
 class DataCheck:
+    """The result of checking whether some settings leave the data as it is."""
+
     problem: str | None = None  # why the setting may not win, and how to mend the dataset
     fails_from: int | None = None  # every worker count from this one up has the problem
     shards: int | None = None  # workers beyond this many get nothing
-    unchecked: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()  # in words, for the result
     checked: tuple[str, ...] = ()
-    holds: tuple[Hold, ...] = ()
+    constraints: tuple[Constraint, ...] = ()
     reseed: bool = False  # workers repeat random numbers, and do not once they are reseeded
 
 
 def checked_workers(settings: Settings, stream: bool) -> int:
-    """The workers that a check starts. Over a map dataset, more than two side by side would show nothing new."""
+    """Return how many workers a check of these settings starts. Over a map dataset, two show all that more would."""
     return settings.num_workers if stream else min(2, settings.num_workers)
 
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a request could not be answered."""
+
     # error | data | crash | hang | ended | config | budget | gpu_memory | host_memory | shared_memory | open_files
     kind: str
     message: str
@@ -236,7 +260,7 @@ class Failure:
     midway: bool = False  # loading had been going well, so the settings are unlikely to be the cause
 
 
-SampleBatches = tuple[list[dict[str, Any]], ...]  # for each reading, some batches, each as its parts by their paths
+SampleBatches = tuple[list[dict[str, Any]], ...]  # for each read, some batches, each as its leaves by their paths
 
 
 @dataclass(frozen=True)
@@ -245,20 +269,49 @@ class Record:
 
     request: Request
     measurement: Measurement | None = None
-    reading: SampleCosts | None = None
+    sample_costs: SampleCosts | None = None
     check: DataCheck | None = None
     survey: EpochSurvey | None = None
     failure: Failure | None = None
     seconds: float = 0.0
-    drawn: int = 0  # samples that trials have used so far
-    traced: bool = False  # the host now holds something that workers would inherit
-    holds: tuple[Hold, ...] = ()  # from what the script has done to its dataset so far
+    samples_read: int = 0  # by all trials so far. A new host skips as many, as they are in the page cache
+    has_loading_state: bool = False  # loading in the host has opened a file or filled a cache
+    constraints: tuple[Constraint, ...] = ()  # from what the script has done to its dataset so far
     combination: Combination = ()  # of the user's choices
-    specimens: SampleBatches | None = None  # they are the user's data, and are never stored
+    sample_batches: SampleBatches | None = None  # they are the user's data, and are never stored
 
     @property
     def settings(self) -> Settings:
         return self.request.settings
 
 
-EXHAUSTED = ("gpu_memory", "host_memory", "shared_memory", "open_files")
+EXHAUSTED = ("gpu_memory", "host_memory", "shared_memory", "open_files")  # the failures in which something ran out
+
+
+def mean_rate(runs: Iterable[Measurement]) -> float:
+    """Return the geometric mean of the runs' samples/s."""
+    return statistics.geometric_mean(run.samples_per_sec for run in runs)
+
+
+def hotspots_by_stage(hotspots: Iterable[Hotspot]) -> dict[str, list[Hotspot]]:
+    """Group hotspots by their stage of loading. Each transform counts as a stage of its own."""
+    stages = collections.defaultdict(list)
+    for hotspot in hotspots:
+        stages[hotspot.name or hotspot.stage].append(hotspot)
+    return stages
+
+
+def merge_hotspots(hotspots: list[Hotspot]) -> Hotspot:
+    """Add hotspots up into one, which is named after the line and package that have most of their time."""
+    lines = collections.defaultdict[tuple[str, str], float](float)
+    for hotspot in hotspots:
+        lines[hotspot.place, hotspot.package] += hotspot.seconds
+    main_line = max(lines, key=lambda line: (any(line), lines[line]))
+    first = next(each for each in hotspots if (each.place, each.package) == main_line)
+    cpu, blocked = sum(each.cpu for each in hotspots), sum(each.blocked for each in hotspots)
+    return dataclasses.replace(first, cpu=cpu, blocked=blocked)
+
+
+def format_place(place: str, package: str = "") -> str:
+    """Return words such as ", at data.py:12, in PIL" to end a statement with."""
+    return (f", at {place}" if place else "") + (f", in {package}" if package else "")

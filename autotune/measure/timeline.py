@@ -1,4 +1,4 @@
-"""One stage's own time, from the meter's log. No clock is read here."""
+"""Derive from the meter's log how a script's time divides between its loaders. No clock is read here."""
 
 import collections
 import itertools
@@ -6,9 +6,11 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
 from autotune.measure.meter import BACKWARD, BATCH, END, START, UPDATE, Event
-from autotune.measure.records import LoaderGroup, LoaderInfo
+from autotune.measure.records import LoaderGroup
+from autotune.profiles.identity import LoaderInfo
 
 _RECENT = 4000  # events that are enough to show the loop's period
+PEEK_BATCHES = 3  # a pass of no more batches than this only looks at the data
 
 
 class Timeline:
@@ -27,14 +29,15 @@ class Timeline:
         self.broken = False  # a pass ended that was not whole
         self.spawning = 0.0  # starting and stopping the workers of the first pass
         self._time, self._seen = 0.0, 0.0  # its own time at the last event, and the clock's
-        self._counting = False  # the time since the last event is this stage's
-        self._open = self._trailing = False
+        self._counting = False  # the time since the last event counts towards these loaders
+        self._open = False  # a pass is under way
+        self._trailing = False  # it has ended, but the loop may still be stepping through its last batches
 
     def read(self, events: Iterable[Event]) -> None:
-        """Take in further events."""
+        """Take in further events of the log."""
         for event in events:
             if event.loader in self._members:
-                self._own(event)
+                self._read_own_event(event)
             elif event.loader:
                 self._advance(event.asked)
                 self._counting, self._trailing, self._seen = False, False, event.came
@@ -45,39 +48,40 @@ class Timeline:
             elif self._open and not self._counting:
                 self._counting = True  # a gradient shows that the time since the other loader's batch was a step
 
-    def asks_again(self, now: float) -> None:
-        """The loop has come back, so it is done with the last batch."""
+    def finish_step(self, now: float) -> None:
+        """Note that the loop has come back for another batch, and so is done with the last."""
         if len(self.done) < len(self.got):
             self._advance(now)
             self.done.append(self._time)
 
     def truncate(self, count: int) -> None:
-        """Forget all after this many batches."""
+        """Forget everything after the first `count` batches."""
         del self.got[count:], self.done[count:], self.samples[count:], self.epoch_ends[:]
 
     def lengthen_step(self, seconds: float) -> None:
-        """The last step went on for longer, on a device."""
+        """Add `seconds` to the last step, for work that was still queued on a device."""
         self._time, self._seen, self.done[-1] = self._time + seconds, self._seen + seconds, self.done[-1] + seconds
         if self.epoch_ends and self.epoch_ends[-1][0] == len(self.done):
             self._extend_pass(0.0)
 
     def _advance(self, now: float) -> None:
-        self._time += max(0.0, now - self._seen) * self._counting
+        if self._counting:
+            self._time += max(0.0, now - self._seen)
         self._seen = now
 
     def _extend_pass(self, seconds: float) -> None:
         self._time += seconds
         self.epoch_ends[-1] = self.epoch_ends[-1][0], self._time
 
-    def _own(self, event: Event) -> None:
+    def _read_own_event(self, event: Event) -> None:
         leads, seconds = event.loader == self._lead, event.came - event.asked
         if leads:
-            self.asks_again(event.asked)
+            self.finish_step(event.asked)
         self._advance(event.asked)
         self._seen = event.came
         ends_late = event.kind == END and not self._open  # a loader that is read with the first one ends after it
-        passes_before = len(self.epoch_ends) - ends_late
-        if event.kind != BATCH and passes_before <= 0:
+        is_first_pass = len(self.epoch_ends) <= (1 if ends_late else 0)
+        if event.kind != BATCH and is_first_pass:
             self.spawning += seconds
         if ends_late:
             if self.epoch_ends:
@@ -101,18 +105,18 @@ class Timeline:
             self.epoch_ends.append((len(self.got), self._time))
             self._trailing = True
 
-    def stepping(self, first: int, last: int) -> float:
-        """Seconds that the loop spent on these batches."""
+    def step_seconds(self, first: int, last: int) -> float:
+        """Return the time that the loop spent on the batches from `first` up to `last`."""
         return sum(self.done[first:last]) - sum(self.got[first:last])
 
     def rows(self, most: int = 300) -> tuple[tuple[float, float], ...]:
-        """The wait and the step of the first batches."""
+        """Return the wait and the step seconds of each of the first batches."""
         rows = zip([0.0, *self.done[:most]], self.got, self.done[:most], strict=False)
         return tuple((round(got - asked, 6), round(done - got, 6)) for asked, got, done in rows)
 
 
 def loop_period(events: Sequence[Event], loader: str, mark: str = UPDATE) -> int | None:
-    """How many batches the loop reads for each optimizer step, or each BACKWARD. None if not seen yet."""
+    """Count the batches that the loop reads for each event of the kind `mark`. None if none has been seen yet."""
     counts, count = [], 0
     for event in events[-_RECENT:]:
         count += event.kind == BATCH and event.loader == loader
@@ -126,26 +130,30 @@ def loop_period(events: Sequence[Event], loader: str, mark: str = UPDATE) -> int
 def other_loader_groups(
     events: Sequence[Event], main: Sequence[str], loaders: Mapping[str, tuple[LoaderInfo, int | None]]
 ) -> list[LoaderGroup]:
-    """The stages beside `main`. `loaders` has each name's signs, and its batches in a pass."""
+    """Find the groups of loaders that the script reads beside `main`, such as validation.
+
+    `loaders` has each loader's description and its batches per pass, by name.
+    """
     within, trains = _interleaving(events)
     batches = collections.Counter(event.loader for event in events if event.kind == BATCH)
     ends = collections.Counter(event.loader for event in events if event.kind == END)
-    stages, placed = [], set(main)
+    groups, placed = [], set(main)
     for name in sorted(batches, key=lambda name: -(loaders[name][1] or 2**62)):
-        if name in placed or not ends[name] or batches[name] <= ends[name] * (loaders[name][1] != 1):
+        was_only_peeked_at = batches[name] <= ends[name] and loaders[name][1] != 1
+        if name in placed or not ends[name] or was_only_peeked_at:
             continue
         members = [name, *sorted(other for other in within[name] - placed if name in within[other])]
         placed.update(members)
         nested = name in within[main[0]]
         epochs = batches[main[0]] / (loaders[main[0]][1] or batches[main[0]]) if nested else max(1, ends[main[0]])
         seconds, wait = _one_pass(events, members, *loaders[name])
-        signs = tuple(loaders[member][0] for member in members)
-        stages.append(LoaderGroup(signs, not trains.isdisjoint(members), 0, nested, ends[name] / epochs, seconds, wait))
-    return stages
+        info = tuple(loaders[member][0] for member in members)
+        groups.append(LoaderGroup(info, not trains.isdisjoint(members), 0, nested, ends[name] / epochs, seconds, wait))
+    return groups
 
 
 def _interleaving(events: Sequence[Event]) -> tuple[dict[str, set[str]], set[str]]:
-    """For each loader, those that were read between two batches of one of its passes. And the loaders that train."""
+    """Return, for each loader, those that were read between two of its batches; and the loaders that train."""
     within: dict[str, set[str]] = collections.defaultdict(set)
     since: dict[str, set[str]] = {}
     trains, last = set(), ""
@@ -162,24 +170,25 @@ def _interleaving(events: Sequence[Event]) -> tuple[dict[str, set[str]], set[str
     return within, trains
 
 
-def _one_pass(
-    events: Sequence[Event], members: list[str], signs: LoaderInfo, length: int | None
-) -> tuple[float, float]:
-    """Its seconds and its share of waiting. If it was cut short they are projected, and err on the high side."""
-    line = Timeline(members)
-    line.read(events)
-    count, seconds = line.epoch_ends[0]
-    stepping = line.stepping(0, count)
-    if line.broken and length and length > count:
-        pace = (line.done[count - 1] - line.done[0]) / max(1, count - 1)
+def _one_pass(events: Sequence[Event], members: list[str], info: LoaderInfo, length: int | None) -> tuple[float, float]:
+    """Return the seconds of one pass and its share of waiting.
+
+    Those of a shortened pass are projected, and err high.
+    """
+    timeline = Timeline(members)
+    timeline.read(events)
+    count, seconds = timeline.epoch_ends[0]
+    stepping = timeline.step_seconds(0, count)
+    if timeline.broken and length and length > count:
+        pace = (timeline.done[count - 1] - timeline.done[0]) / max(1, count - 1)
         # The first batches came side by side, so their gaps say little about later rounds.
-        pace = max(pace, line.got[0] / max(1, signs.num_workers))
+        pace = max(pace, timeline.got[0] / (info.num_workers or 1))
         seconds, stepping = seconds + (length - count) * pace, stepping * length / count
     return seconds, max(0.0, 1 - stepping / seconds)
 
 
 def seconds_between_epochs(events: Sequence[Event], main: Sequence[str]) -> float:
-    """Seconds between the last two passes of `main` in which no loader was read, as when a checkpoint is saved."""
+    """Return the time between the last two passes of `main` in which no loader was read, as for a checkpoint."""
     rest, seen, reading, between = 0.0, 0.0, set[str](), None
     for event in events:
         if event.kind == START and not reading and between is not None:
@@ -188,7 +197,9 @@ def seconds_between_epochs(events: Sequence[Event], main: Sequence[str]) -> floa
             rest, between = between, None
         elif event.loader == main[0] and event.kind == END:
             between, reading = 0.0, set()
-        elif event.loader not in main and event.kind in (START, END):
-            (reading.add if event.kind == START else reading.discard)(event.loader)
+        elif event.loader not in main and event.kind == START:
+            reading.add(event.loader)
+        elif event.loader not in main and event.kind == END:
+            reading.discard(event.loader)
         seen = event.came
     return rest

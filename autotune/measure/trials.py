@@ -1,8 +1,12 @@
-"""Time the loop that reads a group: the ceiling, and trials. Each `yield` lets the loop come back once more."""
+"""Time the training loop that reads a feed group: trials, and probes of the ceiling.
+
+The loop is the user's, and calls the feed. So these are generators: each `yield` lets the loop take one more batch.
+"""
 
 import collections
 import dataclasses
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Generator
@@ -12,7 +16,7 @@ import psutil
 
 from autotune.config.settings import Settings, with_knobs
 from autotune.loading.batches import BatchSize, CachedBatch, batch_size_in_bytes, sample_shape
-from autotune.loading.hooks import engine_for
+from autotune.loading.engines import engine_for
 from autotune.measure import accelerator
 from autotune.measure.accelerator import SHORTEST_WINDOW, GpuMonitor
 from autotune.measure.feed_group import FeedGroup
@@ -23,15 +27,15 @@ from autotune.measure.usage import Usage, usage
 from autotune.measure.window import FEW_ROUNDS, WHOLE_EPOCH, TrialWindow, standard_error
 from autotune.measure.worker_timer import handover_delays, merge_load_times, summarize_loads
 
-_REPLAYED = 4  # batches, unless loading them takes longer than the next line says, or they fill the one after
-_RECORDING_SECONDS = 0.2
-_RECORDING_BYTES = 2**28
+_CACHED_BATCHES = 4  # batches, unless loading them takes longer than the next line says, or they fill the one after
+_CACHING_SECONDS = 0.2
+_CACHING_BYTES = 2**28
 _SETTLING_SECONDS = 0.05  # in which a step that queues its work fills that queue
 _SETTLING_BATCHES = 32
 _PERIOD_SECONDS = 10.0  # the longest wait for two optimizer steps
-_MOST_REPLAYS = 2000
-_LEAST_REMAINDER = 1.0  # seconds of an epoch in which a trial can finish
-_LEAST_ROUNDS = 2.5  # and rounds of its workers
+_MAX_REPLAYS = 2000
+_MIN_REMAINDER = 1.0  # seconds of an epoch in which a trial can finish
+_MIN_ROUNDS = 2.5  # and rounds of its workers
 _BURST = 0.2  # a loop whose usual step is this much shorter than its mean one fetches ahead
 
 Steps = Generator[None, None, None]
@@ -42,21 +46,21 @@ class _RunningTimeline:
     """A timeline that starts now, and keeps up with the meter."""
 
     def __init__(self, meter: Meter, names: list[str]) -> None:
-        self._meter, self.line = meter, Timeline(names)
+        self._meter, self.timeline = meter, Timeline(names)
         self.start = self._read = len(meter.events)
         self.began = meter.clock()
 
     def catch_up(self) -> int:
-        """Returns how many batches the loop is done with."""
+        """Read the meter's new events, and return how many batches the loop is done with."""
         events = self._meter.events[self._read :]
         self._read += len(events)
-        self.line.read(events)
-        self.line.asks_again(self._meter.clock())
-        return len(self.line.done)
+        self.timeline.read(events)
+        self.timeline.finish_step(self._meter.clock())
+        return len(self.timeline.done)
 
 
 class _BatchSizes:
-    """What the batches of each feed are like. They may vary, so a few are looked at."""
+    """Records the sizes of each feed's batches. They may vary, so a few are looked at."""
 
     def __init__(self, group: FeedGroup) -> None:
         self._seen: dict[str, list[BatchSize]] = collections.defaultdict(list)
@@ -71,125 +75,133 @@ class _BatchSizes:
                 self._shapes.add(sample_shape(batch))
 
     def fields(self) -> dict[str, Any]:
-        largest = [dataclasses.astuple(max(sizes, key=lambda size: size.total)) for sizes in self._seen.values()]
-        names = ("batch_bytes", "shared_bytes", "narrow_bytes", "batch_tensors")
-        sums = dict(zip(names, map(sum, zip(*largest, strict=True)), strict=False))
-        return sums | {"shape": next(iter(self._shapes)) if len(self._shapes) == 1 else None}
+        """Return the fields of a `Measurement` that describe the largest batches of all feeds together."""
+        largest = BatchSize(*map(sum, zip(*map(max, self._seen.values()), strict=True)))
+        return largest._asdict() | {"shape": next(iter(self._shapes)) if len(self._shapes) == 1 else None}
 
 
 class TrialTimer:
-    """`tell` names the phase to a watchdog. With `may_shorten`, an epoch's unusable end is cut off, not replayed.
+    """Answers `probe` and `trial` requests.
 
-    In autotune's `own_loop`, ending an epoch costs nothing.
+    `set_phase` tells the watchdog what is going on. With `may_shorten`, an epoch whose rest is too short for a trial is
+    ended early. `own_loop` says that the loop is autotune's, in which ending an epoch costs nothing.
     """
 
     def __init__(
-        self, group: FeedGroup, meter: Meter, tell: Callable[[str], None], may_shorten: bool, own_loop: bool
+        self, group: FeedGroup, meter: Meter, set_phase: Callable[[str], None], may_shorten: bool, own_loop: bool
     ) -> None:
-        self._group, self._meter, self._tell = group, meter, tell
+        self._group, self._meter, self._set_phase = group, meter, set_phase
         self._may_shorten, self._own_loop = may_shorten, own_loop
         self.epoch_samples = group.epoch_samples()
         self._gpu = GpuMonitor(None)
         self._busy_before: float | None = None
         self._warm: set[int | None] = set()
-        self._replays: dict[str, list[CachedBatch]] = {}
-        self._recorded: tuple[int | None, Measurement] | None = None
-        self._lean: Settings | None = None  # what the replayed batches were loaded with
+        self._cached: dict[str, list[CachedBatch]] = {}
+        self._caching_cost: tuple[int | None, Measurement] | None = None
+        self._caching_settings: Settings | None = None  # what the replayed batches were loaded with
         self._pace = 0.0  # seconds per batch, when last measured
 
-    def _follow(self) -> _RunningTimeline:
+    def _start_timeline(self) -> _RunningTimeline:
         return _RunningTimeline(self._meter, self._group.names)
 
     def _period(self) -> int:
+        """Count the batches that the loop reads for each optimizer step, as under gradient accumulation."""
         events, name = self._meter.events, self._group.lead.name
         return loop_period(events, name) or loop_period(events, name, BACKWARD) or 1
 
-    def _record(self, settings: Settings) -> Timed:
-        """Load a few batches for replaying, through one worker if `settings` has any. Returns what they cost."""
-        if self._recorded and self._recorded[0] == settings.batch_size:
-            return self._recorded[1]
+    def _cache_batches(self, settings: Settings) -> Timed:
+        """Load a few batches to replay, through one worker if `settings` has any. Returns what loading them cost."""
+        if self._caching_cost and self._caching_cost[0] == settings.batch_size:
+            return self._caching_cost[1]
         group, sizes = self._group, _BatchSizes(self._group)
-        self._recorded, self._replays = None, {name: [] for name in group.names}
+        self._caching_cost, self._cached = None, {name: [] for name in group.names}
 
-        def tap(name: str, batch: Any, samples: int) -> None:
+        def on_batch(name: str, batch: Any, samples: int) -> None:
             sizes.look(name, batch, samples)
-            self._replays[name].append(CachedBatch(batch, samples, settings.pin_memory))
+            self._cached[name].append(CachedBatch(batch, samples, settings.pin_memory))
 
         workers = min(1, settings.num_workers)
-        self._lean = with_knobs(
+        self._caching_settings = with_knobs(
             settings, num_workers=workers, prefetch_factor=1, persistent_workers=False, pin_memory=False
         )
         for feed in group.feeds:
-            feed.switch(self._lean)
-            feed.tap = functools.partial(tap, feed.name)
+            feed.switch(self._caching_settings)
+            feed.on_batch = functools.partial(on_batch, feed.name)
         busy_before = None if self._warm else GpuMonitor(accelerator.step_uuid()).busy_now()
-        self._tell("first step")
-        group.idle, run = False, self._follow()
+        self._set_phase("first step")
+        group.idle, run = False, self._start_timeline()
         group.start()
         while not (count := run.catch_up()) or not (
-            count >= _REPLAYED
-            or run.line.done[-1] - run.line.got[0] > _RECORDING_SECONDS
-            or run.line.got[0] > _PERIOD_SECONDS / 3
-            or count * sizes.fields()["batch_bytes"] > _RECORDING_BYTES
+            count >= _CACHED_BATCHES
+            or run.timeline.done[-1] - run.timeline.got[0] > _CACHING_SECONDS
+            or run.timeline.got[0] > _PERIOD_SECONDS / 3
+            or count * sizes.fields()["batch_bytes"] > _CACHING_BYTES
         ):
             yield
-        self._tell("later step")
+        self._set_phase("later step")
         if not self._warm:
             self._busy_before = busy_before
         for feed in group.feeds:
-            feed.tap, most = None, max((each.samples for each in self._replays[feed.name]), default=0)
-            self._replays[feed.name] = [each for each in self._replays[feed.name] if each.samples == most]
+            feed.on_batch, most = None, max((each.samples for each in self._cached[feed.name]), default=0)
+            self._cached[feed.name] = [each for each in self._cached[feed.name] if each.samples == most]
         group.stop()
-        fields = self._of_loading(run, workers, 1, min)  # the first few hand-overs pay for imports
-        cost = Measurement(0.0, 0.0, 0.0, float(max(run.line.samples)), 0.0, **fields | sizes.fields())
-        self._recorded = settings.batch_size, cost
+        fields = self._loading_fields(run, workers, 1, min)  # the first few hand-overs pay for imports
+        cost = Measurement(0.0, 0.0, 0.0, float(max(run.timeline.samples)), 0.0, **fields | sizes.fields())
+        self._caching_cost = settings.batch_size, cost
         return cost
 
     def _replay(self) -> None:
+        """Give the loop cached batches from now on."""
         for feed in self._group.feeds:
-            feed.switch(self._lean, self._replays[feed.name])
+            feed.switch(self._caching_settings, self._cached[feed.name])
         self._group.idle = False
 
     def _warm_up(self, settings: Settings) -> Timed:
-        """Replay until the step has compiled, filled its queue and shown its period. Returns the cost of loading."""
-        cost = yield from self._record(settings)
+        """Replay batches until the step has compiled, filled its queue and shown its period.
+
+        Returns what loading those batches cost.
+        """
+        cost = yield from self._cache_batches(settings)
         self._replay()
-        run, meter = self._follow(), self._meter
-        while (count := run.catch_up()) < 1 or (run.line.done[-1] < _SETTLING_SECONDS and count < _SETTLING_BATCHES):
+        run, meter = self._start_timeline(), self._meter
+        while (count := run.catch_up()) < 1 or (
+            run.timeline.done[-1] < _SETTLING_SECONDS and count < _SETTLING_BATCHES
+        ):
             yield
-        if settings.batch_size not in self._warm and meter.has_optimizer and self._group.stage.trains:
-            while loop_period(meter.events, self._group.lead.name) is None and run.line.done[-1] < _PERIOD_SECONDS:
+        if settings.batch_size not in self._warm and meter.has_optimizer and self._group.loader_group.trains:
+            while loop_period(meter.events, self._group.lead.name) is None and run.timeline.done[-1] < _PERIOD_SECONDS:
                 yield
                 run.catch_up()
         accelerator.synchronize()
-        self._tell("running")
+        self._set_phase("running")
         if not self._warm:
             self._gpu = GpuMonitor(accelerator.step_uuid())
         self._warm.add(settings.batch_size)
-        self._pace = self._pace or run.line.done[-1] / len(run.line.done)
+        self._pace = self._pace or run.timeline.done[-1] / len(run.timeline.done)
         return cost
 
     def _shortest(self, request: Request) -> float:
+        """Return the shortest window. NVML's readings need a longer one."""
         read_by_nvml = self._gpu.busy_now() is not None
         return max(request.seconds, SHORTEST_WINDOW) if read_by_nvml else request.seconds
 
     def probe(self, request: Request) -> Timed:
-        """The ceiling: cached batches replayed through the step."""
+        """Measure the ceiling, by replaying cached batches through the step."""
         request.settings.apply_threads()
         accelerator.forget_earlier_runs()
         cost = yield from self._warm_up(request.settings)
         shortest, period, clock = self._shortest(request), self._period(), self._meter.clock
         with self._gpu.watched():
-            run, cpu = self._follow(), time.process_time()
+            run, cpu = self._start_timeline(), time.process_time()
             while True:
                 yield
                 count = run.catch_up()
-                elapsed = run.line.done[-1] if count else 0.0
+                elapsed = run.timeline.done[-1] if count else 0.0
                 is_long = elapsed >= shortest and (count >= 4 or elapsed > 1)
                 if (
                     count
                     and count % period == 0
-                    and (is_long or (count >= _MOST_REPLAYS and accelerator.step_uuid() is None))
+                    and (is_long or (count >= _MAX_REPLAYS and accelerator.step_uuid() is None))
                 ):
                     break
                 if self._group.ending and count >= period:
@@ -198,10 +210,14 @@ class TrialTimer:
             began = clock()
             accelerator.synchronize()
             closed, cpu = clock(), time.process_time() - cpu
-        seconds = run.line.stepping(0, count) + closed - began
-        groups = [run.line.stepping(at, at + period) for at in range(0, count, period)]
-        usual = statistics.median(step for _, step in run.line.rows())
-        rate, cores, self._pace = sum(run.line.samples[:count]) / seconds, cpu / (closed - run.began), seconds / count
+        seconds = run.timeline.step_seconds(0, count) + closed - began
+        groups = [run.timeline.step_seconds(at, at + period) for at in range(0, count, period)]
+        usual = statistics.median(step for _, step in run.timeline.rows())
+        rate, cores, self._pace = (
+            sum(run.timeline.samples[:count]) / seconds,
+            cpu / (closed - run.began),
+            seconds / count,
+        )
         return dataclasses.replace(
             cost,
             samples_per_sec=rate,
@@ -214,29 +230,33 @@ class TrialTimer:
             memory=psutil.Process().memory_info().rss,
             burst=period if usual < _BURST * seconds / count else 1,
             gpu_busy_before=self._busy_before,
-            pinning=sum(replays[0].pinning_seconds() for replays in self._replays.values() if replays),
+            pinning=sum(cached[0].pinning_seconds() for cached in self._cached.values() if cached),
             **self._gpu.figures(run.began, closed),
         )
 
     def trial(self, request: Request) -> Timed:
+        """Measure the loop with the request's settings."""
         settings, group = request.settings, self._group
         settings.apply_threads()
         accelerator.forget_earlier_runs()
         if settings.batch_size not in self._warm:
             yield from self._warm_up(settings)
         request = dataclasses.replace(request, seconds=self._shortest(request))
-        if not request.brief:
+        if not request.few_epochs:
             yield from self._leave_short_remainder(settings)
         group.switch(settings)
         # Without a fork, each worker imports the script before it shows any sign of life.
-        imports = any(engine_for(each).processes(each).get_start_method() != "fork" for each in group.loaders)
-        self._tell("starting workers" if imports and settings.num_workers else "running")
+        imports = any(
+            engine_for(each).multiprocessing_context(each).get_start_method() != "fork" for each in group.loaders
+        )
+        self._set_phase("starting workers" if imports and settings.num_workers else "running")
         for feed in group.feeds:
-            if feed.loader is not None and (feed.supply.settings or feed.loader).persistent_workers:
-                feed.rehearse()
+            if feed.loader is not None and (feed.batch_source.settings or feed.loader).persistent_workers:
+                feed.warm_up_workers()
         with self._gpu.watched():
-            while not (found := (yield from self._time(request))):
-                pass
+            found = None
+            while found is None:
+                found = yield from self._time(request)
         return found
 
     def _leave_short_remainder(self, settings: Settings) -> Steps:
@@ -245,12 +265,12 @@ class TrialTimer:
         if not lead.current or not (count := lead.current.count):
             return
         length, rounds = lead.current.length, FEW_ROUNDS * max(1, settings.num_workers)
-        is_short = self._own_loop and not lead.lends  # it starts again anyway
+        is_short = self._own_loop and not lead.takes_indices  # it starts again anyway
         if length is not None:
             left = length - count
             is_short |= length <= rounds or length * self._pace <= WHOLE_EPOCH
             # The last two rounds are loaded ahead, so their steps have the cores to themselves and would flatter.
-            is_short |= left <= _LEAST_ROUNDS * settings.num_workers + 1 or left * self._pace < _LEAST_REMAINDER
+            is_short |= left <= _MIN_ROUNDS * settings.num_workers + 1 or left * self._pace < _MIN_REMAINDER
         if is_short:
             if self._may_shorten:
                 lead.current.limit = count
@@ -259,91 +279,96 @@ class TrialTimer:
                 yield
 
     def _time(self, request: Request) -> Generator[None, None, Measurement | None]:
-        """None if the epoch ended first."""
+        """Run one window and measure it. Returns None if the epoch ended too soon."""
         group, sizes, workers = self._group, _BatchSizes(self._group), request.settings.num_workers
         while not group.asking:
             yield
         for feed in group.feeds:
-            feed.tap = functools.partial(sizes.look, feed.name)
-        marks, rehearsed = {0: usage(group.worker_ids())}, group.lead.log.count()
-        garbage, has_drawn = self._meter.garbage, bool(group.lead.current and group.lead.current.indices.has_begun)
-        run, collected = self._follow(), (0, garbage.seconds)
+            feed.on_batch = functools.partial(sizes.look, feed.name)
+        usage_at, warm_up_batches = {0: usage(group.worker_ids())}, group.lead.log.count()
+        gc_timer, has_drawn = self._meter.gc_timer, bool(group.lead.current and group.lead.current.indices.has_begun)
+        run, collected = self._start_timeline(), (0, gc_timer.seconds)
         group.start()
-        line, size = run.line, request.settings.batch_size
-        batches = -(-self.epoch_samples // size) if self.epoch_samples and size and not group.lead.stream else None
-        window, due, ends = TrialWindow(line, request, self.epoch_samples, batches, self._period()), 1, 0
+        timeline, size = run.timeline, request.settings.batch_size
+        batches = (
+            math.ceil(self.epoch_samples / size) if self.epoch_samples and size and not group.lead.stream else None
+        )
+        window = TrialWindow(timeline, request, self.epoch_samples, batches, self._period())
+        due, ends = 1, 0  # the count of batches, and of ended epochs, at which to ask the window again
         while True:
             yield
             count = run.catch_up()
-            if line.broken or (group.ending and not line.epoch_ends):
+            if timeline.broken or (group.ending and not timeline.epoch_ends):
                 if window.salvage():
                     break
                 return None
-            if count and (len(marks) == 1 or window.opens_now(lambda: group.lead.log.count() - rehearsed)):
-                self._synchronize(line)
-                window.opened = count if len(marks) > 1 else None
-                marks[count], collected = usage(group.worker_ids()), (count, garbage.seconds)
-                self._tell("running")
-            if count >= due or len(line.epoch_ends) > ends:
+            if count and (len(usage_at) == 1 or window.opens_now(lambda: group.lead.log.count() - warm_up_batches)):
+                self._synchronize(timeline)
+                window.opened = count if len(usage_at) > 1 else None
+                usage_at[count], collected = usage(group.worker_ids()), (count, gc_timer.seconds)
+                self._set_phase("running")
+            if count >= due or len(timeline.epoch_ends) > ends:
                 if group.ending or not (more := window.remaining(self._slowest_load)):
                     break
-                due, ends = count + more, len(line.epoch_ends)
-        self._synchronize(line)
-        collecting = (garbage.seconds - collected[1]) / max(1, count - collected[0])
+                due, ends = count + more, len(timeline.epoch_ends)
+        self._synchronize(timeline)
+        collecting = (gc_timer.seconds - collected[1]) / max(1, count - collected[0])
         sampler = group.lead.sampler()
         # A trial that begins in the middle of an epoch does not see what the sampler takes at its start.
-        found = window.rates(sampler.first if sampler and has_drawn else 0.0)
-        used = usage(group.worker_ids()) - marks.get(found.first, marks[0])
-        self._pace = found.batch_samples / found.steady
-        samples = sum(line.samples[: line.epoch_ends[0][0]]) if line.epoch_ends else self.epoch_samples
-        fields = self._of_loading(run, workers, max(workers, found.first), statistics.fmean) | sizes.fields()
+        found = window.measure(sampler.first if sampler and has_drawn else 0.0)
+        used = usage(group.worker_ids()) - usage_at.get(window.first_batch, usage_at[0])
+        self._pace = found.batch_samples / found.steady_per_sec
+        samples = sum(timeline.samples[: timeline.epoch_ends[0][0]]) if timeline.epoch_ends else self.epoch_samples
+        fields = self._loading_fields(run, workers, max(workers, window.first_batch), statistics.fmean) | sizes.fields()
         private = fields["loads"].private if fields["loads"] else 0
-        return Measurement(
-            found.rate,
-            found.steady,
-            found.error,
-            found.batch_samples,
-            found.step_seconds,
-            data_wait=found.data_wait,
-            start_share=found.start_share,
+        return dataclasses.replace(
+            found,
             memory=psutil.Process().memory_info().rss + workers * private,
-            timeline=line.rows(),
+            timeline=timeline.rows(),
             sampler=sampler,
             collecting=collecting,
-            collector=garbage.place,
-            epoch_seconds=samples / found.rate if samples else None,
+            collector=gc_timer.place,
+            epoch_seconds=samples / found.samples_per_sec if samples else None,
             gpu_busy_before=self._busy_before,
-            **fields | _of_usage(used) | self._gpu.figures(self._meter.clock() - used.time, self._meter.clock()),
+            **fields | _usage_fields(used) | self._gpu.figures(self._meter.clock() - used.time, self._meter.clock()),
         )
 
-    def _synchronize(self, line: Timeline) -> None:
+    def _synchronize(self, timeline: Timeline) -> None:
         """Wait for the work that the last steps have queued on a device, and count it among them."""
         began = self._meter.clock()
         accelerator.synchronize()
-        line.lengthen_step(self._meter.clock() - began)
+        timeline.lengthen_step(self._meter.clock() - began)
 
     def _slowest_load(self) -> float | None:
         return max(filter(None, (feed.log.mean_seconds() for feed in self._group.feeds)), default=None)
 
-    def _of_loading(self, run: _RunningTimeline, workers: int, first: int, pool: Callable[[list[float]], float]) -> Any:
-        """What the workers' logs and the run's start show. `pool` makes one figure of the hand-overs."""
-        line, handover = run.line, list[float]()
+    def _loading_fields(
+        self, run: _RunningTimeline, workers: int, first: int, summarize: Callable[[list[float]], float]
+    ) -> Any:
+        """Return the fields of a `Measurement` that come from the workers' logs and the run's start.
+
+        `summarize` makes one figure of the hand-over times from batch `first` on.
+        """
+        timeline, handover = run.timeline, list[float]()
         for feed in self._group.feeds:
-            timed = min(5000, line.epoch_ends[0][0] if line.epoch_ends else len(line.got))
+            timed = min(5000, timeline.epoch_ends[0][0] if timeline.epoch_ends else len(timeline.got))
             own = [e for e in self._meter.events[run.start :] if e.kind == BATCH and e.loader == feed.name][:timed]
             rows = feed.log.rows()
             asked, came = [event.asked for event in own], [event.came for event in own]
             if delays := handover_delays(rows[rows["start"] >= run.began], workers, asked, came, first):
-                handover.append(pool(delays))
+                handover.append(summarize(delays))
         return {
-            "epoch_start": line.got[0],
-            "spawn_seconds": line.spawning,
+            "epoch_start": timeline.got[0],
+            "spawn_seconds": timeline.spawning,
             "handover": sum(handover) if handover else None,
-            "loads": merge_load_times([summarize_loads(feed.log.rows()) for feed in self._group.feeds]),
+            "loads": merge_load_times(
+                [summarize_loads(feed.log.rows(), feed.log.growth()) for feed in self._group.feeds]
+            ),
         }
 
 
-def _of_usage(used: Usage) -> dict[str, float]:
+def _usage_fields(used: Usage) -> dict[str, float]:
+    """Return the fields of a `Measurement` that describe the use of the CPUs."""
     return {
         "seconds": used.time,
         "cpu_cores": used.tree / used.time,

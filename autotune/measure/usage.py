@@ -1,4 +1,4 @@
-"""What the host, its workers and the rest of the machine use."""
+"""Read how much CPU time the training process, its workers and the rest of the machine use, and what the node has."""
 
 import contextlib
 import dataclasses
@@ -17,13 +17,13 @@ from autotune.profiles.limits import SystemMemory, allowed_cpus, cpu_quota, open
 
 @dataclasses.dataclass(frozen=True)
 class Usage:
-    """Running totals. CPU figures are seconds."""
+    """Running totals at one moment. Subtract two to get those of an interval. CPU figures are seconds."""
 
     time: float = 0.0
-    host: float = 0.0
-    tree: float = 0.0
-    kernel: float = 0.0
-    machine: float = 0.0  # on the CPUs that this process may use
+    host: float = 0.0  # of this process
+    tree: float = 0.0  # of this process and its workers
+    kernel: float = 0.0  # the part of `tree` that was spent in the kernel
+    machine: float = 0.0  # of all programs, on the CPUs that this process may use
     switches: float = 0.0
 
     def __sub__(self, other: "Usage") -> "Usage":
@@ -31,6 +31,7 @@ class Usage:
 
 
 def usage(workers: Iterable[int]) -> Usage:
+    """Read the present totals. `workers` are the process ids of the running workers."""
     now, host, me = time.perf_counter(), time.process_time(), psutil.Process()
     times = me.cpu_times()
     # Workers of earlier epochs have been reaped, and count among the children.
@@ -56,6 +57,7 @@ def usage(workers: Iterable[int]) -> Usage:
 
 
 def resources(ranks: int) -> Resources:
+    """Read what this node has free now, for `ranks` ranks."""
     limit = open_files()
     slurm = os.environ.get("SLURM_CPUS_PER_TASK", "")
     return Resources(

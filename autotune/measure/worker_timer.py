@@ -1,8 +1,10 @@
-"""Have each worker time its own loading, and summarise what they wrote."""
+"""Time each batch inside the workers, for a search and for a live run alike."""
 
 import contextlib
+import ctypes
 import dataclasses
-import mmap
+import functools
+import math
 import multiprocessing
 import os
 import threading
@@ -13,189 +15,282 @@ from typing import Any
 
 import numpy as np
 import psutil
+from torch.utils.data import Subset
 
-from autotune.loading.torch_internals import watch_fetches
+from autotune.config.knobs import Boosts
+from autotune.loading.torch_internals import adapt_in_worker
 from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.records import LoadTimes
 from autotune.profiles import limits
+from autotune.profiles.limits import MB
 
-_TIMES = ("worker", "start", "end", "cpu", "blocked", "total", "collate")
-_ROW = np.dtype([(name, "f8") for name in (*_TIMES, "private", "anonymous", "read", "threads", "cpus")])
-_UNSAMPLED: tuple[float, ...] = (-1.0,) * 5
+# One row for each batch. Times are seconds; `total` is all CPU time of the worker since its last batch.
+LOAD_ROW = np.dtype(
+    [(name, "f8") for name in ("worker", "number", "start", "end", "cpu", "blocked", "total", "collate")]
+)
+# One row for each look at the first worker's memory. Sizes are bytes.
+_MEMORY_ROW = np.dtype([(name, "f8") for name in ("batches", "private", "anonymous", "read", "threads", "cpus")])
+_LOG_ROWS = 8192  # of all workers together, which is more than the benchmark's quickest trial loads
 _QUANTILES = 256
 
 
 class Stopwatch:
-    """Splits this thread's time into running, waiting for a core, and blocked."""
+    """Splits the calling thread's time into running, waiting for a core, and blocked."""
 
     def __init__(self, cpu_time: Callable[[], float] = time.process_time) -> None:
-        self._cpu_time, self._schedule = cpu_time, None
+        self._cpu_time, self._schedstat = cpu_time, None
         with contextlib.suppress(OSError):
-            self._schedule = open("/proc/thread-self/schedstat", "rb", buffering=0)  # noqa: SIM115
+            self._schedstat = open("/proc/thread-self/schedstat", "rb", buffering=0)  # noqa: SIM115
 
-    def _queued(self) -> float:
-        return int(os.pread(self._schedule.fileno(), 80, 0).split()[1]) / 1e9 if self._schedule else 0.0
+    def _run_queue_seconds(self) -> float:
+        return int(os.pread(self._schedstat.fileno(), 80, 0).split()[1]) / 1e9 if self._schedstat else 0.0
 
     def start(self) -> None:
-        self._queue, self._cpu, self.started = self._queued(), self._cpu_time(), time.perf_counter()
+        self._queued = self._run_queue_seconds()
+        self._cpu = self._cpu_time()
+        self.started = time.perf_counter()
 
     def stop(self) -> tuple[float, float]:
-        """CPU seconds and blocked seconds."""
-        self.stopped, cpu = time.perf_counter(), self._cpu_time() - self._cpu
-        return cpu, max(0.0, self.stopped - self.started - cpu - (self._queued() - self._queue))
+        """Return the CPU seconds and the blocked seconds since `start`."""
+        self.stopped = time.perf_counter()
+        cpu = self._cpu_time() - self._cpu
+        return cpu, max(0.0, self.stopped - self.started - cpu - (self._run_queue_seconds() - self._queued))
 
 
 def _loading_cpu() -> float:
-    """This process's CPU seconds, less those of the threads that hand earlier batches over meanwhile."""
+    """Return this process's CPU seconds, less those of the threads that send earlier batches meanwhile."""
     feeders = [thread.ident for thread in threading.enumerate() if thread.name == "QueueFeederThread"]
     clocks = map(time.pthread_getcpuclockid, filter(None, feeders)) if hasattr(time, "pthread_getcpuclockid") else ()
     return time.process_time() - sum(map(time.clock_gettime, clocks))
 
 
 def bytes_read() -> int:
-    process = psutil.Process()
-    if not hasattr(process, "io_counters"):
-        return 0
-    counters = process.io_counters()
-    return int(max(counters.read_bytes, getattr(counters, "read_chars", 0)))  # mapped files make no read calls
+    """Return the bytes that this process has read so far, or 0 where the system does not tell."""
+    with contextlib.suppress(AttributeError, ValueError, psutil.Error):
+        counters = psutil.Process().io_counters()
+        return int(max(counters.read_bytes, getattr(counters, "read_chars", 0)))  # mapped files make no read calls
+    return 0
 
 
-def _own_state() -> tuple[float, ...]:
+def _memory_row(batches: int) -> tuple[float, ...]:
     process = psutil.Process()
-    rollup = Path("/proc/self/smaps_rollup")
-    if rollup.exists():
-        sizes = {line.split(":")[0]: line.split()[1] for line in rollup.read_text().splitlines()[1:]}
+    private = anonymous = process.memory_info().rss
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/self/smaps_rollup").read_text().splitlines()[1:]
+        sizes = {line.split(":")[0]: int(line.split()[1]) * 1024 for line in lines}
         # Mapped files and the batches in shared memory are not the worker's own growth.
-        anonymous = int(sizes["Anonymous"]) * 1024
-        private = min(anonymous, (int(sizes["Private_Dirty"]) - int(sizes.get("Pss_Shmem", 0))) * 1024)
-    else:
-        private = anonymous = process.memory_info().rss
-    return max(0, private), anonymous, bytes_read(), process.num_threads(), limits.allowed_cpus()
+        anonymous = sizes["Anonymous"]
+        private = min(anonymous, sizes["Private_Dirty"] - sizes.get("Pss_Shmem", 0))
+    return batches, max(0, private), anonymous, bytes_read(), process.num_threads(), limits.allowed_cpus()
+
+
+class LoadLog:
+    """What one loader's workers record about their batches, in shared memory.
+
+    Each worker has a ring of rows, so the log does not grow however long they run.
+    """
+
+    def __init__(self, workers: int, memory: Any = None) -> None:
+        self.workers = workers
+        layout = np.dtype(
+            [
+                ("abandon", "i8"),
+                ("counts", "i8", (workers,)),
+                ("last_ends", "f8", (workers,)),
+                ("rings", LOAD_ROW, (workers, _LOG_ROWS // max(1, workers))),
+                ("looks", _MEMORY_ROW, (32,)),
+            ]
+        )
+        if memory is None:
+            memory = multiprocessing.RawArray(ctypes.c_ubyte, layout.itemsize)
+        self.memory: Any = memory
+        fields = np.frombuffer(self.memory, layout)[0]
+        self.counts, self.last_ends = fields["counts"], fields["last_ends"]
+        self.rings, self.looks = fields["rings"], fields["looks"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LoadLog, (self.workers, self.memory)
+
+    @contextlib.contextmanager
+    def abandoning(self) -> Iterator[None]:
+        """In the block, a search's workers give up the batch that they are loading."""
+        self.memory[0] = 1
+        try:
+            yield
+        finally:
+            self.memory[0] = 0
+
+    def count(self) -> int:
+        """Count the batches that have been loaded."""
+        return int(self.counts.sum())
+
+    def rows(self, since: float = 0.0) -> Any:
+        """Return the rows of the batches that were finished after a `time.perf_counter()` reading."""
+        return self.rings[self.rings["end"] > since]
+
+    def mean_seconds(self) -> float | None:
+        """Return the mean time to load a batch, or None before the first."""
+        rows = self.rows()
+        return float((rows["end"] - rows["start"]).mean()) if len(rows) else None
+
+    def wait_until_idle(self, longest_load: float = 0.0) -> None:
+        """Wait until no batch has been finished for longer than the last ones took, and than `longest_load`."""
+        loaded = 0
+        while loaded < (loaded := self.count()):
+            rows = np.sort(self.rows(), order="end")[-self.workers :]
+            time.sleep(max(longest_load, 1.2 * float((rows["end"] - rows["start"]).max())))
+
+    def growth(self) -> dict[str, Any]:
+        """Return the fields of `LoadTimes` that describe the first worker's memory and reads."""
+        looks = self.looks[self.looks["batches"] > 0]
+        if not len(looks):
+            return {}
+        batches, anonymous = looks["batches"], looks["anonymous"]
+        shared = anonymous - looks["private"]
+
+        def slope(series: Any) -> float:
+            # Allocators settle within a few batches, so real growth must show in both of the last two intervals.
+            return max(0.0, float((np.diff(series) / np.diff(batches))[-2:].min()))
+
+        has_trend = len(looks) >= 4
+        return {
+            "private": int(looks["private"][-1]),
+            "shared": int(shared[-1]),
+            "copied": slope(-shared) if has_trend else None,
+            "grown": slope(anonymous) if has_trend and anonymous[-1] - anonymous[-3] > 4 * MB else 0.0,
+            "read_bytes": float((looks["read"][-1] - looks["read"][0]) / max(1, batches[-1] - batches[0])),
+            "threads": int(looks["threads"][-1]),
+            "allowed_cpus": int(looks["cpus"][-1]),
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class TimedInit:
+    """A `worker_init_fn` that runs the loader's own, and makes the worker time each batch.
+
+    With a `heartbeat`, as in a search, the worker also shows signs of life and can abandon a batch between samples.
+    """
+
+    init: Callable[[int], None] | None
+    log: LoadLog
+    heartbeat: Heartbeat | None = None
+
+    def __call__(self, worker_id: int) -> None:
+        timer = _WorkerTimer(self.log, worker_id, self.heartbeat)
+        adapt_in_worker(timer.adapt)
+        if self.init:
+            self.init(worker_id)
+        timer.ready()
+
+    @property
+    def boosts(self) -> Boosts:
+        return getattr(self.init, "boosts", ())
 
 
 class _Abandoned(Exception):
     pass
 
 
-@dataclasses.dataclass(frozen=True)
-class Recorder:
-    """A `worker_init_fn` that runs the real one and then logs every batch that the worker loads."""
+class _WorkerTimer:
+    """Runs in one worker, and writes its rows of the log."""
 
-    path: Path
-    workspace: Heartbeat
-    then: Callable[[int], None] | None
-
-    def __call__(self, worker_id: int) -> None:
-        watch_fetches(log := _WorkerLog(self.path, self.workspace, worker_id))
-        if self.then:
-            self.then(worker_id)
-        log.ready()
-
-    @property
-    def boosts(self) -> Any:
-        """Those that the real one names."""
-        return getattr(self.then, "boosts", ())
-
-
-class _WorkerLog:
-    def __init__(self, path: Path, workspace: Heartbeat, worker: int) -> None:
-        self._file = open(path, "ab", buffering=0)  # noqa: SIM115  (for the worker's life)
-        with open(f"{path}.stop", "rb") as flag:
-            self._stop = mmap.mmap(flag.fileno(), 1, access=mmap.ACCESS_READ)
-        self._workspace, self._worker, self._batches, self._next_look = workspace, worker, 0, 0.0
-        self._is_process = multiprocessing.current_process().daemon
-        if self._is_process:
-            workspace.report_stacks()
-        self._total_cpu = time.process_time if self._is_process else time.thread_time
-        self._watch, self._collate = Stopwatch(_loading_cpu if self._is_process else time.thread_time), 0.0
+    def __init__(self, log: LoadLog, worker: int, heartbeat: Heartbeat | None) -> None:
+        self._log, self._worker, self._heartbeat = log, worker, heartbeat
+        self._ring = log.rings[worker]
+        is_process = multiprocessing.current_process().daemon
+        if heartbeat and is_process:
+            heartbeat.report_stacks()
+        self._total_cpu = time.process_time if is_process else time.thread_time
+        self._stopwatch = Stopwatch(_loading_cpu if is_process else time.thread_time)
+        self._collate_seconds = 0.0
+        # Reading the memory map is slow. So only the first worker of the first epoch does it, ever more rarely.
+        self._next_look = 0.0 if is_process and worker == 0 and not log.counts[0] else math.inf
 
     def ready(self) -> None:
         self._cpu_so_far = self._total_cpu()
-        self._workspace.pulse()
+        if self._heartbeat:
+            self._heartbeat.beat()
 
-    def each(self, samples: Iterable[Any]) -> Iterator[Any]:
-        # A trial ends between samples. Killing the worker could leave a lock held or a cache file torn.
-        stop = self._stop
+    def adapt(self, fetcher: Any) -> None:
+        fetcher.fetch = functools.partial(self._fetch, fetcher, fetcher.fetch)
+
+    def _prepare(self, fetcher: Any) -> None:
+        """Wrap the fetcher's parts. It waits for the first batch, so that boosts still find the user's own."""
+        fetcher.collate_fn = functools.partial(self._collate, fetcher.collate_fn)
+        fetcher.reads_one_by_one = False
+        if self._heartbeat and hasattr(fetcher, "dataset_iter"):
+            fetcher.dataset_iter = self._until_abandoned(fetcher.dataset_iter)
+        elif self._heartbeat and fetcher.auto_collation:
+            # A Subset passes the indices on one by one, unless what it holds takes them as a list.
+            dataset = fetcher.dataset.dataset if type(fetcher.dataset) is Subset else fetcher.dataset
+            fetcher.reads_one_by_one = not getattr(dataset, "__getitems__", None)
+
+    def _until_abandoned(self, samples: Iterable[Any]) -> Iterator[Any]:
+        """Stop between two samples when a trial ends. Killing the worker could leave a lock held or a file torn."""
+        memory = self._log.memory
         for sample in samples:
-            if stop[0]:
+            if memory[0]:
                 raise _Abandoned
             yield sample
 
-    def collate(self, collate: Callable[[Any], Any], samples: Any) -> Any:
+    def _collate(self, collate: Callable[[Any], Any], samples: Any) -> Any:
         began = time.thread_time()
         batch = collate(samples)
-        self._collate = time.thread_time() - began
+        self._collate_seconds = time.thread_time() - began
         return batch
 
-    def fetch(self, load: Callable[[], Any]) -> Any:
-        self._watch.start()
-        batch = load()
-        self._write(*self._watch.stop())
+    def _fetch(self, fetcher: Any, fetch: Callable[[Any], Any], indices: Any) -> Any:
+        if not hasattr(fetcher, "reads_one_by_one"):
+            self._prepare(fetcher)
+        self._stopwatch.start()
+        batch = fetch(self._until_abandoned(indices) if fetcher.reads_one_by_one else indices)
+        self._write(*self._stopwatch.stop())
         return batch
 
     def _write(self, cpu: float, blocked: float) -> None:
-        self._batches += 1
-        total, state = self._total_cpu() - self._cpu_so_far, _UNSAMPLED
-        # Reading the memory map is dear: one worker does it, at doubling distances.
-        is_due = self._batches.bit_count() == 1 and time.perf_counter() > self._next_look
-        if is_due and self._worker == 0 and self._is_process:
-            state = _own_state()
-            self._next_look = time.perf_counter() + 5 * (time.perf_counter() - self._watch.stopped)
-        row = (self._worker, self._watch.started, self._watch.stopped, cpu, blocked, total, self._collate, *state)
-        self._file.write(np.array(row, dtype=_ROW).tobytes())
+        log, worker, start, end = self._log, self._worker, self._stopwatch.started, self._stopwatch.stopped
+        number, total = int(log.counts[worker]), self._total_cpu() - self._cpu_so_far
+        self._ring[number % len(self._ring)] = worker, number, start, end, cpu, blocked, total, self._collate_seconds
+        log.counts[worker], log.last_ends[worker] = number + 1, end
+        if (number + 1).bit_count() == 1 and end > self._next_look:
+            log.looks[number.bit_length()] = _memory_row(number + 1)
+            self._next_look = time.perf_counter() + 5 * (time.perf_counter() - end)
         self.ready()
 
 
-class LoadLog:
-    """The host's end of what one loader's workers write."""
-
-    def __init__(self, workspace: Heartbeat) -> None:
-        self._workspace, self._path = workspace, workspace.folder / f"loads-{os.urandom(6).hex()}"
-        self._path.touch()
-        Path(f"{self._path}.stop").write_bytes(b"\0")
-
-    def recorder(self, then: Callable[[int], None] | None) -> Recorder:
-        return Recorder(self._path, self._workspace, then)
-
-    @contextlib.contextmanager
-    def abandoning(self) -> Iterator[None]:
-        """In the block, workers give up the batch that they are loading."""
-        with open(f"{self._path}.stop", "r+b", buffering=0) as flag:
-            flag.write(b"\1")
-            try:
-                yield
-            finally:
-                flag.seek(0)
-                flag.write(b"\0")
-
-    def rows(self) -> Any:
-        data = self._path.read_bytes()
-        return np.frombuffer(data, dtype=_ROW, count=len(data) // _ROW.itemsize)
-
-    def count(self) -> int:
-        return self._path.stat().st_size // _ROW.itemsize
-
-    def mean_seconds(self) -> float | None:
-        rows = self.rows()
-        return float((rows["end"] - rows["start"]).mean()) if len(rows) else None
-
-    def wait_until_quiet(self, workers: int) -> None:
-        loaded = -1
-        while loaded < (loaded := len(rows := self.rows())):
-            time.sleep(1.2 * float((rows["end"] - rows["start"])[-workers:].max()) if loaded else 0)
-
-
 def handover_delays(rows: Any, workers: int, asked: list[float], got: list[float], first: int) -> list[float]:
-    """From batch `first` on, the time from each being both loaded and wanted to its arrival."""
+    """Return, from batch `first` on, the time from each batch being both loaded and asked for until it arrived."""
     delays = []
     for worker in range(workers):
-        batches = zip(range(worker, len(got), workers), rows["end"][rows["worker"] == worker], strict=False)
+        batches = zip(range(worker, len(got), workers), np.sort(rows["end"][rows["worker"] == worker]), strict=False)
         delays += [float(got[index] - max(end, asked[index])) for index, end in batches if index >= first]
     return [delay for delay in delays if delay >= 0]
 
 
+def summarize_loads(rows: Any, growth: dict[str, Any]) -> LoadTimes | None:
+    """Reduce the log's rows to quantiles and means. `growth` is what `LoadLog.growth` returned."""
+    if not len(rows):
+        return None
+    later = rows[rows["number"] > 0]  # a worker's first batch also pays for lazy set-up and for touching fresh pages
+    timed = later if len(later) else rows
+    timed = timed[np.argsort(timed["cpu"] + timed["blocked"])]
+    edges = np.linspace(0, len(timed), min(len(timed), _QUANTILES) + 1).astype(int)
+
+    def quantiles(column: str) -> tuple[float, ...]:
+        return tuple((np.add.reduceat(timed[column], edges[:-1]) / np.diff(edges)).round(7).tolist())
+
+    return LoadTimes(
+        count=len(later),
+        cpu=quantiles("cpu"),
+        blocked=quantiles("blocked"),
+        total_cpu=float(timed["total"].mean()),
+        collate=float(timed["collate"].mean()),
+        **growth,
+    )
+
+
 def merge_load_times(each: list[LoadTimes | None]) -> LoadTimes | None:
-    """Loaders that are read together, as one: the slowest sets the pace, and all take CPU and memory."""
+    """Merge the times of loaders that are read together. The slowest sets the pace, and all take CPU and memory."""
     if not (known := [loads for loads in each if loads]):
         return None
     slowest = max(known, key=lambda loads: np.mean(loads.cpu) + np.mean(loads.blocked))
@@ -203,48 +298,3 @@ def merge_load_times(each: list[LoadTimes | None]) -> LoadTimes | None:
         name: sum(getattr(loads, name) for loads in known) for name in ("total_cpu", "private", "grown")
     }
     return dataclasses.replace(slowest, **sums)
-
-
-def summarize_loads(rows: Any) -> LoadTimes | None:
-    if not len(rows):
-        return None
-    # A worker's first batch also pays for lazy set-up and for touching fresh pages.
-    later = np.delete(rows, np.unique(rows["worker"], return_index=True)[1])
-    timed = later if len(later) else rows
-    timed = timed[np.argsort(timed["cpu"] + timed["blocked"])]
-    groups = np.array_split(timed, min(len(timed), _QUANTILES))
-    return LoadTimes(
-        count=len(later),
-        cpu=tuple(round(float(group["cpu"].mean()), 7) for group in groups),
-        blocked=tuple(round(float(group["blocked"].mean()), 7) for group in groups),
-        total_cpu=float(timed["total"].mean()),
-        collate=float(timed["collate"].mean()),
-        **_growth(rows[rows["worker"] == 0]),
-    )
-
-
-def _growth(rows: Any) -> dict[str, Any]:
-    """What the first worker's memory does, batch by batch."""
-    # Each epoch's worker starts anew: keep the first one's life.
-    numbers = np.flatnonzero(rows["private"] >= 0)
-    restarts = np.flatnonzero(np.diff(rows["read"][numbers]) < 0)
-    numbers = numbers[: restarts[0] + 1] if len(restarts) else numbers
-    if not len(numbers):
-        return {}
-    looks = rows[numbers]
-    shared = looks["anonymous"] - looks["private"]
-
-    def slope(series: Any) -> float:
-        # Allocators settle within a few batches; real growth shows in both of the last stretches.
-        return max(0.0, float((np.diff(series) / np.diff(numbers))[-2:].min()))
-
-    seen, anonymous = len(numbers) >= 4, looks["anonymous"]
-    return {
-        "private": int(looks["private"][-1]),
-        "shared": int(shared[-1]),
-        "copied": slope(-shared) if seen else None,
-        "grown": slope(anonymous) if seen and anonymous[-1] - anonymous[-3] > 4 * 2**20 else 0.0,
-        "read_bytes": float((looks["read"][-1] - looks["read"][0]) / max(1, numbers[-1] - numbers[0])),
-        "threads": int(looks["threads"][-1]),
-        "allowed_cpus": int(looks["cpus"][-1]),
-    }

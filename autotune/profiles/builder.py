@@ -1,69 +1,81 @@
-"""The profile that a search finds in place, and the one that it leaves."""
+"""Build the profile that a search or a live run writes, and find the one that it would replace."""
 
-import dataclasses
-import shutil
+import itertools
 import tempfile
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
+from autotune.config.choices import choice_values
 from autotune.config.errors import ProfileError
-from autotune.config.train_config import Config, display_path
-from autotune.measure.records import Workload
+from autotune.config.files import display_path
+from autotune.config.settings import Settings, changed_knobs
+from autotune.config.train_config import HASH_VERSION, Config
+from autotune.profiles.identity import LoaderInfo, command_terms, without_none
 from autotune.profiles.machine import Machine
-from autotune.profiles.storage import (
-    NewerProfile,
-    Profile,
-    all_profiles,
-    free_path,
-    profile_folder,
-    profile_loaders,
-    stale_keys,
-    write_profile,
-)
-from autotune.report.outcome import Outcome
-from autotune.search.runner import Progress
+from autotune.profiles.storage import Measured, Profile, all_profiles, profile_folder
+
+
+def build_profile(
+    config: Config,
+    machine: Machine,
+    plain: Settings,
+    tuned: Settings,
+    *,
+    searched: Iterable[str],
+    measured: Measured,
+    loaders: Sequence[LoaderInfo],
+    requires: dict[str, float],
+    findings: Iterable[str] = (),
+) -> Profile:
+    """Assemble a profile. `tuned` is `plain` with any boosts, and `loaders` has the training loader first."""
+    workload: dict[str, Any] = {"hash_version": HASH_VERSION, "hashes": config.hashes}
+    if loaders:
+        first = loaders[0]
+        workload["loader"] = first.name
+        if first.items:
+            workload["loader_items"] = first.items
+        if config.command:
+            sizes = {*(first.shape or ()), *filter(None, (each.batch_size for each in loaders))}
+            workload["command_terms"] = command_terms(config.command, sizes)
+        workload["loaders"] = [without_none(each) for each in loaders]
+    return Profile(
+        profile_path(config, machine),
+        plain,
+        tuple(searched),
+        measured,
+        machine,
+        workload,
+        requires,
+        boost=changed_knobs(plain, tuned) if tuned.boosts else {},
+        choices=choice_values(config.choices, config.combination),
+        findings=tuple(findings),
+    )
+
+
+def profile_path(config: Config, machine: Machine) -> Path:
+    """Return the file of this machine's profile, or a free name for one. Two machines' names can be equal."""
+    profiles = all_profiles(config)[0]
+    path = profile_folder(config) / f"{machine.name}.yaml"
+    if own := [each.path for each in profiles if each.machine == machine]:
+        return path if path in own else own[0]
+    taken, numbers = {each.path for each in profiles}, itertools.count(2)
+    while path in taken:
+        path = path.with_stem(f"{machine.name}-{next(numbers)}")
+    return path
 
 
 def require_writable(config: Config) -> None:
+    """Raise ProfileError if no profile could be written, before a search spends any time."""
     folder = profile_folder(config)
     existing = next(each for each in (folder, *folder.parents) if each.exists())
     try:
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
-        raise ProfileError(
-            f"{display_path(folder)}: cannot be written: {error.strerror}. The search did not start."
-        ) from None
+        message = f"{display_path(folder)}: cannot be written: {error.strerror}. The search did not start."
+        raise ProfileError(message) from None
 
 
-def committed_profile(config: Config, machine: Machine, backups: Path, progress: Progress) -> Profile | None:
-    profiles, broken = all_profiles(config)
-    path = profile_folder(config) / f"{machine.name}.yaml"
-    if isinstance(broken.get(path), NewerProfile):
-        raise broken[path]
-    if path in broken:
-        shutil.copy(path, backups)
-        progress.say(f"{display_path(path)} is unreadable and will be replaced. A copy is in {display_path(backups)}.")
-    matching = [profile for profile in profiles if profile.machine == machine]
-    return min(matching, key=lambda profile: profile.path != path, default=None)
-
-
-def is_fresh(profile: Profile, config: Config, workload: Workload) -> bool:
-    if stale_keys(profile, config) or profile.measured.cut_short or profile.measured.live:
-        return False
-    if not (workload.stage and (recorded := profile_loaders(profile))):
-        return True
-    now = workload.stage.loaders[0]
-    size = None if "batch_size" in profile.searched else now.batch_size
-    return not recorded[0].changes(name=now.name, items=now.items, loader_class=now.loader_class, batch_size=size)
-
-
-def commit(config: Config, outcome: Outcome, machine: Machine, committed: Profile | None, fresh: bool) -> Outcome:
-    """Write this node's profile, unless the one that is there stays."""
-    if outcome.kept and committed and fresh and _trains_alike(committed, outcome.profile):
-        return dataclasses.replace(outcome, profile=committed)
-    path = committed.path if committed else free_path(config, machine)
-    write_profile(profile := dataclasses.replace(outcome.profile, path=path, machine=machine))
-    return dataclasses.replace(outcome, profile=profile, kept=False)
-
-
-def _trains_alike(one: Profile, other: Profile) -> bool:
-    return (one.settings, one.boost, one.choices) == (other.settings, other.boost, other.choices)
+def rounded(value: float | None, digits: int = 3) -> float | None:
+    """Round to significant digits, so that a profile's diffs show no noise."""
+    return None if value is None else float(f"{value:.{digits}g}")

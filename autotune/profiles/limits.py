@@ -6,7 +6,9 @@ import shutil
 import sys
 from pathlib import Path
 
-ROOT = Path("/")
+ROOT = Path("/")  # tests point it at a folder of fake limit files
+MB = 2**20
+_MAX_RESERVE = 2 * 2**30  # bytes
 
 
 def _read(path: Path) -> str:
@@ -17,7 +19,7 @@ def _read(path: Path) -> str:
 
 
 def _groups(controller: str) -> list[Path]:
-    """This process's cgroup folders for a controller, with their ancestors: limits are hierarchical."""
+    """Return this process's cgroup folders for a controller, and their ancestors, whose limits apply too."""
     memberships: dict[str, str] = {}
     for line in _read(ROOT / "proc/self/cgroup").splitlines():
         _, names, group = line.split(":", 2)
@@ -42,14 +44,14 @@ def _groups(controller: str) -> list[Path]:
 
 
 def allowed_cpus() -> int:
-    """CPUs in this process's affinity mask."""
+    """Count the CPUs in this process's affinity mask."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
 
 
 def cpu_quota() -> float | None:
-    """The tightest cgroup quota, in CPUs."""
+    """Return the tightest cgroup quota in CPUs, or None if there is none."""
     quotas = []
     for folder in _groups("cpu"):
         version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
@@ -60,7 +62,7 @@ def cpu_quota() -> float | None:
 
 
 def open_files() -> int | None:
-    """The most file descriptors that this process may have."""
+    """Return the limit on this process's file descriptors, or None if there is none."""
     if sys.platform == "win32":
         return None
     import resource
@@ -69,14 +71,14 @@ def open_files() -> int | None:
 
 
 def shared_memory_free() -> int | None:
-    """Free bytes where workers put their batches. None where that has no size of its own."""
+    """Return the free bytes in /dev/shm, where workers put their batches. None if it does not exist."""
     with contextlib.suppress(OSError):
         return shutil.disk_usage(ROOT / "dev/shm").free
     return None
 
 
 class SystemMemory:
-    """Physical memory under the cgroup limits. Cheap enough to poll."""
+    """The machine's memory, in bytes, as far as the cgroup limits allow. Cheap enough to poll."""
 
     def __init__(self) -> None:
         import psutil
@@ -90,9 +92,10 @@ class SystemMemory:
             if (limit := _read(folder / name).strip()).isdigit() and int(limit) < physical
         ]
         self.total = min([physical, *(limit for _, limit in self._limits)])
+        self.reserve = min(self.total // 20, _MAX_RESERVE)  # tuning must leave this much free
 
     def free(self) -> int:
-        """Bytes that can be taken before anything is swapped or killed."""
+        """Return the bytes that can be taken before anything is swapped or killed."""
         room = [int(self._system().available)]
         for folder, limit in self._limits:
             used = int(_read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes") or 0)

@@ -1,4 +1,4 @@
-"""What kind of machine this is: the key of a profile."""
+"""Describe this machine: its CPUs, its GPU and its ranks. That description is the key of a profile."""
 
 import contextlib
 import dataclasses
@@ -23,6 +23,8 @@ _RANK_NUMBERS = {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"}
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
+    """A kind of machine. Nodes that agree in all fields share one profile."""
+
     cpu: str
     cpus_per_rank: float
     gpu: str | None
@@ -43,13 +45,16 @@ class Machine:
 
 
 def detect(ranks: int | None = None) -> Machine:
-    """This machine, without initialising CUDA."""
+    """Describe this machine, without initialising CUDA. `ranks` overrides the number of ranks per node."""
     ranks = ranks or ranks_per_node()
     return Machine(_cpu_model(), round(cpus_per_rank(ranks), 2), gpu_names()[0], ranks)
 
 
 def known_as(ranks: int | None = None) -> list[Machine]:
-    """This machine, and then as earlier profiles have it: with a bound rank's CPUs divided again, or no GPU's name."""
+    """Return the descriptions under which this machine may have a profile: the present one, then format 1's.
+
+    Format 1 divided a bound rank's CPUs by the ranks a second time, and knew only NVML's name for a GPU.
+    """
     here = detect(ranks)
     divided = min(here.cpus_per_rank, round(limits.allowed_cpus() / here.ranks_per_node, 2))
     cpus = here.cpus_per_rank if _is_bound_by_slurm(here.ranks_per_node) else divided
@@ -57,6 +62,7 @@ def known_as(ranks: int | None = None) -> list[Machine]:
 
 
 def cpus_per_rank(ranks: int) -> float:
+    """Return each rank's share of the CPUs, under affinity and cgroup quotas."""
     allowed = limits.allowed_cpus()
     share = allowed if ranks == 1 or _is_bound_by_slurm(ranks) else min(allowed, _launchers_cpus() / ranks)
     quota = limits.cpu_quota()
@@ -68,7 +74,7 @@ def _is_bound_by_slurm(ranks: int) -> bool:
 
 
 def _launchers_cpus() -> int:
-    """The CPUs that the node's ranks share. A rank that is bound to some of them has fewer than what started it."""
+    """Count the CPUs of the process that started the ranks. A rank may be bound to a part of them."""
     import multiprocessing
 
     import psutil
@@ -76,20 +82,27 @@ def _launchers_cpus() -> int:
     own, me = limits.allowed_cpus(), psutil.Process()
     with contextlib.suppress(psutil.Error, AttributeError):  # macOS has no affinity
         # A rank that its script spawned gets its variables too late for them to show here.
-        for process in [me] * (multiprocessing.parent_process() is None) + me.parents():
+        for process in me.parents() if multiprocessing.parent_process() else [me, *me.parents()]:
             if _RANK_NUMBERS.isdisjoint(process.environ()):
                 return max(own, len(process.cpu_affinity()))
     return own
 
 
-def world_size() -> int:
+def process_group() -> Any:
+    """Return `torch.distributed` if the script has set up its process group, or else None."""
     distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
+    return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+
+
+def world_size() -> int:
+    """Count the ranks of the whole job."""
+    if distributed := process_group():
         return int(distributed.get_world_size())
     return _count("WORLD_SIZE") or (slurm_tasks() and _count("SLURM_NTASKS")) or 1
 
 
 def ranks_per_node() -> int:
+    """Count the ranks on this node, from the variables that launchers set. Warns if they do not say."""
     if said := next(filter(None, map(_count, _RANK_COUNTS)), None):
         return said
     world, tasks = world_size(), slurm_tasks()
@@ -110,17 +123,16 @@ def ranks_per_node() -> int:
 
 
 def local_rank() -> int:
-    """This process's number among the node's ranks."""
+    """Return this process's number among the node's ranks."""
     if said := next(filter(None, map(os.environ.get, (*sorted(_RANK_NUMBERS), "SLURM_LOCALID"))), None):
         return int(said)
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
+    if distributed := process_group():
         return int(distributed.get_rank()) % ranks_per_node()
     return 0
 
 
 def slurm_tasks() -> int | None:
-    """Tasks per node of a job step. A batch script is one process, whatever it reserved."""
+    """Count the tasks per node of a SLURM job step. None outside one: a batch script is a single process."""
     if "SLURM_PROCID" not in os.environ or (
         "SLURM_STEP_ID" not in os.environ and os.environ.get("ENVIRONMENT") == "BATCH"
     ):
@@ -132,6 +144,7 @@ def slurm_tasks() -> int | None:
 
 
 def _count(variable: str) -> int | None:
+    """Parse an environment variable as a positive integer. None if it is not set."""
     try:
         return values.whole(os.environ[variable], least=1) if os.environ.get(variable) else None
     except values.Invalid as error:
@@ -154,7 +167,7 @@ _ASK = "import torch; from autotune.profiles.machine import name_by_torch; print
 
 @functools.cache
 def gpu_names() -> tuple[str | None, str | None]:
-    """Its name, and the one under which earlier profiles may have it: NVML's for the whole GPU, or none."""
+    """Return the accelerator's name, and the name that profiles of format 1 have for it. Either may be None."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
     if not visible or visible.startswith("-"):
         return None, None
@@ -163,6 +176,7 @@ def gpu_names() -> tuple[str | None, str | None]:
 
 
 def _by_nvml(visible: str) -> tuple[str | None, str | None]:
+    """Ask NVML for the name of the first visible GPU, and for that of the whole GPU if it is a MIG slice."""
     import pynvml
 
     try:
@@ -177,7 +191,8 @@ def _by_nvml(visible: str) -> tuple[str | None, str | None]:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             is_ours = visible == str(index) or pynvml.nvmlDeviceGetUUID(handle).startswith(visible)
             names.append(str(pynvml.nvmlDeviceGetName(handle)))
-            chosen += names[-1:] * is_ours
+            if is_ours:
+                chosen.append(names[-1])
     if visible.startswith("MIG-"):
         with contextlib.suppress(pynvml.NVMLError):
             own = str(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByUUID(visible)))
@@ -187,7 +202,7 @@ def _by_nvml(visible: str) -> tuple[str | None, str | None]:
 
 
 def name_by_torch(torch: Any) -> str:
-    """Empty if there is none. This initialises the device's runtime."""
+    """Return torch's name for the accelerator, or "". This initialises the device's runtime."""
     if not torch.accelerator.is_available():
         return ""
     kind = torch.accelerator.current_accelerator().type
@@ -196,6 +211,7 @@ def name_by_torch(torch: Any) -> str:
 
 
 def _by_torch() -> str | None:
+    """Ask torch for the accelerator's name, in a way that leaves this process able to fork."""
     if torch := sys.modules.get("torch"):
         kinds = [getattr(torch, kind) for kind in ("cuda", "xpu")]
         if sys.platform == "darwin" or any(kind.is_initialized() for kind in kinds):

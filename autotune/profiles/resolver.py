@@ -1,146 +1,213 @@
-"""Decide which knob values training gets from a config and its profiles."""
+"""Decide which settings a loader gets from a config and its profiles.
+
+`load_tuned_loader()`, `autotune run`, a live run and `autotune export` all ask `resolve`.
+"""
 
 import dataclasses
+import math
 import os
 import shlex
-from collections.abc import Callable, Collection
+import threading
+from collections.abc import Mapping
 from typing import Any
 
 from autotune.config.choices import Combination, as_combination, describe_choices
 from autotune.config.environment import TRIAL_VARIABLE, launch_info
 from autotune.config.errors import ProfileError, warn_once
-from autotune.config.settings import Settings
-from autotune.config.threads import TuningInfo
-from autotune.config.train_config import Config, display_path
+from autotune.config.files import display_path
+from autotune.config.settings import Settings, TuningInfo
+from autotune.config.train_config import Config
 from autotune.profiles import limits, machine
-from autotune.profiles.identity import LoaderEntry
-from autotune.profiles.limits import SystemMemory
-from autotune.profiles.storage import Profile, all_profiles, allowed_boost, chosen_profile, picked_choices, stale_keys
+from autotune.profiles.identity import LoaderInfo, recognise
+from autotune.profiles.limits import MB, SystemMemory
+from autotune.profiles.machine import Machine
+from autotune.profiles.storage import (
+    Profile,
+    all_profiles,
+    allowed_boost,
+    chosen_profile,
+    picked_choices,
+    profile_loaders,
+    stale_keys,
+)
 
-MB = 2**20
+# Set once a script has asked for its settings during a search, which may then vary its batch size.
+asked_in_search = threading.Event()
 
 
 @dataclasses.dataclass(frozen=True)
 class Resolution:
-    """`tuned` overrides the baseline: the profile's searched knobs, then those fixed under `search:`."""
+    """What a config and its profile say about one loader."""
 
-    tuned: dict[str, Any]
-    profile: Profile | None
-    source: str
-    is_stale: bool = False
+    config: Config  # with the choices that this process runs with
+    knobs: dict[str, Any]  # they replace the loader's own: the profile's, then those fixed under `search:`
+    source: str  # where they come from, for messages
+    profile: Profile | None = None
+    recorded: LoaderInfo | None = None  # the loader's entry in the profile
     boost: dict[str, Any] = dataclasses.field(default_factory=dict)  # the profile's, if it may be used
-    combination: Combination = ()  # of the user's choices
+    is_trusted: bool = False  # the profile is fresh and of this machine, so its data checks still hold
 
-    def origin(
-        self, config: Config, untuned: Settings, seen: LoaderEntry | None, *, is_searched: bool = True
-    ) -> TuningInfo:
-        """What the safeguards must know of a loader that had `untuned`, and that the search saw as `seen`."""
-        searched = seen.name.partition(",")[0] if seen else ""
-        origin = TuningInfo(
-            untuned.num_workers, untuned.persistent_workers, trusts_stream=config.trust_stream, boosted_for=searched
-        )
-        if "num_workers" in config.fixed:  # the user's own choice
-            return dataclasses.replace(origin, searched="", checked=True, reseed=bool(seen and seen.reseed))
-        if not is_searched or self.is_stale or (seen and seen.checked and seen.num_workers != untuned.num_workers):
-            return origin
-        return dataclasses.replace(
-            origin, searched=searched, checked=bool(seen and seen.checked), reseed=bool(seen and seen.reseed)
+    def tuning_info(self, baseline: Settings, plain: Settings) -> TuningInfo:
+        """Say what is known of the safety of going from `baseline` to these settings."""
+        recorded = self.recorded
+        checked = recorded.checked if recorded else None
+        if not self.is_trusted or (recorded and checked and recorded.num_workers != baseline.num_workers):
+            checked = False
+        return TuningInfo(
+            baseline,
+            plain,
+            dataset=recorded.id.dataset if recorded else "",
+            checked=checked,
+            reseed=bool(recorded and recorded.reseed),
+            is_vouched_for="num_workers" in self.config.fixed,
+            trusts_stream=self.config.trust_stream,
         )
 
 
 def resolve(
     config: Config,
+    loader: LoaderInfo | None = None,
     *,
-    strict: bool,
-    passed: Collection[str] = (),
+    passed: Mapping[str, Any] = {},
+    train: bool = True,
+    strict: bool = False,
     ranks: int | None = None,
-    changes: Callable[[Profile], list[str]] = lambda profile: [],
+    live: bool = False,
 ) -> Resolution:
-    """`changes` tells how the loader at hand differs from the one that a profile was measured with."""
-    started = _started_with(config)
+    """Find the settings for one of a script's loaders, or for the profile's training loader if `loader` is None.
+
+    `passed` has the arguments that the caller fixes. A missing or stale profile warns, or raises ProfileError if
+    `strict`. A `live` run checks and times all that it is given. So it gets no warnings, and may borrow the profile
+    of another machine.
+    """
+    started_with = _launched_choices(config)
     if os.environ.get(TRIAL_VARIABLE) == "1":  # the search decides, and not a profile
+        if train:
+            asked_in_search.set()
         size = launch_info().batch_size
-        return Resolution(
-            config.fixed | ({"batch_size": size} if size else {}), None, "the search", combination=started or ()
-        )
+        knobs = config.fixed | ({"batch_size": size} if size else {})
+        return Resolution(config.with_choices(started_with or ()), knobs, "the search")
+
+    known_as = machine.known_as(ranks)
+    here, profile = known_as[0], chosen_profile(config, known_as)
+    config = config.with_choices(running_choices(config, profile))
+    borrowed = None
+    if live and loader and not (profile and is_profile_for(profile, loader)):
+        profile = borrowed = _nearest_profile(config, loader, here)
 
     def complain(problem: str, consequence: str) -> None:
         if strict:
-            raise ProfileError(f"{problem} {remedy}")
-        warn_once(f"{problem} {consequence} {remedy}")
+            raise ProfileError(f"{problem} {_remedy(config, here)}")
+        if not live:
+            warn_once(f"{problem} {consequence} {_remedy(config, here)}")
 
-    here = (names := machine.known_as(ranks))[0]
-    rank_flag = f" --ranks {here.ranks_per_node}" if here.ranks_per_node > 1 and not config.command else ""
-    remedy = f"Run: autotune search {shlex.quote(config.shown)}{rank_flag}"
-    remedy = remedy if config.path.exists() else "Run: autotune run --live -- CMD"
-    profile = chosen_profile(config, names)
-    tuned: dict[str, Any] = {}
-    is_stale = False
+    found = Resolution(config, config.fixed, f"the baseline in {config.display_path}")
     if profile is None:
         complain(f"There is no profile for this machine ({here}).", "Using the baseline.")
     else:
-        keys, differences = stale_keys(profile, config), changes(profile)
-        if not keys and started not in (None, picks := picked_choices(profile, config) or ()):
-            then, now = (describe_choices(config.choices, each or ()) for each in (picks, started))
-            differences = [f"it was tuned with {then}, and the command has {now}", *differences]
-        tuned = _usable(profile, is_stale := bool(keys or differences))
-        if is_stale:
-            cause = f"{', '.join(keys)} changed in {config.shown}" if keys else f"for the loader, {differences[0]}"
-            complain(
-                f"{display_path(profile.path)} is stale: {cause}.",
-                "Using it, except for batch size, persistence and boosts.",
-            )
-        if "num_workers" not in passed and (shortage := _shortage(profile)):
+        entries = profile_loaders(profile) if train else []
+        first = entries[0] if entries else None
+        recorded = recognise(entries, loader) if loader else first
+        stale = _why_stale(config, profile, recorded or first, loader, passed)
+        if stale:
+            problem = f"{display_path(profile.path)} is stale: {stale}."
+            complain(problem, "Using it, except for batch size, persistence and boosts.")
+        knobs, boost = _knobs_for(profile, recorded, bool(stale)), {}
+        if not stale and (recorded is None or recorded.tuned):
+            boost = allowed_boost(profile, config)
+        source, scale = display_path(profile.path), 1.0
+        if borrowed:
+            scale = here.cpus_per_rank / profile.machine.cpus_per_rank
+            knobs, boost, source = _scaled(knobs, scale), _scaled(boost, scale), f"{source}, scaled to this machine"
+            scale *= here.ranks_per_node / profile.machine.ranks_per_node
+        if passed.get("num_workers") is None and (shortage := _shortage(profile, scale)):
             complain(shortage, "Workers may crash.")
-    if not {"batch_size", "batch_sampler"} & {*passed, *config.fixed}:
-        _require_one_batch_size(config, here, tuned)
-    source = display_path(profile.path) if profile else f"the baseline in {config.shown}"
-    boost = allowed_boost(profile, config) if profile and not is_stale else {}
-    return Resolution(tuned | config.fixed, profile, source, is_stale, boost, running_with(config, profile))
+            if live:
+                return found
+        is_trusted = train and not stale and not borrowed
+        found = Resolution(config, knobs | config.fixed, source, profile, recorded, boost, is_trusted)
+    if passed.get("batch_size") is None and passed.get("batch_sampler") is None and "batch_size" not in config.fixed:
+        _require_one_batch_size(config, here, found.knobs)
+    return found
 
 
-def running_with(config: Config, profile: Profile | None) -> Combination:
-    """The choices of this process: those that autotune started it with, or else the profile's."""
-    return picks_for(config, profile) if (started := _started_with(config)) is None else started
+def is_profile_for(profile: Profile, loader: LoaderInfo) -> bool:
+    """Whether the profile recorded this loader. A profile that records none is for the training loader."""
+    entries = profile_loaders(profile)
+    return bool(recognise(entries, loader)) if entries else loader.id.looks_like_training
 
 
-def picks_for(config: Config, profile: Profile | None) -> Combination:
-    """A stale profile's were compared with other data, so today's stay."""
-    return (profile and not stale_keys(profile, config) and picked_choices(profile, config)) or ()
+def _nearest_profile(config: Config, loader: LoaderInfo, here: Machine) -> Profile | None:
+    def distance(other: Profile) -> tuple[bool, float]:
+        return other.machine.gpu != here.gpu, abs(math.log(other.machine.cpus_per_rank / here.cpus_per_rank))
+
+    return min((each for each in all_profiles(config)[0] if is_profile_for(each, loader)), key=distance, default=None)
 
 
-def _started_with(config: Config) -> Combination | None:
-    orders = launch_info()
-    return None if orders.choices is None or orders.config != str(config.path) else as_combination(orders.choices)
+def _remedy(config: Config, here: Machine) -> str:
+    if not config.path.exists():
+        return "Run: autotune run --live -- CMD"
+    ranks = f" --ranks {here.ranks_per_node}" if here.ranks_per_node > 1 and not config.command else ""
+    return f"Run: autotune search {shlex.quote(config.display_path)}{ranks}"
 
 
-def _usable(profile: Profile, is_stale: bool) -> dict[str, Any]:
-    # These two can change what the model sees, so they hold only for the workload that was checked.
+def _why_stale(
+    config: Config, profile: Profile, recorded: LoaderInfo | None, loader: LoaderInfo | None, passed: Mapping[str, Any]
+) -> str | None:
+    """Name the first difference between the workload at hand and the one that the profile was measured on."""
+    if keys := stale_keys(profile, config):
+        return f"{', '.join(keys)} changed in {config.display_path}"
+    if config.combination != (picked := picked_choices(profile, config) or ()):
+        then, now = (describe_choices(config.choices, each) for each in (picked, config.combination))
+        return f"it was tuned with {then}, and the command has {now}"
+    facts: dict[str, Any] = {"batch_size": loader.batch_size if loader else passed.get("batch_size")}
+    if loader and not config.dataset:  # a `dataset` config may name the same data through another loader
+        facts |= {"loader_class": loader.loader_class, "items": loader.items}
+    changes = recorded.changes(**facts) if recorded else []
+    return f"for the loader, {changes[0]}" if changes else None
+
+
+def _knobs_for(profile: Profile, recorded: LoaderInfo | None, is_stale: bool) -> dict[str, Any]:
+    """Return the profile's knobs for one loader. A stale profile withholds the two that change what the model sees."""
+    knobs = {knob: getattr(profile.settings, knob) for knob in profile.searched}
+    if recorded and not recorded.tuned:
+        knobs = recorded.settings or {}
     withheld = ("batch_size", "persistent_workers") if is_stale else ()
-    return {knob: getattr(profile.settings, knob) for knob in profile.searched if knob not in withheld}
+    return {knob: value for knob, value in knobs.items() if knob not in withheld}
 
 
-def _shortage(profile: Profile) -> str | None:
+def _scaled(knobs: dict[str, Any], scale: float) -> dict[str, Any]:
+    """Adapt another machine's knobs to one with `scale` times the cores. Pinning does not carry over."""
+    counts = [name for name in ("num_workers", "intra_op_threads") if knobs.get(name)]
+    kept = {name: value for name, value in knobs.items() if name != "pin_memory"}
+    return kept | {name: max(1, round(knobs[name] * scale)) for name in counts}
+
+
+def _shortage(profile: Profile, scale: float) -> str | None:
+    """Say what this node lacks of `scale` times what the profile requires."""
     name = display_path(profile.path)
-    needed, free = profile.requires.get("shared_memory_mb", 0), limits.shared_memory_free()
+    needed, free = scale * profile.requires.get("shared_memory_mb", 0), limits.shared_memory_free()
     if free is not None and needed * MB > free:
         return (
             f"{name} needs {needed:.0f} MB of shared memory, and /dev/shm has {free // MB} MB free. "
             "In Docker, raise --shm-size."
         )
-    if (needed := profile.requires.get("memory_mb", 0)) and needed * MB > (total := SystemMemory().total):
+    needed = scale * profile.requires.get("memory_mb", 0)
+    if needed and needed * MB > (total := SystemMemory().total):
         return f"{name} needs {needed:.0f} MB of memory, and this machine has {total // MB} MB."
     return None
 
 
-def _require_one_batch_size(config: Config, here: machine.Machine, tuned: dict[str, Any]) -> None:
+def _require_one_batch_size(config: Config, here: Machine, knobs: dict[str, Any]) -> None:
+    """Raise ProfileError if other nodes of this job could get another batch size from their own profiles."""
     if machine.world_size() <= here.ranks_per_node or os.environ.get("AUTOTUNE_PROFILE"):
         return
     baseline = config.baseline.get("batch_size", 1)
-    sizes = {"this node": tuned.get("batch_size", baseline)}
+    sizes = {"this node": knobs.get("batch_size", baseline)}
     for other in all_profiles(config)[0]:
         if other.machine.ranks_per_node == here.ranks_per_node:
-            sizes[other.path.name] = _usable(other, bool(stale_keys(other, config))).get("batch_size", baseline)
+            theirs = _knobs_for(other, None, bool(stale_keys(other, config)))
+            sizes[other.path.name] = theirs.get("batch_size", baseline)
     if len(set(sizes.values())) > 1:
         listing = ", ".join(f"{where}: {size}" for where, size in sizes.items())
         raise ProfileError(
@@ -149,12 +216,30 @@ def _require_one_batch_size(config: Config, here: machine.Machine, tuned: dict[s
         )
 
 
+def running_choices(config: Config, profile: Profile | None) -> Combination:
+    """Return the choices of this process: those that autotune started it with, or else the profile's.
+
+    A stale profile's choices were compared on other data, so the baseline's stay.
+    """
+    if (launched := _launched_choices(config)) is not None:
+        return launched
+    return (profile and not stale_keys(profile, config) and picked_choices(profile, config)) or ()
+
+
+def _launched_choices(config: Config) -> Combination | None:
+    launch = launch_info()
+    return None if launch.choices is None or launch.config != str(config.path) else as_combination(launch.choices)
+
+
 def is_for_this_machine(profile: Profile) -> bool:
-    """Whether it fits this machine, with the profile's own number of ranks."""
+    """Whether the profile fits this machine, given the profile's own number of ranks."""
     return profile.machine in machine.known_as(profile.machine.ranks_per_node)
 
 
 def ranks_of_only_profile(config: Config) -> int | None:
-    """Outside a launcher nothing says how many ranks there will be, unless this machine has only one profile."""
+    """Return the ranks per node of this machine's profile, if it has just one.
+
+    Outside a launcher, nothing else says how many ranks there will be.
+    """
     own = list(filter(is_for_this_machine, all_profiles(config)[0]))
     return own[0].machine.ranks_per_node if len(own) == 1 and "AUTOTUNE_RANKS" not in os.environ else None

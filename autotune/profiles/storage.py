@@ -1,4 +1,4 @@
-"""The per-machine profile: its format, and finding the one that fits."""
+"""The profile's file format, and finding the file that belongs to this machine."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ import yaml
 from autotune.config import values
 from autotune.config.choices import Combination, combination_of
 from autotune.config.errors import ProfileError, warn_once
-from autotune.config.files import write_atomically
+from autotune.config.files import display_path, write_atomically
 from autotune.config.knobs import BOOSTS, KNOBS
-from autotune.config.settings import Settings, knob_values, parse_knob, with_knobs
-from autotune.config.train_config import HASH_VERSION, Config, display_path, load_config, optional_config
+from autotune.config.settings import Settings, knob_values, parse_knob
+from autotune.config.train_config import HASH_VERSION, Config, load_config, optional_config
 from autotune.config.values import Invalid, under
 from autotune.config.yaml_files import EXPONENT, read_yaml
-from autotune.profiles.identity import LoaderEntry, command_terms, without_none
+from autotune.profiles.identity import LoaderInfo, command_terms, without_none
 from autotune.profiles.machine import Machine
 
 FORMAT = 2
@@ -35,13 +35,13 @@ _SECTIONS = (
     "machine",
     "workload",
 )
-_SHORT = 40  # characters
+_MAX_INLINE = 40  # characters in an item of a list that is written on one line
 _HEADER = "# Written by {}. Commit it. Training uses the settings named under `searched`.\n"
 
 
 @dataclasses.dataclass(frozen=True)
 class Measured:
-    """What the search found. Rates are samples/s of the whole job; None means not measured."""
+    """The `measured` section of a profile. Rates are samples/s of the whole job; None means not measured."""
 
     verdict: str | None = None  # faster | leaner | unchanged | repaired
     samples_per_sec: float | None = None
@@ -73,7 +73,7 @@ class _Workload:
     command_terms: tuple[str, ...] | None = None
     loader: str | None = None
     loader_items: int | None = None
-    loaders: tuple[LoaderEntry, ...] | None = None
+    loaders: tuple[LoaderInfo, ...] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,12 +93,15 @@ class Profile:
 
 
 def tuned_knobs(profile: Profile, config: Config) -> dict[str, Any]:
-    """The knobs that training takes from a fresh profile."""
+    """Return the knobs that training takes from a fresh profile."""
     return {knob: getattr(profile.settings, knob) for knob in profile.searched if knob not in config.fixed}
 
 
 def allowed_boost(profile: Profile, config: Config) -> dict[str, Any]:
-    """Its `boost`, if the config allows all of it: the knobs there were chosen for those boosts together."""
+    """Return the profile's `boost` section, or nothing if the config forbids any boost in it.
+
+    The knobs in that section were chosen for all its boosts together.
+    """
     allowed = config.allowed_boosts
     if not allowed or any(name in BOOSTS and name not in allowed for name in profile.boost):
         return {}
@@ -106,21 +109,16 @@ def allowed_boost(profile: Profile, config: Config) -> dict[str, Any]:
 
 
 def picked_choices(profile: Profile, config: Config) -> Combination | None:
-    """None if it has a value that the config does not offer."""
+    """Return the profile's combination of choices, or None if the config does not offer one of its values."""
     return combination_of(config.choices, profile.choices)
 
 
-def tuned_baseline(profile: Profile, config: Config, baseline: Settings) -> Settings:
-    """Without boosts. The baseline has the fixed knobs already."""
-    return with_knobs(baseline, **tuned_knobs(profile, config))
-
-
-def profile_loaders(profile: Profile) -> list[LoaderEntry]:
-    """The loaders that the search saw, the one that it began with first."""
+def profile_loaders(profile: Profile) -> list[LoaderInfo]:
+    """Return the loaders that the profile recorded, the training loader first."""
     recorded = profile.workload
     if "loaders" in recorded:
-        return [LoaderEntry(**each) for each in recorded["loaders"]]
-    return [LoaderEntry(recorded["loader"], recorded.get("loader_items"), tuned=True)] if "loader" in recorded else []
+        return [LoaderInfo(**each) for each in recorded["loaders"]]
+    return [LoaderInfo(recorded["loader"], recorded.get("loader_items"), tuned=True)] if "loader" in recorded else []
 
 
 def profile_folder(config: Config) -> Path:
@@ -128,7 +126,7 @@ def profile_folder(config: Config) -> Path:
 
 
 def stale_keys(profile: Profile, config: Config) -> list[str]:
-    """The config's workload keys that changed since the profile was measured."""
+    """Return the config's workload keys that have changed since the profile was measured."""
     if profile.workload.get("hash_version") != HASH_VERSION:
         return ["workload.hash_version"]
     then = profile.workload["hashes"]
@@ -140,30 +138,32 @@ def stale_keys(profile: Profile, config: Config) -> list[str]:
 
 
 def as_document(profile: Profile) -> dict[str, Any]:
+    """Return the profile as the mapping that its file holds. Optional sections are left out if they are empty."""
     measured = dataclasses.asdict(profile.measured)
     if not profile.boost:
         del measured["plain_samples_per_sec"]
     if not profile.measured.live:
         del measured["live"]
-    return {
+    document = {
         "format": FORMAT,
         "settings": knob_values(profile.settings),
         "searched": list(profile.searched),
-        **({"boost": profile.boost} if profile.boost else {}),
-        **({"choices": profile.choices} if profile.choices else {}),
+        "boost": profile.boost,
+        "choices": profile.choices,
         "measured": measured,
-        **({"findings": list(profile.findings)} if profile.findings else {}),
+        "findings": list(profile.findings),
         "requires": profile.requires,
         "machine": dataclasses.asdict(profile.machine),
         "workload": profile.workload,
     }
+    return {name: part for name, part in document.items() if part or name not in ("boost", "choices", "findings")}
 
 
 class _Dumper(yaml.SafeDumper):
-    """Mappings one key to a line, for diffs, and short lists on one."""
+    """Writes mappings with one key on each line, for readable diffs, and short lists on one line."""
 
     def represent_inline(self, items: Any) -> yaml.Node:
-        is_long = any(isinstance(each, dict) or len(str(each)) > _SHORT for each in items)
+        is_long = any(isinstance(each, dict) or len(str(each)) > _MAX_INLINE for each in items)
         return self.represent_sequence("tag:yaml.org,2002:seq", items, not is_long)
 
     def represent_rounded(self, value: float) -> yaml.Node:
@@ -177,6 +177,7 @@ _Dumper.add_representer(float, _Dumper.represent_rounded)
 
 
 def write_profile(profile: Profile) -> None:
+    """Write the profile to its path, atomically."""
     body = yaml.dump(as_document(profile), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=200)
     header = _HEADER.format("a live run" if profile.measured.live else "`autotune search`")
     try:
@@ -186,10 +187,11 @@ def write_profile(profile: Profile) -> None:
 
 
 class NewerProfile(ProfileError):
-    """Written by a later release: not to be read, and not to be replaced."""
+    """The profile was written by a later release, so it must be neither read nor replaced."""
 
 
 def read_profile(path: Path) -> Profile:
+    """Read and validate a profile of any released format. Raises ProfileError for a bad one."""
     try:
         document = values.section(read_yaml(path))
         with under("format"):
@@ -231,7 +233,8 @@ def _parse(path: Path, document: dict[str, Any]) -> Profile:
     workload.setdefault("hashes", {})
     for loader in workload.get("loaders", ()):
         with under("workload.loaders.settings"):
-            loader.update({"settings": _knobs(loader["settings"])} if "settings" in loader else {})
+            if "settings" in loader:
+                loader["settings"] = _knobs(loader["settings"])
     requires = without_none(parts["requires"])
     with under("choices"):
         choices = values.section(document.get("choices"))
@@ -242,7 +245,7 @@ def _parse(path: Path, document: dict[str, Any]) -> Profile:
 
 
 def all_profiles(config: Config) -> tuple[list[Profile], dict[Path, ProfileError]]:
-    """The config's readable profiles, and what is wrong with the others."""
+    """Return the config's readable profiles, and the error for each of the others."""
     profiles, broken = [], {}
     for path in sorted(profile_folder(config).glob("[!.]*.yaml")):
         try:
@@ -253,7 +256,7 @@ def all_profiles(config: Config) -> tuple[list[Profile], dict[Path, ProfileError
 
 
 def config_of_profiles(given: str | os.PathLike[str] | None) -> Config:
-    """The config must exist, unless a live run wrote a profile without one."""
+    """Load the config. It may be missing only if a live run has written a profile without one."""
     config = optional_config(given)
     if config.path.exists() or any(not profile.workload["hashes"] for profile in all_profiles(config)[0]):
         return config
@@ -261,26 +264,20 @@ def config_of_profiles(given: str | os.PathLike[str] | None) -> Config:
 
 
 def find_profile(config: Config, machine: Machine) -> Profile | None:
-    """The profile whose `machine:` block matches, whatever its file is called."""
+    """Return the profile whose `machine:` section matches, whatever its file is called."""
     usual = profile_folder(config) / f"{machine.name}.yaml"
     if usual.exists() and (profile := read_profile(usual)).machine == machine:
         return profile
     profiles, broken = all_profiles(config)
     found = next((profile for profile in profiles if profile.machine == machine), None)
-    for error in () if found else broken.values():
-        warn_once(str(error))
+    if not found:
+        for error in broken.values():
+            warn_once(str(error))
     return found
 
 
-def free_path(config: Config, machine: Machine) -> Path:
-    """Where this machine's profile goes. Two machines' names can shorten to the same."""
-    taken = {profile.path for profile in all_profiles(config)[0] if profile.machine != machine}
-    names = (f"{machine.name}{f'-{number}' if number > 1 else ''}.yaml" for number in range(1, len(taken) + 2))
-    return next(path for name in names if (path := profile_folder(config) / name) not in taken)
-
-
 def chosen_profile(config: Config, names: list[Machine]) -> Profile | None:
-    """The profile that training uses: `$AUTOTUNE_PROFILE`, else that of the first of the machine's `names`."""
+    """Return the profile that training uses: `$AUTOTUNE_PROFILE`, or else the first that matches one of `names`."""
     if named := os.environ.get("AUTOTUNE_PROFILE"):
         return read_profile(Path(named).expanduser().absolute())
     return next(filter(None, (find_profile(config, machine) for machine in dict.fromkeys(names))), None)

@@ -1,4 +1,4 @@
-"""One set of settings at its typical measurement: what a batch cost it, and what limits it."""
+"""Analyse one set of settings at its typical measurement: what a batch cost it, and what limits it."""
 
 import dataclasses
 import functools
@@ -6,15 +6,13 @@ import math
 import statistics
 
 from autotune.config.settings import Settings, with_knobs
-from autotune.measure.records import Measurement
-from autotune.report.findings import format_seconds
-from autotune.search.cost_model import STALL
+from autotune.measure.records import Measurement, mean_rate
+from autotune.report.findings import NOTABLE, format_seconds
+from autotune.search.cost_model import STALL, WAITING_SHARE
 from autotune.search.ranking import Ranking
 
 _LARGE_BATCH = 4 * 2**20
-NOTABLE = 1.05
 # Set so that the benchmark's planted causes are named, and its healthy runs get no advice. Most are shares of the time.
-_WAITING = 0.1
 _HANDING_OVER = 0.35  # the most that a fed loop waits
 _AT_CEILING = 0.9
 _BUSY = 0.8  # of the cores
@@ -25,8 +23,8 @@ _SLOWED_STEP = 1.15
 
 
 @dataclasses.dataclass(frozen=True)
-class Load:
-    """Seconds that loading one batch takes."""
+class LoadingTimes:
+    """The seconds that loading one batch takes."""
 
     cpu: float
     blocked: float
@@ -35,8 +33,8 @@ class Load:
 
 
 @dataclasses.dataclass(frozen=True)
-class Loop:
-    """The training process's seconds for each batch. With the step, `start` and the last three add up to `whole`."""
+class LoopTimes:
+    """The training process's seconds for each batch. The step, `start` and the last three add up to `whole`."""
 
     whole: float
     collecting: float  # a part of the step
@@ -48,12 +46,17 @@ class Loop:
 
 
 class RunAnalysis:
+    """The figures that findings are made from, for one set of settings and its `runs`.
+
+    `found` is the typical run, with only the waiting that cost time. `bottleneck` is what limits it.
+    """
+
     def __init__(self, ranking: Ranking, settings: Settings, runs: list[Measurement]) -> None:
         self.ranking, self.evidence, self.model = ranking, ranking.evidence, ranking.model
         self.settings, self._runs = settings, runs
-        self.rate = statistics.geometric_mean([each.samples_per_sec for each in runs])
+        self.rate = mean_rate(runs)
         typical = min(runs, key=lambda each: abs(each.samples_per_sec - self.rate))
-        self.found = dataclasses.replace(typical, data_wait=self.evidence.lost(typical, settings.batch_size))
+        self.found = dataclasses.replace(typical, data_wait=self.evidence.lost_share(typical, settings.batch_size))
         self.costs = ranking.model.costs(settings.batch_size)
         probe = self.evidence.probe(settings.batch_size)
         self.ceiling = probe.samples_per_sec if probe else math.inf
@@ -63,20 +66,20 @@ class RunAnalysis:
         self.period = self.evidence.workload.world * self.found.batch_samples / self.found.steady_per_sec
         # The part of a batch's cost that grows with its bytes rather than with the work on its samples.
         large = self.found.batch_bytes >= _LARGE_BATCH
-        self.moving = (self.costs.collate + self.costs.worker_cpu - (self.costs.load - self.costs.blocked)) * large
-        self.taken = self.evidence.taken(self.found)
+        self.moving = self.costs.collate + self.costs.sending if large else 0.0
+        self.cores_taken = self.evidence.cores_taken(self.found)
         # Loading that mostly waits would gain little from the cores that others took.
-        missed = self.taken * (self.costs.blocked < (1 - _COMPUTE_BOUND) * self.costs.load)
+        missed = self.cores_taken if self.costs.blocked < (1 - _COMPUTE_BOUND) * self.costs.load else 0.0
         self.is_full = self.evidence.cores_full(dataclasses.replace(typical, cpu_cores=typical.cpu_cores + missed))
-        self.waits = self.found.data_wait - self.found.start_share >= _WAITING
+        self.waits = self.found.data_wait - self.found.start_share >= WAITING_SHARE  # in the middle of an epoch
         self.pinning = probe.pinning if probe and settings.pin_memory else 0.0
-        self.collector = runs[-1].collector
+        self.collector = runs[-1].collector  # the user's line that calls for garbage collections
         self.bottleneck = self._bottleneck()
 
     @functools.cached_property
-    def loop(self) -> Loop:
+    def loop(self) -> LoopTimes:
         found, samples = self.found, self.evidence.epoch_samples
-        whole = self.evidence.workload.world * found.batch_samples / found.samples_per_sec
+        whole = self.evidence.period(found)
         start = min(whole * found.start_share, max(0.0, whole - found.step_seconds))
         wait = max(0.0, whole - start - found.step_seconds)
         sampler = min(wait, found.sampler.each if found.sampler else 0.0)
@@ -85,39 +88,52 @@ class RunAnalysis:
         handover = min(wait - sampler, max(0.0, (found.handover or 0) - sampler))
         # One full collection that Python started in a short run would pass for a habit.
         collecting = min(found.step_seconds, *(each.collecting for each in self._runs))
-        return Loop(whole, collecting, start, min(start, sampler_start), sampler, handover, wait - sampler - handover)
+        return LoopTimes(
+            whole, collecting, start, min(start, sampler_start), sampler, handover, wait - sampler - handover
+        )
 
     @functools.cached_property
-    def load(self) -> Load:
+    def load(self) -> LoadingTimes:
         if loads := self.found.loads:
             cpu = statistics.fmean(loads.cpu)
-            return Load(cpu, statistics.fmean(loads.blocked), min(cpu, loads.collate), max(0.0, loads.total_cpu - cpu))
-        reading, seconds = self.evidence.reading, self.loop.waiting
-        blocked = seconds * reading.blocked / max(1e-9, reading.cpu + reading.blocked) if reading else 0.0
-        return Load(max(1e-9, seconds - blocked), blocked)
+            return LoadingTimes(
+                cpu, statistics.fmean(loads.blocked), min(cpu, loads.collate), max(0.0, loads.total_cpu - cpu)
+            )
+        alone, seconds = self.evidence.sample_costs, self.loop.waiting
+        blocked = seconds * alone.blocked / max(1e-9, alone.cpu + alone.blocked) if alone else 0.0
+        return LoadingTimes(max(1e-9, seconds - blocked), blocked)
+
+    @property
+    def wants_more_workers(self) -> bool:
+        """Whether cores are idle, and the cost model expects a gain from another worker."""
+        more = with_knobs(self.settings, num_workers=self.settings.num_workers + 1)
+        return not self.is_full and self.model.predict(more) > NOTABLE * self.model.predict(self.settings)
 
     def _bottleneck(self) -> str:
+        """Name what limits the rate: step, startup, memory, serial, transfer, cpu or storage."""
         found, costs, settings = self.found, self.costs, self.settings
         waiting = found.data_wait - found.start_share
         slowed_step = max(0.0, found.step_seconds - self.step_wall) / self.period * (1 - found.start_share)
-        starved = self.evidence.starved(found)
+        starved = self.evidence.starved_share(found)
         # Taking a batch from a worker always costs a little, so a fed step still waits.
         sharing = self.is_full or self.model.step(settings)[0] > _SLOWED_STEP * self.step_wall
-        contended = slowed_step * sharing
-        fed = max(starved + contended, found.start_share) < _WAITING and found.data_wait < _HANDING_OVER
-        if self.rate >= _AT_CEILING * self.ceiling or (fed and not (self.moving and found.data_wait > _WAITING)):
-            return "step"
+        contended = slowed_step if sharing else 0.0
+        fed = max(starved + contended, found.start_share) < WAITING_SHARE and found.data_wait < _HANDING_OVER
+        if self.rate >= _AT_CEILING * self.ceiling or (fed and not (self.moving and found.data_wait > WAITING_SHARE)):
+            # Without a measured ceiling, it is not known how much workers on full cores slow the step.
+            competes = self.is_full and costs.worker_cpu > _COMPETING * (costs.worker_cpu + self.step_cpu)
+            return "cpu" if competes and settings.num_workers and not self.evidence.has_ceiling else "step"
         if found.start_share > waiting + slowed_step:
             return "startup"
         more = with_knobs(settings, num_workers=settings.num_workers + 1)
-        refusal = self.ranking.constraints.refusal(more)
-        if refusal and not self.is_full and self.model.predict(more) > NOTABLE * self.model.predict(settings):
-            return "memory" if refusal.cause == "memory" else "serial"
+        refusal = self.ranking.policy.refusal(more)
+        if refusal and self.wants_more_workers:
+            return "memory" if refusal.is_memory else "serial"
         if self.moving and self.moving + costs.handover > 0.5 * (costs.load + costs.handover):
             return "transfer"
         if sharing or (found.cpu_cores > _BUSY * self.evidence.cores and costs.blocked < _COMPUTE_BOUND * costs.load):
             return "cpu" if costs.worker_cpu > _COMPETING * self.step_cpu else "step"
-        if found.data_wait < _WAITING:
+        if found.data_wait < WAITING_SHARE:
             return "step"
         if starved > waiting / 2 and (
             costs.blocked > _STORAGE_BOUND * costs.load or self.model.storage_rate < math.inf
@@ -128,14 +144,16 @@ class RunAnalysis:
         return "cpu" if settings.num_workers >= self.evidence.cores else "serial"
 
     def gain_at(self, rate: float) -> float:
+        """Return the gain of running at `rate`, or at the ceiling if that is lower."""
         return max(1.0, min(rate, self.ceiling) / self.rate)
 
     def stall_evidence(self) -> str | None:
+        """Describe the occasional slow batches, or return None if none is much longer than a step."""
         if not (stall := self.model.stall(self.settings.batch_size)) or stall < STALL * self.step_wall:
             return None
         usual = self.costs.usual
-        share = sum(load > STALL * usual for load in self.costs.loads) / len(self.costs.loads)
-        lost = self.evidence.starved(self.found)
+        share = self.costs.stall_share
+        lost = self.evidence.starved_share(self.found)
         epoch = (self.evidence.epoch_samples or 0) * self.evidence.workload.world / self.rate
         cost = f"{lost:.0%} of the time" + (f", {lost * epoch:,.1f} s an epoch" if epoch else "")
         return (

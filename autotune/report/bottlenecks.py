@@ -1,23 +1,28 @@
-"""What limits the tuned run, as far as the machine and the settings can tell."""
+"""Findings on what limits the tuned run, as far as the machine and the settings are the cause."""
 
 import dataclasses
 import math
 from collections.abc import Iterator
 
 from autotune.config.settings import with_knobs
+from autotune.measure.records import format_place
 from autotune.report.analysis import RunAnalysis
-from autotune.report.findings import Finding, format_bytes, format_place, format_seconds, format_workers
-from autotune.report.gains import batch_of, gain_from
-from autotune.report.time_breakdown import spots_of
+from autotune.report.findings import Finding, format_bytes, format_seconds, format_workers
+from autotune.report.gains import batch_times, gain_from
+from autotune.report.time_breakdown import scaled_hotspots
 
 _ENOUGH = 0.8  # of the cores
 _UNEVEN = 1.5  # the mean load over the usual one
 _ALREADY_NARROW = 0.6  # a batch as bytes, over its size
 _NO_STEP = 1e-4  # seconds
+_IDLE_CORES = {"memory": "Memory limits the workers", "serial": "Loading cannot spread over the cores"}
 
 
-def limits(run: RunAnalysis, *, has_step: bool, is_explained: bool) -> Iterator[Finding]:
-    """What stops these settings from going faster. Where it `is_explained` by the user's code, that finding leads."""
+def bottleneck_findings(run: RunAnalysis, *, has_step: bool, is_explained: bool) -> Iterator[Finding]:
+    """Yield a finding on the run's bottleneck, and one if memory grows.
+
+    `is_explained` says that a finding on the user's code accounts for the bottleneck, and so carries the advice.
+    """
     found = run.found
     stall = run.stall_evidence() if run.bottleneck in ("storage", "serial") else None
     usual = run.costs.usual
@@ -46,9 +51,13 @@ def limits(run: RunAnalysis, *, has_step: bool, is_explained: bool) -> Iterator[
         )
     elif run.bottleneck == "cpu":
         yield _cpu(run, has_step, is_explained)
-    elif run.bottleneck in _OTHERS:  # a slow start has a finding of its own, whatever else is the limit
-        yield _OTHERS[run.bottleneck](run, is_explained)
-    per_sample = run.ranking.constraints.memory.grown
+    elif run.bottleneck == "storage":
+        yield _storage(run)
+    elif run.bottleneck == "transfer":
+        yield _transfer(run)
+    elif run.bottleneck in _IDLE_CORES:  # a slow start has a finding of its own, whatever else is the limit
+        yield _idle_cores(run, is_explained)
+    per_sample = run.ranking.policy.memory.grown
     grown = per_sample * (run.evidence.epoch_samples or 0)
     if grown > run.evidence.workload.resources.memory_free / 2:
         yield Finding(
@@ -63,10 +72,12 @@ def limits(run: RunAnalysis, *, has_step: bool, is_explained: bool) -> Iterator[
 
 
 def _cpu(run: RunAnalysis, has_step: bool, is_explained: bool) -> Finding:
+    """Say how much CPU time loading takes, and how many cores it would need."""
     costs, cores = run.costs, run.evidence.cores
     evidence = f"Loading takes {format_seconds(costs.worker_cpu / costs.samples)} of CPU per sample"
-    if not run.waits and not run.taken:
-        evidence += f", and a step {format_seconds(run.found.step_seconds)} instead of {format_seconds(run.step_wall)}."
+    if not run.waits and not run.cores_taken:
+        evidence += f", and a step {format_seconds(run.found.step_seconds)}"
+        evidence += f" instead of {format_seconds(run.step_wall)}." if run.evidence.has_ceiling else ", on full cores."
         advice = None if is_explained else "Do some of loading's work once, ahead of training."
         return Finding(
             "cpu", "tuned", "Loading slows the step", evidence, run.gain_at(math.inf) if advice else None, advice
@@ -76,9 +87,9 @@ def _cpu(run: RunAnalysis, has_step: bool, is_explained: bool) -> Finding:
         needed = (costs.worker_cpu + run.step_cpu) / run.step_wall
         evidence += f"; feeding the step would take {needed:.1f} cores per rank, and there are {cores:g}"
     gain = run.gain_at(run.model.bound(run.settings, cores=math.inf)) if has_step else None
-    if run.taken:
-        evidence, advice = f"{evidence}. Other programs took {run.taken:.1f} cores", "Free those cores first."
-        gain = run.gain_at(run.rate * cores / max(1.0, cores - run.taken))
+    if run.cores_taken:
+        evidence, advice = f"{evidence}. Other programs took {run.cores_taken:.1f} cores", "Free those cores first."
+        gain = run.gain_at(run.rate * cores / max(1.0, cores - run.cores_taken))
     elif needed < _ENOUGH * cores:
         advice = "There are cores enough: let the search choose the workers and threads that share them."
     elif is_explained:
@@ -88,42 +99,44 @@ def _cpu(run: RunAnalysis, has_step: bool, is_explained: bool) -> Finding:
     return Finding("cpu", "tuned", "Loading fills the cores", f"{evidence}.", None if is_explained else gain, advice)
 
 
-def _storage(run: RunAnalysis, is_explained: bool) -> Finding:
-    costs, reading, evidence = run.costs, run.evidence.reading, run.evidence
-    per_sample = reading.read_bytes if reading else 0.0
+def _storage(run: RunAnalysis) -> Finding:
+    """Say whether the latency or the bandwidth of storage is the limit, and what faster storage would gain."""
+    costs, alone, evidence = run.costs, run.evidence.sample_costs, run.evidence
+    per_sample = alone.read_bytes if alone else 0.0
     flow = f" at {per_sample * run.rate / 1e6:,.1f} MB/s" if per_sample * run.rate > 1e5 else ""
     if run.model.storage_rate < math.inf:
         title = "Storage bandwidth is the limit"
         text = f"Reads level off{flow}: more workers only made each wait longer, as a saturated disk or a lock does."
     else:
         title = "Storage latency is the limit"
-        text = (
-            f"Workers wait {format_seconds(costs.blocked / costs.samples)} for each sample{flow}. More workers "
-            f"help with that, and {run.settings.num_workers} is as far as this search could go."
-        )
-    now, spared = batch_of(run), 0.0
-    cached = reading is not None and reading.cached_blocked < 0.5 * reading.blocked
-    if reading and cached:
+        text = f"Loading waits {format_seconds(costs.blocked / costs.samples)} for each sample{flow}."
+        if evidence.has_ceiling:
+            text += f" More workers help with that, and {run.settings.num_workers} is as far as this search could go."
+    now, spared = batch_times(run), 0.0
+    cached = alone is not None and alone.cached_blocked < 0.5 * alone.blocked
+    if alone and cached:
         text += (
-            f" Read again from cache, a sample takes {format_seconds(reading.cached_cpu + reading.cached_blocked)}"
-            f" instead of {format_seconds(reading.cpu + reading.blocked)}."
+            f" Read again from cache, a sample takes {format_seconds(alone.cached_cpu + alone.cached_blocked)}"
+            f" instead of {format_seconds(alone.cpu + alone.blocked)}."
         )
-        spared = max(0.0, reading.cpu - reading.cached_cpu) * costs.samples
-    elif reading:
+        spared = max(0.0, alone.cpu - alone.cached_cpu) * costs.samples
+    elif alone:
         text += " Reading the same samples again was no faster, so nothing caches them."
     advice = "Move the data to a local SSD."
-    if total := per_sample * (evidence.epoch_samples or 0) * evidence.workload.world * bool(flow):
+    if flow and (total := per_sample * (evidence.epoch_samples or 0) * evidence.workload.world):
         fits = total < evidence.workload.resources.memory_free
         advice += f" Its {format_bytes(total)} would " + (
             "fit in memory: preload it, or use a RAM disk." if fits else "not fit in memory."
         )
-    spot = max(spots_of(run), key=lambda each: each.blocked)
-    text += f" The wait is{format_place(spot.place, spot.package).lstrip(',')}." * bool(spot.place)
+    hotspot = max(scaled_hotspots(run), key=lambda each: each.blocked)
+    if hotspot.place:
+        text += f" The wait is{format_place(hotspot.place, hotspot.package).lstrip(',')}."
     gain = gain_from(run, dataclasses.replace(now, cpu=max(0.0, now.cpu - spared), blocked=0.0))
-    return Finding("storage", "tuned", title, text, gain, advice, spot.place)
+    return Finding("storage", "tuned", title, text, gain, advice, hotspot.place)
 
 
-def _transfer(run: RunAnalysis, is_explained: bool) -> Finding:
+def _transfer(run: RunAnalysis) -> Finding:
+    """Say what handing large batches over costs, and what smaller ones would gain."""
     found, costs = run.found, run.costs
     text = (
         f"A batch is {format_bytes(found.batch_bytes)}. Collating and handing it over take "
@@ -140,34 +153,23 @@ def _transfer(run: RunAnalysis, is_explained: bool) -> Finding:
     return Finding("transfer", "tuned", "Large batches are slow to hand over", text, gain, advice)
 
 
-def _refused(run: RunAnalysis, kind: str, title: str, is_explained: bool) -> Finding:
-    count = run.settings.num_workers
-    refusal = run.ranking.constraints.refusal(with_knobs(run.settings, num_workers=count + 1))
+def _idle_cores(run: RunAnalysis, is_explained: bool) -> Finding:
+    """Say why the loop waits for data although cores are idle."""
+    count, title = run.settings.num_workers, _IDLE_CORES[run.bottleneck]
     text = (
-        f"With {format_workers(run.settings)} the loop waits for data {run.found.data_wait:.0%} of the time, while only "
-        f"{run.found.cpu_cores:.1f} of {run.evidence.cores:g} cores are busy."
+        f"With {format_workers(run.settings)} the loop waits for data {run.found.data_wait:.0%} of the time, while "
+        f"only {run.found.cpu_cores:.1f} of {run.evidence.cores:g} cores are busy."
     )
-    if refusal:
-        return Finding(kind, "tuned", title, text, run.gain_at(run.model.bound(run.settings)), refusal.reason)
-    if count >= max(run.evidence.space.options["num_workers"]):
+    gain: float | None = run.gain_at(run.model.bound(run.settings))
+    if refusal := run.ranking.policy.refusal(with_knobs(run.settings, num_workers=count + 1)):
+        advice = refusal.reason
+    elif count >= max(run.evidence.space.options["num_workers"]):
         advice = "The config or the script fixes num_workers: allow more."
-        return Finding(kind, "tuned", title, text, run.gain_at(run.model.bound(run.settings)), advice)
-    text += (
-        " The training process itself spends "
-        f"{format_seconds(run.costs.handover if count else run.found.data_wait * run.period)} on getting "
-        "each batch."
-    )
-    advice = "Use larger batches or fewer tensors in each, and keep the sampler cheap."
-    gain = run.gain_at(math.inf) if run.step_wall > _NO_STEP and not is_explained else None
-    return Finding(kind, "tuned", title, text, gain, advice)
-
-
-def _memory(run: RunAnalysis, is_explained: bool) -> Finding:
-    return _refused(run, "memory", "Memory limits the workers", is_explained)
-
-
-def _serial(run: RunAnalysis, is_explained: bool) -> Finding:
-    return _refused(run, "serial", "Loading cannot spread over the cores", is_explained)
-
-
-_OTHERS = {"storage": _storage, "transfer": _transfer, "memory": _memory, "serial": _serial}
+    elif run.wants_more_workers and not run.evidence.has_ceiling:  # a search has tried them
+        title, advice = "Too few workers", "Give it more."
+    else:
+        seconds = run.costs.handover if count else run.found.data_wait * run.period
+        text += f" The training process itself spends {format_seconds(seconds)} on getting each batch."
+        advice = "Use larger batches or fewer tensors in each, and keep the sampler cheap."
+        gain = run.gain_at(math.inf) if run.step_wall > _NO_STEP and not is_explained else None
+    return Finding(run.bottleneck, "tuned", title, text, gain, advice)

@@ -1,14 +1,18 @@
-"""Say why training is slow. Every finding rests on a measurement, and no clock or process is touched here."""
+"""Say why training is slow, after a search or a live run. Every finding rests on a measurement.
+
+To add a finding, yield it from one of the functions that `diagnose` calls: in `code_findings.py` if the user's code is
+the cause, or in `bottlenecks.py` if the machine or the settings are.
+"""
 
 import dataclasses
 from collections.abc import Iterator
 
 from autotune.report.analysis import RunAnalysis
-from autotune.report.bottlenecks import limits
-from autotune.report.code_findings import WORTH_ADVICE, at_the_start, in_loading, in_the_loop
+from autotune.report.bottlenecks import bottleneck_findings
+from autotune.report.code_findings import WORTH_ADVICE, loading_findings, loop_findings, start_findings
 from autotune.report.doubts import fewer_cpus
 from autotune.report.findings import Finding, format_duration
-from autotune.report.gains import of_the_whole
+from autotune.report.gains import overall_gain
 from autotune.search.epoch import WholeEpoch
 
 _EXPLAINS = 1.2  # a cause whose fix gains this much is said before the cores that it fills
@@ -16,18 +20,23 @@ _LONG_VALIDATION = 1 / 3  # of an epoch
 
 
 def diagnose(run: RunAnalysis, epoch: WholeEpoch | None, *, has_step: bool) -> list[Finding]:
-    """What could still be gained, ranked by the gain for the whole run."""
-    own = [*in_the_loop(run), *(in_loading(run) if run.bottleneck != "step" else ())]
+    """Return what could still be gained, ranked by the gain for the whole run.
+
+    The ceiling is optional: without a measured one, as in a live run, the gains are upper limits.
+    """
+    own = [*loop_findings(run), *(loading_findings(run) if run.bottleneck != "step" else ())]
     own = [each for each in own if (each.gain or 0) >= WORTH_ADVICE]
-    general = list(limits(run, has_step=has_step, is_explained=any((each.gain or 0) >= _EXPLAINS for each in own)))
+    general = list(
+        bottleneck_findings(run, has_step=has_step, is_explained=any((each.gain or 0) >= _EXPLAINS for each in own))
+    )
     if any(each.kind == "views" for each in own):
         general = [each for each in general if each.kind != "transfer"]
     if run.bottleneck == "cpu" and run.waits:
         general += fewer_cpus(run.ranking, run.settings, run.found)
-    findings = [*own, *at_the_start(run), *general]
+    findings = [*own, *start_findings(run), *general]
     if epoch:
         share = epoch.parts[0].after.total / epoch.seconds("after")
-        findings = [dataclasses.replace(each, gain=each.gain and of_the_whole(each.gain, share)) for each in findings]
+        findings = [dataclasses.replace(each, gain=each.gain and overall_gain(each.gain, share)) for each in findings]
         findings += _validation(epoch)
     return sorted(findings, key=lambda each: (not each.next_step, -(each.gain or 0)))
 

@@ -6,29 +6,31 @@ from collections.abc import Iterator
 from autotune.config.settings import Settings
 from autotune.measure.records import Measurement
 from autotune.report.findings import Finding, format_bytes
+from autotune.search.cost_model import WAITING_SHARE
 from autotune.search.ranking import Ranking
 
 
 def fewer_cpus(ranking: Ranking, settings: Settings, found: Measurement) -> Iterator[Finding]:
-    has = ranking.evidence.workload.resources
-    usable = has.cpus_per_rank * has.ranks
-    possible: float = has.installed_cpus
-    if has.cpu_quota and has.cpu_quota < has.allowed_cpus:
-        text = f"The machine shows {has.allowed_cpus} CPUs, but the container's quota is {has.cpu_quota:g}."
+    """Yield a finding if a quota, SLURM or an affinity mask leaves the job fewer CPUs than the machine has."""
+    node = ranking.evidence.workload.resources
+    usable = node.cpus_per_rank * node.ranks
+    possible: float = node.installed_cpus
+    if node.cpu_quota and node.cpu_quota < node.allowed_cpus:
+        text = f"The machine shows {node.allowed_cpus} CPUs, but the container's quota is {node.cpu_quota:g}."
         advice = "Raise the limit: --cpus in Docker, resources.limits.cpu in Kubernetes."
-    elif has.slurm_cpus and has.allowed_cpus < has.slurm_cpus:
-        text = f"SLURM reserved {has.slurm_cpus} CPUs for the task, but it may run on {has.allowed_cpus}."
+    elif node.slurm_cpus and node.allowed_cpus < node.slurm_cpus:
+        text = f"SLURM reserved {node.slurm_cpus} CPUs for the task, but it may run on {node.allowed_cpus}."
         advice, possible = (
             "Pass --cpus-per-task to srun too, or use --cpu-bind=none.",
-            has.slurm_cpus * has.ranks,
+            node.slurm_cpus * node.ranks,
         )
-    elif usable < has.installed_cpus:
-        text = f"The machine has {has.installed_cpus} CPUs, but this job may run on {usable:g}."
+    elif usable < node.installed_cpus:
+        text = f"The machine has {node.installed_cpus} CPUs, but this job may run on {usable:g}."
         advice = "Check taskset, numactl, --cpuset-cpus and SLURM's --cpus-per-task."
     else:
         return
     model = ranking.model
-    gain = model.bound(settings, cores=possible / has.ranks) / model.bound(settings)
+    gain = model.bound(settings, cores=possible / node.ranks) / model.bound(settings)
     yield Finding("cpus", "tuned", "Fewer CPUs than it seems", text, gain, advice)
 
 
@@ -43,15 +45,20 @@ CUT_SHORT = Finding(
 
 
 def doubts(ranking: Ranking, settings: Settings, tuned: list[Measurement]) -> Iterator[Finding]:
+    """Yield the reasons to distrust a search's figures, and a finding if its workers were pinned to one core."""
     evidence = ranking.evidence
-    has, found = evidence.workload.resources, tuned[-1]
+    node, found = evidence.workload.resources, tuned[-1]
     workers_on = found.loads.allowed_cpus if found.loads else 0
-    if workers_on == 1 < has.allowed_cpus and found.data_wait > 0.1 and found.cpu_cores - found.host_cores < 1.1:
+    if (
+        workers_on == 1 < node.allowed_cpus
+        and found.data_wait > WAITING_SHARE
+        and found.cpu_cores - found.host_cores < 1.1
+    ):
         yield Finding(
             "cpus",
             "tuned",
             "Workers are pinned to one core",
-            f"A worker may run on 1 of the {has.allowed_cpus} CPUs, and all together kept "
+            f"A worker may run on 1 of the {node.allowed_cpus} CPUs, and all together kept "
             f"{found.cpu_cores - found.host_cores:.1f} busy.",
             max(1.0, ranking.model.bound(settings) / found.samples_per_sec),
             "Unset OMP_PROC_BIND, GOMP_CPU_AFFINITY and KMP_AFFINITY, or widen the affinity in worker_init_fn.",
@@ -60,13 +67,13 @@ def doubts(ranking: Ranking, settings: Settings, tuned: list[Measurement]) -> It
     def doubt(title: str, text: str, advice: str) -> Finding:
         return Finding("doubt", "measurement", title, text, None, advice)
 
-    if others := statistics.median_low(evidence.taken(each) for _, each in evidence.trials):
+    if others := statistics.median_low(evidence.cores_taken(each) for _, each in evidence.trials):
         text = f"Other programs used {others:.1f} of {evidence.cores:g} cores during the trials."
         yield doubt("The machine was busy", text, "Search again when it is as busy as it will be in training.")
     if (busy := max((each.gpu_busy_before or 0 for _, each in evidence.probes), default=0)) > 0.2:
         text = f"The GPU read {busy:.0%} busy before the first step."
         yield doubt("The GPU was in use", text, "Search again on a GPU that nothing else uses.")
-    rates = [each.samples_per_sec for same, each in evidence.trials if same == settings]
+    rates = [each.samples_per_sec for each in evidence.runs(settings)]
     if len(rates) >= 3 and max(rates[-2:]) < rates[0] * (0.85 - 3 * max(each.error for each in tuned)):
         text = f"The same settings ran at {rates[0]:,.0f} samples/s at first, and at {rates[-1]:,.0f} at the end."
         yield doubt(
@@ -74,12 +81,12 @@ def doubts(ranking: Ranking, settings: Settings, tuned: list[Measurement]) -> It
             text,
             "Look for thermal throttling, burst credits or another job.",
         )
-    if (reading := evidence.reading) and evidence.epoch_samples:
-        total = reading.read_bytes * evidence.epoch_samples * evidence.workload.world
-        if total > has.memory_free and reading.blocked < 0.02 * reading.cpu + 2e-5:
+    if (alone := evidence.sample_costs) and evidence.epoch_samples:
+        total = alone.read_bytes * evidence.epoch_samples * evidence.workload.world
+        if total > node.memory_free and alone.blocked < 0.02 * alone.cpu + 2e-5:
             text = (
                 f"The trials never waited for storage, but an epoch reads {format_bytes(total)}, and "
-                f"{format_bytes(has.memory_free)} can stay cached."
+                f"{format_bytes(node.memory_free)} can stay cached."
             )
             yield doubt(
                 "The reads came from cache",

@@ -1,55 +1,56 @@
-"""One thing that the diagnosis has to say."""
+"""A finding of the diagnosis, and the formats of the figures in it."""
 
 import dataclasses
 from collections.abc import Sequence
 
 from autotune.config.settings import Settings
 
-_MOST_STEPS = 3
+_MAX_STEPS = 3
+NOTABLE = 1.05  # a smaller gain is not mentioned
 
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    kind: str
+    """One reason why training is slow, or one doubt about the measurement."""
+
+    kind: str  # a short stable name, for `--json`
     about: str  # baseline | tuned | measurement
     title: str
-    evidence: str
+    evidence: str  # the measurement behind it, in words
     gain: float | None  # the most that mending it could give, as a multiple of the rate
     next_step: str | None  # None: there is nothing to do
     place: str = ""  # the user's file and line
 
 
 def next_steps(findings: Sequence[Finding]) -> list[Finding]:
-    """The few that come first, and the doubts. Without any to act on, what limits the run."""
+    """Select what to show: the best few findings to act on, or else what limits the run; and all doubts."""
     left = [each for each in findings if each.about == "tuned"]
-    steps = [each for each in left if each.next_step][:_MOST_STEPS] or left[:1]
+    steps = [each for each in left if each.next_step][:_MAX_STEPS] or left[:1]
     return [*steps, *(each for each in findings if each.about == "measurement")]
 
 
 def action(finding: Finding) -> str:
-    """The gain and the next step, where the headline has not already given them."""
+    """Return a finding's gain and next step. The baseline's findings have none, as the headline gives the gain."""
     if finding.about == "baseline" or not finding.next_step:
         return ""
     gain = finding.gain or 0
-    return (f"Up to {gain:.1f}x to gain. " if gain >= 1.05 else "") + finding.next_step
+    return f"Up to {gain:.1f}x to gain. {finding.next_step}" if gain >= NOTABLE else finding.next_step
 
 
 def in_a_line(finding: Finding) -> str:
+    """Return a finding as the one line that a profile stores."""
     return f"{finding.title}. {finding.evidence} {action(finding)}".strip()
 
 
-def format_place(place: str, package: str = "") -> str:
-    """To follow a statement."""
-    return f", at {place}" * bool(place) + f", in {package}" * bool(package)
-
-
 def format_seconds(seconds: float) -> str:
+    """Format a short time, in milliseconds if it is under a second."""
     if seconds >= 1:
         return f"{seconds:.1f} s"
     return f"{seconds * 1000:.0f} ms" if seconds >= 0.01 else f"{seconds * 1000:.2g} ms"
 
 
 def format_duration(seconds: float) -> str:
+    """Format a long time, in seconds, minutes or hours."""
     if seconds < 100:
         return f"{seconds:.{int(seconds < 10)}f} s"
     return f"{seconds / 60:.{int(seconds < 600)}f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

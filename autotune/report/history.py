@@ -1,4 +1,4 @@
-"""The record of a live or a watched run."""
+"""The record of a live or a watched run over time, which `autotune report` draws."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ HISTORY_FILE, HISTORY_FORMAT = "course.json", 1
 
 @dataclasses.dataclass(frozen=True)
 class RatePoint:
-    """Times are seconds, and `at` counts from the run's start."""
+    """The samples and the waiting of one loader over a span of the run. `at` is seconds since the run's start."""
 
     at: float
     seconds: float
@@ -18,18 +18,21 @@ class RatePoint:
     wait: float
 
     def joined(self, later: "RatePoint") -> "RatePoint":
+        """Return one point for both spans."""
         return RatePoint(self.at, self.seconds + later.seconds, self.samples + later.samples, self.wait + later.wait)
 
 
 @dataclasses.dataclass(frozen=True)
 class HistoryEvent:
+    """A change of settings, or another thing that happened `at` some seconds into the run."""
+
     at: float
     text: str
 
 
 @dataclasses.dataclass(frozen=True)
 class LoaderHistory:
-    """Of one loader, on one rank."""
+    """One loader's diagnosis and rates, on one rank."""
 
     name: str
     finding: Finding
@@ -39,9 +42,11 @@ class LoaderHistory:
 
 @dataclasses.dataclass(frozen=True)
 class RunHistory:
+    """The content of `course.json`."""
+
     format: int
     machine: Machine
     headline: str
     has_ended: bool
-    tracks: tuple[LoaderHistory, ...]
+    tracks: tuple[LoaderHistory, ...]  # the training loader's first
     notes: tuple[str, ...]

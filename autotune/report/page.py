@@ -8,26 +8,27 @@ from autotune.report import plots, wording
 from autotune.report.findings import action, format_duration, format_seconds
 from autotune.report.history import RunHistory
 from autotune.report.outcome import Outcome
-from autotune.report.time_breakdown import WAITING, shortened
-from autotune.search.ranking import Ranking
+from autotune.report.time_breakdown import WAITING, largest_stages
+from autotune.safety.policy import SafetyPolicy
 
 
-def _filled(template: str, **values: object) -> str:
+def _fill(template: str, **values: object) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    helpers = {"wording": wording, "action": action, "milliseconds": format_seconds, "shortened": shortened}
-    return environment.get_template(template).render(WAITING=WAITING, **helpers, **values)
+    helpers = {each.__name__: each for each in (action, format_duration, format_seconds, largest_stages)}
+    return environment.get_template(template).render(WAITING=WAITING, wording=wording, **helpers, **values)
 
 
-def render(outcome: Outcome | RunHistory) -> str:
-    if isinstance(outcome, RunHistory):
-        return _filled("course.html", course=outcome, figure=plots.over_time, duration=format_duration)
-    constraints, rows = Ranking(outcome.evidence).constraints, []
-    trials = [record for record in outcome.evidence.records if record.request.kind == "trial"]
-    for number, record in enumerate(trials, 1):
-        refusal = constraints.refusal(record.settings)
-        remark = (
-            f"Failed: {record.failure.message}" if record.failure else f"Excluded: {refusal.reason}" if refusal else ""
-        )
-        rows.append((wording.trial_cells(number, record), remark, record.settings == outcome.settings))
-    return _filled("page.html", outcome=outcome, figures=plots.figures(outcome), rows=rows)
+def render(result: Outcome | RunHistory) -> str:
+    """Return the HTML page of a search or of a run."""
+    if isinstance(result, RunHistory):
+        return _fill("history.html", history=result, figure=plots.over_time)
+    policy, rows = SafetyPolicy(result.evidence), []
+    for number, record in enumerate(result.evidence.of_kind("trial"), 1):
+        remark = ""
+        if record.failure:
+            remark = f"Failed: {record.failure.message}"
+        elif refusal := policy.refusal(record.settings):
+            remark = f"Excluded: {refusal.reason}"
+        rows.append((wording.trial_cells(number, record), remark, record.settings == result.settings))
+    return _fill("search.html", outcome=result, figures=plots.figures(result), rows=rows)

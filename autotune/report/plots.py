@@ -26,6 +26,7 @@ _STYLE: Any = {
 
 
 def _svg(draw: Callable[[Figure, Any], None], subject: object, height: float) -> str:
+    """Draw `subject` on a new figure, and return that as an SVG element."""
     with matplotlib.rc_context(_STYLE):
         figure, svg = Figure(figsize=(9, height), layout="constrained"), io.StringIO()
         draw(figure, subject)
@@ -34,11 +35,13 @@ def _svg(draw: Callable[[Figure, Any], None], subject: object, height: float) ->
 
 
 def figures(outcome: Outcome) -> dict[str, str]:
+    """Return the figures of a search's page, by name."""
     drawings = {"rates": (_rates, 1.7), "knobs": (_knobs, 2.8), "timeline": (_timeline, 2.6)}
     return {name: _svg(draw, outcome, height) for name, (draw, height) in drawings.items()}
 
 
 def over_time(track: LoaderHistory) -> str:
+    """Return the figure of one loader's rate and waiting over a run."""
     return _svg(_over_time, track, 3.8)
 
 
@@ -60,6 +63,7 @@ def _over_time(figure: Figure, track: LoaderHistory) -> None:
 
 
 def _rates(figure: Figure, outcome: Outcome) -> None:
+    """Draw the baseline's, the tuned and the ceiling's rate as bars."""
     axes = figure.subplots()
     for name, found in outcome.rates.items():
         limits = [[found.value - found.low], [found.high - found.value]]
@@ -71,6 +75,7 @@ def _rates(figure: Figure, outcome: Outcome) -> None:
 
 
 def _knobs(figure: Figure, outcome: Outcome) -> None:
+    """Plot each trial's rate, and its GPU busy ratio, against workers and threads."""
     evidence = outcome.evidence
     roles = {evidence.baseline: "baseline", outcome.settings: "tuned"}
     rows: list[tuple[str, Callable[[Measurement], float | None]]] = [("samples/s", lambda m: m.samples_per_sec)]
@@ -107,8 +112,10 @@ def _knobs(figure: Figure, outcome: Outcome) -> None:
 
 
 def _timeline(figure: Figure, outcome: Outcome) -> None:
+    """Draw the wait and the step of each batch, before and after."""
+
     def last_run(settings: Settings) -> tuple[tuple[float, float], ...]:
-        return next((m.timeline[:60] for s, m in reversed(outcome.evidence.trials) if s == settings), ())
+        return next((run.timeline[:60] for run in reversed(outcome.evidence.runs(settings))), ())
 
     runs = {"baseline": last_run(outcome.evidence.baseline), "tuned": last_run(outcome.settings)}
     for axes, (name, batches) in zip(figure.subplots(1, 2, sharey=True, sharex=True), runs.items(), strict=True):

@@ -15,28 +15,38 @@ from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from autotune.config.choices import choices_named_in
+from autotune.config.choices import BASELINE_CHOICES, choices_named_in
+from autotune.config.files import display_path
 from autotune.config.settings import describe_knobs, knob_values, with_knobs
-from autotune.config.train_config import DEFAULT_NAME, Config, display_path
+from autotune.config.train_config import DEFAULT_NAME, Config
 from autotune.measure.records import Record, Request, Workload
 from autotune.profiles.storage import as_document
 from autotune.report import wording
 from autotune.report.findings import action, format_seconds, format_workers, next_steps
 from autotune.report.outcome import Outcome
-from autotune.report.time_breakdown import TimeBreakdown, shortened
-from autotune.search.runner import Progress
+from autotune.report.time_breakdown import TimeBreakdown, largest_stages
+from autotune.search.session import Progress
 
 _NESTED = ("loads", "timeline", "sampler")
-_STAGES = 5  # rows for each lane
+_MAX_STAGES = 5  # rows for the loop, and as many for loading
+_ACTIVITIES = {
+    "inspect": "reading samples without workers",
+    "survey": "looking at the rest of the epoch",
+    "epochs": "checking set_epoch",
+    "sizes": "checking whether batches vary in size",
+    "batches": "reading the batches that the choices are compared by",
+    "boosts": "comparing boosted batches with plain ones",
+}
 
 
 def console(stderr: bool = False) -> Console:
-    # Users' text is never markup, and a log's lines are not wrapped.
+    """Return a console that never reads users' text as markup, and does not wrap the lines of a log."""
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 10_000
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width, force_jupyter=False)
 
 
 def print_table(out: Console, headings: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int]) -> None:
+    """Print a table whose columns are right-aligned, except those numbered in `left`."""
     lines = box.SIMPLE_HEAD if out.is_terminal else None
     table = Table(box=lines, show_edge=False, pad_edge=False, padding=(0, 0 if lines else 1))
     for number, heading in enumerate(headings):
@@ -47,19 +57,10 @@ def print_table(out: Console, headings: Sequence[str], rows: Iterable[Sequence[s
 
 
 def _activity(request: Request) -> str:
+    """Describe what the search is doing while a request runs."""
     settings = request.settings
-    if request.kind == "inspect":
-        return "reading samples without workers"
-    if request.kind == "survey":
-        return "looking at the rest of the epoch"
-    if request.kind == "epochs":
-        return "checking set_epoch"
-    if request.kind == "sizes":
-        return "checking whether batches vary in size"
-    if request.kind == "specimens":
-        return "reading the batches that the choices are compared by"
-    if request.kind == "boosts":
-        return "comparing boosted batches with plain ones"
+    if request.kind in _ACTIVITIES:
+        return _ACTIVITIES[request.kind]
     if request.kind == "check":
         return f"checking the data with {format_workers(settings)}"
     if request.kind == "probe":
@@ -70,6 +71,8 @@ def _activity(request: Request) -> str:
 
 
 class TerminalProgress(Progress):
+    """Shows a search's progress on stderr: a spinner in a terminal, and a line for each request in a log."""
+
     def __init__(self, *, is_script: bool) -> None:
         self._is_script, self._is_ready = is_script, False
         self._err, self._best = console(stderr=True), 0.0
@@ -80,7 +83,8 @@ class TerminalProgress(Progress):
         self._task = self._spinner.add_task("setting up the workload")
 
     @contextlib.contextmanager
-    def shown(self) -> Iterator["TerminalProgress"]:
+    def showing(self) -> Iterator["TerminalProgress"]:
+        """Run the spinner for the duration of the block."""
         with self._spinner if self._err.is_terminal else contextlib.nullcontext():
             yield self
 
@@ -88,14 +92,14 @@ class TerminalProgress(Progress):
         self._err.print(line)
 
     def ready(self, workload: Workload) -> None:
-        names = wording.loaders(workload.stage.loaders) if workload.stage else ""
+        names = wording.loaders(workload.loader_group.loaders) if workload.loader_group else ""
         if self._is_ready:
             self._best = 0.0
             self.say(f"Next loader: {names}.")
             return
         # `workload.nodes` counts searches, and srun may start one for each GPU.
         self._is_ready, nodes = True, min(workload.nodes, workload.world // workload.machine.ranks_per_node)
-        self.say(f"Machine: {workload.machine}" + f", on each of {nodes} nodes" * (nodes > 1))
+        self.say(f"Machine: {workload.machine}" + (f", on each of {nodes} nodes" if nodes > 1 else ""))
         if self._is_script:
             self.say(f"Training loader: {names}. To take another, set train_loader.")
 
@@ -114,18 +118,19 @@ class TerminalProgress(Progress):
             result = f"failed: {record.failure.message}"
         elif found:
             result = f"{wording.rate(found.samples_per_sec)} samples/s"
-            self._best = max(self._best, found.samples_per_sec * (record.request.kind == "trial"))
+            if record.request.kind == "trial":
+                self._best = max(self._best, found.samples_per_sec)
         elif record.check and record.check.problem:
             result = "excluded"
         if record.failure or not self._err.is_terminal:
             self.say(f"{_activity(record.request)}: {result} ({record.seconds:.1f} s)")
 
 
-def _print_account(out: Console, account: TimeBreakdown) -> None:
+def _print_stages(out: Console, breakdown: TimeBreakdown) -> None:
     rows = []
-    for name, lane in wording.lanes(account).items():
+    for name, lane in wording.lanes(breakdown).items():
         rows.append([name, format_seconds(sum(each.seconds for each in lane)), "", ""])
-        cells = (wording.entry_cells(entry, lane) for entry in shortened(lane, _STAGES))
+        cells = (wording.entry_cells(entry, lane) for entry in largest_stages(lane, _MAX_STAGES))
         rows += [[f"  {stage}", *rest] for stage, *rest in cells]
     print_table(out, wording.STAGE_HEADINGS, rows, [0, 3])
 
@@ -140,10 +145,10 @@ def print_paragraph(out: Console, title: str, text: str) -> None:
 
 
 def print_findings(outcome: Outcome) -> None:
-    """The verdict, the stages and the best next steps. The trials and the other findings are on the page."""
+    """Print the verdict, the stages and the best next steps. The trials and the other findings are on the page."""
     out, measured = console(), outcome.measured
-    colour = " yellow" if outcome.baseline_fault else " green" * (measured.verdict == "faster")
-    out.print(wording.headline(outcome), style=f"bold{colour}")
+    styles = {"repaired": "bold yellow", "faster": "bold green"}
+    out.print(wording.headline(outcome), style=styles.get(measured.verdict or "", "bold"))
     for line in (
         *(f"  {change}" for change in wording.changes(outcome)),
         wording.ceiling_line(measured),
@@ -159,9 +164,9 @@ def print_findings(outcome: Outcome) -> None:
         out.print()
         rows = [[name, wording.rate(rate) if rate else "excluded"] for name, rate in outcome.tried.items()]
         print_table(out, ("choices", "samples/s"), rows, [0])
-    if outcome.account:
+    if outcome.time_breakdown:
         out.print()
-        _print_account(out, outcome.account)
+        _print_stages(out, outcome.time_breakdown)
     out.print()
     for number, finding in enumerate(next_steps(outcome.findings), 1):
         is_step = finding.about == "tuned" and finding.next_step
@@ -175,6 +180,7 @@ def print_findings(outcome: Outcome) -> None:
 
 
 def print_outcome(config: Config, outcome: Outcome) -> None:
+    """Print the result of `autotune search`, and how to train with it."""
     print_findings(outcome)
     out, measured, path = console(), outcome.measured, display_path(outcome.profile.path)
     if outcome.kept:
@@ -186,16 +192,14 @@ def print_outcome(config: Config, outcome: Outcome) -> None:
         out.print(f"\nWrote {path} in {outcome.seconds:.0f} s. {then}", soft_wrap=True)
     if config.command:
         out.print("Train with:")
-        words = [
-            "OUTPUT_FOLDER" if word == "{scratch}" else word.replace("{scratch}", "OUTPUT_FOLDER")
-            for word in config.command
-        ]
+        words = [word.replace("{scratch}", "OUTPUT_FOLDER") for word in config.command]
         tail = f" -- {shlex.join(words)}" if config.has_placeholder("scratch") else ""
-        out.print(f"  autotune run {shlex.quote(config.shown)}{tail}", soft_wrap=True)
+        out.print(f"  autotune run {shlex.quote(config.display_path)}{tail}", soft_wrap=True)
     else:
         # A dataset that is passed in would not have the choices.
-        arguments = ["dataset"] * (not choices_named_in(config.dataset))
-        arguments += [f"config={config.shown!r}"] * (config.path.name != DEFAULT_NAME)
+        arguments = [] if choices_named_in(config.dataset) else ["dataset"]
+        if config.path.name != DEFAULT_NAME:
+            arguments.append(f"config={config.display_path!r}")
         out.print(
             "In your training code:\n  from autotune import load_tuned_loader\n  loader = "
             f"load_tuned_loader({', '.join(arguments)})",
@@ -203,8 +207,18 @@ def print_outcome(config: Config, outcome: Outcome) -> None:
         )
 
 
+def print_in_process_outcome(outcome: Outcome, workers: int, remark: str) -> None:
+    """Print the result of `tune_loader()`, which has no config and no flags. `remark` is that of the safeguards."""
+    notes = tuple(note.replace("--budget", "the budget") for note in outcome.notes if "'search:'" not in note)
+    print_findings(dataclasses.replace(outcome, notes=notes))
+    if remark:
+        print(f"\nIt keeps num_workers={workers} after all: {remark}")
+    which = "the same" if outcome.settings == outcome.evidence.baseline else "these"
+    print(f"\nThe returned loader has {which} settings. Yours is as it was.")
+
+
 def outcome_document(outcome: Outcome) -> dict[str, Any]:
-    """What `search --json` prints."""
+    """Return what `search --json` prints."""
     evidence, epoch = outcome.evidence, outcome.epoch
 
     def trial(record: Record) -> dict[str, Any]:
@@ -227,8 +241,11 @@ def outcome_document(outcome: Outcome) -> dict[str, Any]:
         "speedup": outcome.speedup,
         "epoch": epoch and {"speedup": epoch.speedup, "baseline": epoch.split("before"), "tuned": epoch.split("after")},
         "findings": [dataclasses.asdict(finding) for finding in outcome.findings],
-        "stages": outcome.account and dataclasses.asdict(outcome.account),
-        "combinations": outcome.tried,
+        "stages": outcome.time_breakdown and dataclasses.asdict(outcome.time_breakdown),
+        # The key for the baseline's choices is a released name.
+        "combinations": {
+            "today's choices" if key == BASELINE_CHOICES else key: rate for key, rate in outcome.tried.items()
+        },
         "excluded": [dataclasses.asdict(exclusion) for exclusion in outcome.excluded],
         "notes": [*filter(None, [wording.stand_in(outcome.measured)]), *outcome.notes],
         "trials": [trial(record) for record in evidence.records if record.request.kind == "trial"],

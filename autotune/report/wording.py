@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from autotune.config.knobs import KNOBS, LOADER_KNOBS, WORKER_KNOBS
 from autotune.config.settings import Settings, describe_knobs
 from autotune.measure.evidence import BOOST_CONFIRM
-from autotune.measure.records import LoaderInfo, Record
+from autotune.measure.records import Record
+from autotune.profiles.identity import LoaderInfo
 from autotune.profiles.storage import Measured
 from autotune.report.findings import Finding, format_seconds
 from autotune.report.outcome import Outcome
@@ -19,7 +20,9 @@ _SUBJECTS = {"baseline": "Baseline", "tuned": "Now", "measurement": "Doubt"}
 
 
 def cell(value: object) -> str:
-    return "-" if value is None else ("no", "yes")[value] if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "-" if value is None else str(value)
 
 
 def share(value: float | None) -> str:
@@ -27,16 +30,19 @@ def share(value: float | None) -> str:
 
 
 def rate(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def setting_cells(settings: Settings) -> list[str]:
-    """Threads read as the training process's, then each worker's."""
+    """Return the cells under `SETTING_HEADINGS`. Threads are the training process's, then each worker's."""
     threads = f"{cell(settings.intra_op_threads)}/{cell(settings.worker_threads if settings.num_workers else None)}"
     return [*(cell(getattr(settings, knob)) for knob in LOADER_KNOBS), threads]
 
 
 def trial_cells(number: int, record: Record) -> list[str]:
+    """Return the cells under `TRIAL_HEADINGS`."""
     found = record.measurement
     figures = [record.failure.kind.replace("_", " ") if record.failure else "", "-", "-"]
     if found:
@@ -51,6 +57,7 @@ def trial_cells(number: int, record: Record) -> list[str]:
 
 
 def stand_in(measured: Measured) -> str | None:
+    """Return the caveat for a result that had no real training step, or None."""
     return {
         "sleep": "The step was a sleep that stands in for an accelerator, not real training.",
         "none": "There was no step: this is the loader alone, not real training.",
@@ -58,6 +65,7 @@ def stand_in(measured: Measured) -> str | None:
 
 
 def headline(outcome: Outcome) -> str:
+    """Return the verdict in a sentence."""
     measured = outcome.measured
     now, before = rate(measured.samples_per_sec), rate(measured.baseline_samples_per_sec)
     limits = "{:.2f}x to {:.2f}x".format(*measured.speedup_interval) if measured.speedup_interval else ""
@@ -78,6 +86,7 @@ def headline(outcome: Outcome) -> str:
 
 
 def ceiling_line(measured: Measured) -> str | None:
+    """Say how close the result is to the ceiling, or return None if that was not measured."""
     if not measured.ceiling_samples_per_sec or not measured.samples_per_sec:
         return None
     reached = min(1.0, measured.samples_per_sec / measured.ceiling_samples_per_sec)
@@ -88,6 +97,7 @@ def ceiling_line(measured: Measured) -> str | None:
 
 
 def changes(outcome: Outcome) -> list[str]:
+    """List what the search changed: choices, knobs, boosts, and the knobs of other loaders."""
     lines, measured = [*outcome.chosen, *_changes(outcome.evidence.baseline, outcome.settings)], outcome.measured
     if measured.plain_samples_per_sec and measured.samples_per_sec:
         lines.append(
@@ -110,15 +120,15 @@ def _changes(before: Settings, after: Settings) -> list[str]:
     ]
 
 
-def loaders(signs: Sequence[LoaderInfo]) -> str:
+def loaders(infos: Sequence[LoaderInfo]) -> str:
+    """Name loaders that are read together."""
     return " together with ".join(
-        f"{each.loader_class} over {each.name.removesuffix(', no. 1')}"
-        + (f", {each.items} items" if each.items else "")
-        for each in signs
+        f"{each.loader_class} over {each.id.label}" + (f", {each.items} items" if each.items else "") for each in infos
     )
 
 
 def epoch_line(epoch: WholeEpoch | None) -> str | None:
+    """Give the whole epoch's time before and after, by part."""
     if not epoch:
         return None
     before, after = epoch.split("before"), epoch.split("after")
@@ -136,12 +146,14 @@ def finding_title(finding: Finding) -> str:
     return f"{_SUBJECTS[finding.about]}: {finding.title[0].lower()}{finding.title[1:]}."
 
 
-def lanes(account: TimeBreakdown) -> dict[str, tuple[StageTime, ...]]:
-    place = {0: "the loop's wait", 1: "the worker"}.get(account.workers, f"each of {account.workers} workers")
-    return {"The loop": account.loop, f"Loading, in {place}": account.loading}
+def lanes(breakdown: TimeBreakdown) -> dict[str, tuple[StageTime, ...]]:
+    """Return the two halves of the table of stages, by their headings."""
+    place = {0: "the loop's wait", 1: "the worker"}.get(breakdown.workers, f"each of {breakdown.workers} workers")
+    return {"The loop": breakdown.loop, f"Loading, in {place}": breakdown.loading}
 
 
 def entry_cells(entry: StageTime, lane: Sequence[StageTime]) -> list[str]:
+    """Return the cells under `STAGE_HEADINGS` for one stage."""
     whole = sum(each.seconds for each in lane)
     place = ", ".join(filter(None, (entry.place, entry.package)))
     return [entry.stage, format_seconds(entry.seconds), share(entry.seconds / whole), place]

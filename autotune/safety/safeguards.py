@@ -1,133 +1,159 @@
-"""In training: see to it that a loader with tuned settings gives what it gave untuned.
+"""Keep a loader with tuned settings giving the data that it gave without them, for the whole of training.
 
-It works where a loader starts iterating, as frameworks rebuild loaders and keep only their `worker_init_fn`.
+The safeguards act when a loader starts iterating, because frameworks rebuild loaders and keep only their
+`worker_init_fn`.
 """
 
 import dataclasses
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from autotune.config.errors import warn_once
-from autotune.config.knobs import BOOSTS
-from autotune.config.settings import Settings, changed_knobs, with_knobs
-from autotune.config.threads import TuningInfo, WorkerInit
-from autotune.loading.boosts import install_boosts, unsupported_boosts
-from autotune.loading.building import settings_of
-from autotune.loading.hooks import before_workers_start, engine_for
+from autotune.config.knobs import THREAD_KNOBS
+from autotune.config.settings import Settings, TuningInfo, WorkerInit, describe_changes, has_other_workers, with_knobs
+from autotune.config.threads import inherited_worker_threads
+from autotune.loading.boosts import install_boosts
+from autotune.loading.building import settings_of, with_boosts
+from autotune.loading.engines import engine_for
+from autotune.loading.hooks import Layer, apply_step_threads, register
 from autotune.loading.torch_internals import on_batches
+from autotune.profiles.identity import LoaderInfo
 from autotune.profiles.resolver import Resolution
-from autotune.safety.holds import has_other_workers
 
 
 class _Safeguard:
-    """Of one loader. The modules that it needs are imported only then, so that building a loader stays quick."""
+    """The safeguards of one loader. It imports the checks only when needed, so that building a loader stays quick."""
 
-    def __init__(self, loader: Any, origin: TuningInfo) -> None:
+    def __init__(self, loader: Any, tuning: TuningInfo) -> None:
         from autotune.loading.batches import SharedTensorLimiter
-        from autotune.safety.changes import Watch
-        from autotune.safety.in_training import vetted
+        from autotune.safety.changes import ChangeDetector
+        from autotune.safety.in_training import check_tuned_loader
         from autotune.safety.seeding import reseeding_for
 
         engine = engine_for(loader)
-        if loader.worker_init_fn.boosts and origin.boosted_for not in ("", type(loader.dataset).__name__):
-            _unboost(loader, origin)
-        init = loader.worker_init_fn
-        self._untuned = untuned = with_knobs(
-            settings_of(loader), num_workers=origin.workers, persistent_workers=origin.persistent
-        )
-        settings, repeats, self.remark = vetted(loader, untuned, origin)
-        if (bound := engine.bound_workers(loader)) not in (None, settings.num_workers):
-            settings, self.remark = with_knobs(settings, num_workers=bound), f"its checkpoint needs num_workers={bound}"
-        if settings != settings_of(loader):
-            engine.retune(loader, dataclasses.replace(settings, worker_threads=init.threads))  # and without boosts
-        if has_other_workers(untuned, settings) and engine.has_processes:
-            after = reseeding_for(loader, untuned, repeats=repeats)
-            loader.worker_init_fn = dataclasses.replace(loader.worker_init_fn, after=after)
-        self._has_new_workers = bool(settings.num_workers) and not untuned.num_workers and engine.has_processes
-        self._keeping, self._watch = SharedTensorLimiter(), Watch(loader)
-        self._state: dict[str, object] | None = None
+        if loader.worker_init_fn.boosts and not tuning.is_about(loader.dataset):
+            engine.retune(loader, tuning.plain)  # the boosts were checked and timed on another dataset
+        self._baseline = baseline = with_baseline_workers(settings_of(loader), tuning)
+        settings, repeats, self.remark = check_tuned_loader(loader, baseline, tuning)
+        if (required := engine.required_workers(loader)) not in (None, settings.num_workers):
+            settings = with_knobs(settings, num_workers=required)
+            self.remark = f"its checkpoint needs num_workers={required}"
+        if settings != settings_of(loader):  # this also drops the boosts
+            engine.retune(loader, dataclasses.replace(settings, worker_threads=loader.worker_init_fn.threads))
+        if has_other_workers(baseline, settings) and engine.has_processes:
+            reseed = reseeding_for(loader, baseline, repeats=repeats)
+            loader.worker_init_fn = dataclasses.replace(loader.worker_init_fn, reseed=reseed)
+        self._has_first_workers = bool(settings.num_workers) and not baseline.num_workers and engine.has_processes
+        self._loader = weakref.ref(loader)
+        self._limiter, self._detector = SharedTensorLimiter(), ChangeDetector()
+        self._changed_in_epoch = False
         self._iterators = weakref.WeakSet[Any]()
 
     def start(self, loader: Any, real: Callable[[], Any]) -> Any:
-        if self._watch.has_seen_a_change:
-            engine_for(loader).retune(loader, self._untuned)
+        """Return the iterator of the next epoch."""
+        engine = engine_for(loader)
+        if self._changed_in_epoch:
+            engine.retune(loader, self._baseline)
             return real()
-        if loader.persistent_workers and not self._untuned.persistent_workers:
-            engine_for(loader).part_from_open_pass(loader)
-            self._keep_current(loader)
+        if loader.persistent_workers and not self._baseline.persistent_workers:
+            engine.detach_unfinished_iterator(loader)
+            if paths := self._detector.remember(loader):
+                engine.end_workers(loader)
+                warn_once(f"{paths[0]} changed between epochs, so the persistent workers are started again to see it.")
+            elif self._baseline.num_workers:
+                engine.draw_as_if_restarted(loader)
+        elif self._has_first_workers:
+            self._detector.remember(loader)
         iterator = real()
-        if self._has_new_workers:
-            self._watch.begin(self._state)
-            if iterator not in self._iterators:
-                self._iterators.add(iterator)
-                on_batches(iterator, self._keeping)
-                on_batches(iterator, self._watch)
+        if self._has_first_workers and iterator not in self._iterators:
+            self._iterators.add(iterator)
+            on_batches(iterator, self._on_batch)
         return iterator
 
-    def _keep_current(self, loader: Any) -> None:
-        """Persistent workers have the dataset as it was when they started."""
-        from autotune.loading.fingerprints import changed_paths, fingerprint
-
-        before, self._state = self._state, fingerprint(loader)
-        if before and (paths := changed_paths(before, self._state)):
-            engine_for(loader).end_workers(loader)
-            warn_once(f"{paths[0]} changed between epochs, so the persistent workers are started again to see it.")
-        elif self._untuned.num_workers:
-            engine_for(loader).draw_as_if_restarted(loader)
-
-
-def _unboost(loader: Any, origin: TuningInfo) -> None:
-    """The boosts were checked and timed on another dataset."""
-    boosted = with_knobs(settings_of(loader), worker_threads=loader.worker_init_fn.threads)
-    engine_for(loader).retune(loader, with_knobs(boosted, **dict(origin.unboosted)))
+    def _on_batch(self, batch: Any) -> None:
+        """Make up for the two things that only a loader without workers allows: keeping tensors, and changing data."""
+        self._limiter(batch)
+        if self._changed_in_epoch or not self._detector.is_due or (loader := self._loader()) is None:
+            return
+        if paths := self._detector.look(loader):
+            self._changed_in_epoch = True
+            warn_once(
+                f"{paths[0]} changed during an epoch, and the workers will not see that. From the next epoch on the "
+                "loader has none, as it had untuned. To have none from the start, put 'num_workers: 0' under 'search:'."
+            )
 
 
 _safeguards: weakref.WeakKeyDictionary[Any, _Safeguard] = weakref.WeakKeyDictionary()
 
 
-def prepare_safeguards(loader: Any) -> str:
-    """Take back the settings that are not safe for this loader. Returns why, if it did."""
-    init = loader.worker_init_fn
-    if loader in _safeguards or not (isinstance(init, WorkerInit) and init.origin):
+def with_baseline_workers(settings: Settings, tuning: TuningInfo) -> Settings:
+    """Return a tuned loader's `settings` with the worker count and the persistence that it had untuned."""
+    baseline = tuning.baseline
+    return with_knobs(settings, num_workers=baseline.num_workers, persistent_workers=baseline.persistent_workers)
+
+
+def _prepare(loader: Any) -> str:
+    """Set a tuned loader's safeguards up, the first time. Returns why they took settings back, if they did."""
+    if loader in _safeguards or not (tuning := WorkerInit.of(loader).tuning):
         return ""
-    _safeguards[loader] = _Safeguard(loader, init.origin)
+    _safeguards[loader] = _Safeguard(loader, tuning)
     return _safeguards[loader].remark
 
 
 def _start(loader: Any, real: Callable[[], Any]) -> Any:
-    if remark := prepare_safeguards(loader):
+    if remark := _prepare(loader):
         name = type(loader.dataset).__name__
         warn_once(f"The loader over {name} runs with num_workers={loader.num_workers}, and not as tuned: {remark}")
     return _safeguards[loader].start(loader, real) if loader in _safeguards else real()
 
 
-@functools.cache
 def install_safeguards() -> None:
+    """Make the tuned loaders of this process apply their safeguards and their boosts."""
     install_boosts()
-    before_workers_start(_start)
+    register(Layer.SAFEGUARDS, _start)
 
 
-class _Guarded(WorkerInit):
+class _GuardedInit(WorkerInit):
+    """Installs the safeguards when unpickled, as `torch.multiprocessing.spawn` may send a loader to a new rank."""
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A loader may be sent to another process to train there, as with `torch.multiprocessing.spawn`."""
         vars(self).update(state)
         install_safeguards()
 
 
-def with_safeguards(init: WorkerInit, origin: TuningInfo, plain: Settings, tuned: Settings) -> WorkerInit:
-    """`init`, for a loader that is to have the safeguards. `plain` is `tuned` as it would be without boosts."""
+def with_safeguards(init: WorkerInit, tuning: TuningInfo, settings: Settings) -> WorkerInit:
+    """Return the `worker_init_fn` for a loader with the tuned `settings`, marked for safeguards if it needs any."""
+    if not (has_other_workers(tuning.baseline, settings) or settings.boosts):
+        return init
     install_safeguards()
-    unboosted = tuple(changed_knobs(tuned, plain).items())
-    return dataclasses.replace(_Guarded(**vars(init)), origin=dataclasses.replace(origin, unboosted=unboosted))
+    return dataclasses.replace(_GuardedInit(**vars(init)), tuning=tuning)
 
 
-def usable_boost(found: Resolution) -> dict[str, Any]:
-    """The profile's boosts and their knobs, unless this torch or this platform lacks something for them."""
-    if lacking := unsupported_boosts(name for name in found.boost if name in BOOSTS):
-        warn_once(
-            f"This torch version or platform does not support the boost '{lacking[0]}' of {found.source}. "
-            "Using its plain settings."
-        )
-    return {} if lacking else found.boost
+def retune_safely(loader: Any, settings: Settings, tuning: TuningInfo) -> str:
+    """Give an existing loader tuned settings and their safeguards. Returns why any setting was taken back, or ""."""
+    engine_for(loader).retune(loader, settings)
+    loader.worker_init_fn = with_safeguards(loader.worker_init_fn, tuning, settings)
+    return _prepare(loader)
+
+
+def apply_resolution(loader: Any, info: LoaderInfo, found: Resolution) -> str:
+    """Give a script's loader the settings that were resolved for it. Returns a line that says what changed."""
+    own = settings_of(loader)
+    before = with_knobs(own, intra_op_threads=torch.get_num_threads(), worker_threads=inherited_worker_threads())
+    is_training_loader = found.recorded is None or found.recorded.tuned
+    knobs = found.knobs | {"batch_size": own.batch_size}
+    if is_training_loader:
+        knobs = {knob: value for knob, value in found.config.baseline.items() if knob in THREAD_KNOBS} | knobs
+    plain = with_knobs(own, **knobs)
+    settings = with_boosts(plain, found) if engine_for(loader).has_processes else plain
+    remark = retune_safely(loader, settings, found.tuning_info(before, plain)).rstrip(".")
+    if not remark and loader.worker_init_fn.reseed:
+        remark = "its workers are reseeded"
+    if is_training_loader:
+        apply_step_threads(settings)
+    settings = with_knobs(settings, num_workers=loader.num_workers, persistent_workers=loader.persistent_workers)
+    changes = describe_changes(before, dataclasses.replace(settings, boosts=loader.worker_init_fn.boosts))
+    return f"{changes or 'changed nothing'} for {info.id.label} (from {found.source}{f'; {remark}' if remark else ''})"

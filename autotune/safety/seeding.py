@@ -1,37 +1,43 @@
-"""Give each worker random numbers of its own, where copies or a seeding function would repeat them."""
+"""Seed the random generators that loading uses, so that other workers neither repeat nor change augmentations.
+
+With a profile, `Reseeding` seeds each worker anew. In a live run, `BatchSeeder` seeds each batch.
+"""
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import pickle
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from autotune.config.settings import Settings
-from autotune.config.threads import user_init_fn
+from autotune.config.settings import Settings, WorkerInit, restarts_workers
 from autotune.loading.objects import walk_objects
+from autotune.loading.torch_internals import Fetcher, adapt_in_worker, in_worker
+from autotune.measure.failures import as_internal_error
 from autotune.profiles.machine import world_size
-from autotune.safety.holds import restarts_workers
 
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
-_ITEMS = 2000  # of a list, such as a ConcatDataset's parts
+_LIST_ITEMS = 2000  # of a list, such as a ConcatDataset's parts
 
 
 def global_generators() -> list[Any]:
-    """Those of Python, NumPy and torch, which torch seeds in each worker."""
+    """Return the global generators of Python, NumPy and torch, which torch seeds in each worker."""
     functions: tuple[Any, ...] = (random.random, np.random.rand)
     return [*(function.__self__ for function in functions), torch.default_generator]
 
 
 def held_generators(*roots: Any) -> list[Any]:
-    """The others that these objects or their code can reach. A worker gets them as copies."""
+    """Return the other generators that these objects or their code can reach. A worker gets copies of them."""
     found = {
-        id(value): value for _, value in walk_objects(roots, code=True, items=_ITEMS) if issubclass(type(value), _KINDS)
+        id(value): value
+        for _, value in walk_objects(roots, code=True, items=_LIST_ITEMS)
+        if issubclass(type(value), _KINDS)
     }
     for generator in global_generators():
         found.pop(id(generator), None)
@@ -40,7 +46,7 @@ def held_generators(*roots: Any) -> list[Any]:
 
 
 def generator_state(generator: Any) -> Any:
-    """Its state, for `restore`."""
+    """Return a generator's state, for `restore_generator`."""
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if isinstance(generator, np.random.Generator):
@@ -49,6 +55,7 @@ def generator_state(generator: Any) -> Any:
 
 
 def restore_generator(generator: Any, state: Any) -> None:
+    """Set a generator to a state that `generator_state` returned."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     else:
@@ -57,7 +64,7 @@ def restore_generator(generator: Any, state: Any) -> None:
 
 @contextlib.contextmanager
 def preserve_generators(generators: list[Any]) -> Iterator[None]:
-    """Undo what the block draws from them."""
+    """Undo whatever the block draws from these generators."""
     states = list(map(generator_state, generators))
     try:
         yield
@@ -67,17 +74,19 @@ def preserve_generators(generators: list[Any]) -> Iterator[None]:
 
 
 def state_digest(generator: Any) -> bytes:
-    """A digest of what it will draw next."""
+    """Return a hash of a generator's state, which is equal for generators that will draw alike."""
     state = generator_state(generator)
     return hashlib.blake2b(pickle.dumps(state.numpy() if torch.is_tensor(state) else state), digest_size=8).digest()
 
 
-def _reseed(generator: Any, *salts: int) -> None:
-    words = np.random.SeedSequence([int.from_bytes(state_digest(generator), "big"), *salts]).generate_state(2)
+def _reseed(generator: Any, *base_seeds: int) -> None:
+    """Seed a generator from its own state and the given numbers."""
+    words = np.random.SeedSequence([int.from_bytes(state_digest(generator), "big"), *base_seeds]).generate_state(2)
     seed_with(generator, words.tobytes())
 
 
 def seed_with(generator: Any, eight_bytes: bytes) -> None:
+    """Seed a generator of any supported kind."""
     seed = int.from_bytes(eight_bytes, "big")
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
@@ -89,72 +98,99 @@ def seed_with(generator: Any, eight_bytes: bytes) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Reseeding:
-    """Runs in a worker, after the user's `worker_init_fn`.
+    """Gives a worker random numbers of its own. It runs there after the user's `worker_init_fn`.
 
     A new seed is made from the generator's own state and the worker. So ranks that drew alike still do, and those that
-    did not do not, whatever worker count their seeding function believes in.
+    did not do not, whatever worker count their seeding function assumes.
     """
 
     each_epoch: bool  # the baseline's draws went on from one epoch to the next
-    salts: tuple[int, ...]  # one for each global generator
-    held: bool
+    base_seeds: tuple[int, ...]  # one for each global generator
+    held: bool  # the dataset's and the collate function's own generators are reseeded too
     collate: Any  # it travels to the worker with the loader's own, and so is the same object there
 
     def __call__(self) -> None:
         info = get_worker_info()
         assert info
         worker = info.seed if self.each_epoch else info.id
-        for generator, salt in zip(global_generators(), self.salts, strict=True):
+        for generator, salt in zip(global_generators(), self.base_seeds, strict=True):
             _reseed(generator, worker, salt)
-        for generator in held_generators(info.dataset, self.collate) if self.held else ():
-            _reseed(generator, worker)
+        if self.held:
+            for generator in held_generators(info.dataset, self.collate):
+                _reseed(generator, worker)
 
 
 def reseeding_for(loader: Any, baseline: Settings, *, repeats: bool) -> Reseeding | None:
-    """What the loader's workers need under other settings than `baseline`. A check has found whether it `repeats`."""
-    has_ranks, salts = world_size() > 1, [0, 0, 0]
+    """Return the reseeding that the loader's workers need under other settings than `baseline`, or None.
+
+    `repeats` says that a check has found its workers to repeat random numbers.
+    """
+    has_ranks, base_seeds = world_size() > 1, [0, 0, 0]
     if has_ranks and not baseline.num_workers:
         # torch seeds all of a worker's generators from one number, which ranks with different draws may share.
-        salts = [int.from_bytes(state_digest(each), "big") for each in global_generators()]
-    elif not (repeats or (has_ranks and user_init_fn(loader.worker_init_fn))):
+        base_seeds = [int.from_bytes(state_digest(each), "big") for each in global_generators()]
+    elif not (repeats or (has_ranks and WorkerInit.of(loader).user_fn)):
         return None
-    return Reseeding(not restarts_workers(baseline), tuple(salts), repeats, loader.collate_fn)
+    return Reseeding(not restarts_workers(baseline), tuple(base_seeds), repeats, loader.collate_fn)
 
 
-BaseSeeds = tuple[bytes, ...]  # one for each global generator, and one for all that the dataset holds
+BaseSeeds = tuple[bytes, ...]  # one for each global generator, and one for all those that the dataset holds
 NO_BASE_SEEDS: BaseSeeds = (b"",) * 4
 
 
 class SeededIndices(NamedTuple):
-    """An item of the sampler, with what its random numbers are made from."""
+    """An item of the sampler, with what its batch's seeds are made from."""
 
     item: Any
-    salts: BaseSeeds
+    base_seeds: BaseSeeds
     number: int
 
 
 def current_base_seeds(dataset: Any, collate: Any = None) -> BaseSeeds:
-    """How this process's generators stand. Ranks that were seeded alike go on drawing alike, and others do not."""
+    """Return hashes of this process's generators. Seeds derived from them are equal only on ranks that drew alike."""
     return *map(state_digest, global_generators()), b"".join(map(state_digest, held_generators(dataset, collate)))
 
 
-def derive_seeds(salts: BaseSeeds, *numbers: int) -> BaseSeeds:
-    return tuple(hashlib.blake2b(salt + repr(numbers).encode(), digest_size=16).digest() for salt in salts)
+def derive_seeds(base_seeds: BaseSeeds, *numbers: int) -> BaseSeeds:
+    """Mix numbers, such as the epoch's seed, into base seeds."""
+    return tuple(hashlib.blake2b(salt + repr(numbers).encode(), digest_size=16).digest() for salt in base_seeds)
+
+
+@dataclasses.dataclass(frozen=True)
+class BaseSeedsJob:
+    """A check's job that returns `current_base_seeds` as they are in a worker."""
+
+    collate: Any
+
+    def __call__(self, dataset: Any, heartbeat: object) -> BaseSeeds:
+        return current_base_seeds(dataset, self.collate)
 
 
 class BatchSeeder:
-    """Of one process's copy of a dataset."""
+    """Makes a fetcher take `SeededIndices`, and seed all generators before each batch.
 
-    def __init__(self, dataset: Any, collate: Any) -> None:
-        self._generators = [*global_generators(), *held_generators(dataset, collate)]
+    A batch then gets the same augmentations whichever process loads it.
+    """
 
-    def seed(self, ticket: SeededIndices) -> None:
-        for place, generator in enumerate(self._generators):
-            key = b"%b%d/%d" % (ticket.salts[min(place, len(NO_BASE_SEEDS) - 1)], place, ticket.number)
-            seed_with(generator, hashlib.blake2b(key, digest_size=8).digest())
+    def __init__(self, fetcher: Fetcher) -> None:
+        self._parts, self._fetch = (fetcher.dataset, fetcher.collate_fn), fetcher.fetch
+        fetcher.fetch = self._fetch_seeded
 
-    def fetch_in_place(self, fetch: Callable[[Any], Any], ticket: SeededIndices) -> Any:
-        """In the training process, whose own random numbers must not notice."""
-        with preserve_generators(self._generators):
-            self.seed(ticket)
-            return fetch(ticket.item)
+    @functools.cached_property
+    def _generators(self) -> list[Any]:
+        return [*global_generators(), *held_generators(*self._parts)]
+
+    def _fetch_seeded(self, seeded: SeededIndices) -> Any:
+        with as_internal_error():
+            generators = self._generators
+        with preserve_generators([] if in_worker() else generators):  # the training process's own must not notice
+            with as_internal_error():
+                for place, generator in enumerate(generators):
+                    key = b"%b%d/%d" % (seeded.base_seeds[min(place, len(NO_BASE_SEEDS) - 1)], place, seeded.number)
+                    seed_with(generator, hashlib.blake2b(key, digest_size=8).digest())
+            return self._fetch(seeded.item)
+
+
+def seed_each_batch() -> None:
+    """Give the calling worker a `BatchSeeder` for each epoch."""
+    adapt_in_worker(BatchSeeder)

@@ -1,144 +1,217 @@
-"""Once the best plain settings are known: try boosts on them, and keep those only for a confirmed gain."""
+"""The phase after the knobs: try boosts on the best plain settings, and keep them only for a confirmed gain."""
 
 import dataclasses
 import functools
 import math
-import statistics
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from autotune.config.settings import Settings
-from autotune.measure.evidence import BOOST_CONFIRM, BOOSTED, Evidence
-from autotune.measure.records import DataCheck, Measurement, Record, Request
-from autotune.search.boost_plan import Allowed, BoostPlan
-from autotune.search.confirmation import Confirmation
-from autotune.search.cost_model import EQUAL
-from autotune.search.decision import Decision, Gain
-from autotune.search.plan import trial_request
+from autotune.config.knobs import BOOSTS, WORKER_BOOSTS
+from autotune.config.settings import Settings, with_knobs
+from autotune.measure.evidence import BOOST_CONFIRM, BOOSTED, Candidate, Evidence
+from autotune.measure.records import Measurement, Record, Request, mean_rate
+from autotune.search.comparison import Estimate
+from autotune.search.confirmation import USUAL_PAIRS, Confirmation
+from autotune.search.cost_model import EQUAL, WAITING_SHARE, BatchCosts
+from autotune.search.decision import Decision, Recommendation
+from autotune.search.plan import MORE_WORKERS_FACTOR, trial_request, with_more_workers
 from autotune.search.ranking import Ranking
 
-# So that boosts add at most half to a search's time.
-_MOST_TRIALS = 4
-_MOST_PAIRS = 3
-_CHANCE = 3  # standard errors by which a much leaner trial may lag, and still be confirmed
+# Set with the benchmark's workloads.
+_MIN_LOSS = 0.08  # of the time: what the loop must lose to loading, and what boosts must be able to save
+_MOSTLY_WAITING = 0.8  # of a load, from which fetch threads are tried
+_MAX_THREADS = 64
+_MANY_WORKERS = 4  # for each core. Beyond that, fetch threads would spare much memory
+_MAX_BOOST_TRIALS = 4  # so that boosts add at most half to a search's time
+_LAG = 3  # standard errors by which a much leaner trial may be slower, and still go to confirmation
 
 
 @dataclasses.dataclass(frozen=True)
-class Boosting(Decision):
-    """A decision that goes on to the boosts. `evidence` stays that of the plain settings, which the model rests on."""
+class BoostSearch:
+    """The search for boosts, as a pure function of its `records` and of the finished search over the `knobs`."""
 
-    allowed: Allowed = dataclasses.field(default_factory=dict)
+    knobs: Decision
+    allowed: Mapping[str, tuple[int, ...] | None]  # the boosts that the config allows, with any values that it lists
     records: tuple[Record, ...] = ()
     is_cut_short: bool = False
 
-    @classmethod
-    def after(cls, plain: Decision, allowed: Allowed) -> "Boosting":
-        usable = {name: values for name, values in allowed.items() if name in plain.evidence.workload.boosts}
-        return cls(plain.evidence, plain.profile, plain.hurried, plain.is_final, allowed=usable)
-
     @functools.cached_property
-    def plain(self) -> Decision:
-        return Decision(self.evidence, self.profile, self.hurried, self.is_final, self.overruled)
-
-    @functools.cached_property
-    def all_evidence(self) -> Evidence:
-        return functools.reduce(Evidence.plus, self.records, self.evidence)
+    def evidence(self) -> Evidence:
+        """The records of both phases."""
+        return dataclasses.replace(self.knobs.evidence, records=(*self.knobs.evidence.records, *self.records))
 
     @functools.cached_property
     def _ranking(self) -> Ranking:
-        return Ranking(self.all_evidence)
+        return Ranking(self.evidence)
+
+    @property
+    def _plain(self) -> Settings:
+        return self.knobs.recommendation.settings
 
     @functools.cached_property
-    def plan(self) -> BoostPlan:
-        return BoostPlan(self.plain, self._ranking, self.allowed)
+    def _plain_run(self) -> Measurement:
+        """The median run of the best plain settings."""
+        runs = sorted(self.knobs.recommendation.runs, key=lambda run: run.samples_per_sec)
+        return runs[len(runs) // 2]
+
+    @property
+    def _costs(self) -> BatchCosts:
+        """The costs without boosts."""
+        return self.knobs.ranking.model.costs(self._plain.batch_size)
+
+    @functools.cached_property
+    def faults(self) -> dict[Settings, str]:
+        """The boosted settings that failed or changed the batches, with the reason."""
+        faults = {}
+        for record in self.records:
+            reason = record.failure.message if record.failure else record.check and record.check.problem
+            if reason and record.settings.boosts:
+                faults[record.settings] = reason
+        return faults
+
+    @functools.cached_property
+    def _leader(self) -> Candidate | None:
+        """The best boosted settings that may still win."""
+        boosted = (each for each in self._ranking.eligible if each.settings.boosts and each.settings not in self.faults)
+        return max(boosted, key=lambda candidate: candidate.score, default=None)
+
+    def next(self) -> Request | None:
+        """Return the next request: a trial, then the leader's checks, then its confirmation. None at the end."""
+        if self.knobs.is_final or not self.evidence.sample_costs:
+            return None
+        if len(self.records) < _MAX_BOOST_TRIALS and all(each.request.purpose == BOOSTED for each in self.records):
+            for settings in self._settings_to_try():
+                request = trial_request(self.knobs.ranking, settings, BOOSTED)
+                if settings.boosts and not self.evidence.times_asked(request) and self._ranking.policy.allows(settings):
+                    return request
+        if not (confirmation := self.confirmation):
+            return None
+        unasked = (each for each in _checks(confirmation.candidate) if not self.evidence.times_asked(each))
+        return next(unasked, None) or confirmation.next()
+
+    def _is_below_ceiling(self, found: Measurement) -> bool:
+        probe = self.evidence.probe(self._plain.batch_size)
+        return probe is not None and found.samples_per_sec < (1 - _MIN_LOSS) * probe.samples_per_sec
+
+    def _is_starved(self, found: Measurement) -> bool:
+        return self._is_below_ceiling(found) and self.evidence.starved_share(found) > WAITING_SHARE
+
+    @property
+    def _could_save_enough(self) -> bool:
+        """Whether CPU time is much of what the loop loses. Boosts do nothing for storage or for a slow start."""
+        evidence, costs, found = self.evidence, self._costs, self._plain_run
+        side_by_side = min(self._plain.num_workers, evidence.cores if evidence.cores_full(found) else math.inf)
+        saved = costs.worker_cpu / max(1, side_by_side) + (0.0 if self._is_starved(found) else costs.handover)
+        return self._is_below_ceiling(found) and saved > _MIN_LOSS * evidence.period(found)
+
+    @property
+    def threads_would_pay(self) -> bool:
+        """Whether loading mostly waits, and that takes very many workers, or more than are allowed."""
+        workers, costs = self._plain.num_workers, self._costs
+        fits = "fetch_threads" in self.evidence.workload.boosts and (self._plain.batch_size or 1) > 1
+        waits = costs.blocked > _MOSTLY_WAITING * costs.load and math.isinf(self.knobs.ranking.model.storage_rate)
+        is_costly = workers > _MANY_WORKERS * self.evidence.cores or self._is_starved(self._plain_run)
+        return fits and waits and workers > 0 and is_costly
+
+    def _usable(self, boosts: Mapping[str, Any]) -> dict[str, Any]:
+        """Keep the boosts that the config allows and the loader can take."""
+        usable = self.allowed.keys() & set(self.evidence.workload.boosts)
+        return {name: value for name, value in boosts.items() if name in usable}
+
+    def _settings_to_try(self) -> Iterator[Settings]:
+        plain, worker_boosts = self._plain, self._usable(WORKER_BOOSTS)
+        if "fetch_threads" in self.allowed and self.threads_would_pay:
+            yield from self._widening(self._with_fetch_threads(with_knobs(plain, **worker_boosts)))
+        if not self._could_save_enough:
+            return
+        indexing = self._usable({"indexing": BOOSTS["indexing"].on})
+        if indexing and 0 in self.evidence.space.options["num_workers"]:
+            yield with_knobs(plain, num_workers=0, **indexing)
+            if self._leader and not self._is_below_ceiling(self._leader.last):
+                return
+        # Workers that lost to none for the cost of their hand-overs may win now.
+        best = self.knobs.ranking.best(lambda each: each.num_workers > 0 and each.batch_size == plain.batch_size)
+        if start := plain if plain.num_workers else best and best.settings:
+            yield from self._widening(with_knobs(self._trimmed(start), **worker_boosts | indexing))
+
+    def _trimmed(self, settings: Settings) -> Settings:
+        """Drop the workers and threads that a baseline has in excess, or that only made up for slow hand-overs."""
+        space, filling = self.evidence.space, self.knobs.ranking.model.filling_workers(settings.batch_size)
+        workers = space.nearest("num_workers", min(settings.num_workers, filling)) or settings.num_workers
+        threads = space.nearest("worker_threads", 1) if settings == self.evidence.baseline else settings.worker_threads
+        trimmed = with_knobs(settings, num_workers=workers, worker_threads=threads)
+        return trimmed if self._ranking.policy.allows(trimmed) else settings
+
+    def _widening(self, settings: Settings) -> Iterator[Settings]:
+        """Yield `settings`, and then more workers for as long as that gains and the loop waits beside idle cores."""
+        evidence, score = self.evidence, 0.0
+        yield settings
+        while (tried := evidence.candidates.get(settings)) and tried.score > score * (1 + EQUAL):
+            if evidence.cores_full(tried.last) or not self._is_starved(tried.last):
+                return
+            settings, score = with_more_workers(evidence.space, settings), tried.score
+            yield settings
+
+    def _with_fetch_threads(self, settings: Settings) -> Settings:
+        """Add about one thread for each sample of a batch, and keep only the workers that are then needed."""
+        costs, size, probe = self._costs, settings.batch_size or 1, self.evidence.probe(settings.batch_size)
+        threads = min(self.allowed["fetch_threads"] or [min(size, _MAX_THREADS)], key=lambda each: abs(each - size))
+        load = costs.worker_cpu + costs.blocked * math.ceil(size / threads) / size
+        period = max(probe.step_seconds if probe else 0, costs.worker_cpu / self.evidence.cores)
+        workers = self.evidence.space.nearest("num_workers", math.ceil(MORE_WORKERS_FACTOR * load / period))
+        return with_knobs(settings, num_workers=workers, fetch_threads=threads)
 
     def _spares_memory(self, settings: Settings) -> bool:
-        return "fetch_threads" in dict(settings.boosts) and settings.num_workers <= self.plan.rival.num_workers / 2
+        return "fetch_threads" in dict(settings.boosts) and settings.num_workers <= self._plain.num_workers / 2
 
     @functools.cached_property
-    def _boost_duel(self) -> Confirmation | None:
-        if not (leader := self.plan.leader):
+    def confirmation(self) -> Confirmation | None:
+        """The leader against the best plain settings, if its trial gives it a chance."""
+        if not (leader := self._leader):
             return None
-        evidence, found = self.evidence, self.plan.rival_run
-        ratio, noise = leader.score / evidence.score(found), math.hypot(leader.error, evidence.noise(found))
-        if ratio < (1 - EQUAL - _CHANCE * noise if self._spares_memory(leader.settings) else 1 + EQUAL):
+        ratio = leader.score / self.evidence.score(self._plain_run)
+        noise = math.hypot(leader.error, self.evidence.noise(self._plain_run))
+        if ratio < (1 - EQUAL - _LAG * noise if self._spares_memory(leader.settings) else 1 + EQUAL):
             return None
-        return Confirmation(
-            self._ranking, leader.settings, self.plan.rival, BOOST_CONFIRM, self.is_cut_short, _MOST_PAIRS
-        )
-
-    def _checks(self, settings: Settings) -> list[Request]:
-        return [*[Request("check", settings)] * (settings.num_workers > 0), Request("boosts", settings)]
-
-    def next_boost(self) -> Request | None:
-        evidence = self.all_evidence
-        if self.is_final or not evidence.reading:
-            return None
-        is_open = all(record.request.purpose == BOOSTED for record in self.records) and len(self.records) < _MOST_TRIALS
-        if is_open and (settings := self.plan.untried()):
-            return trial_request(self.ranking, settings, BOOSTED)
-        if not (duel := self._boost_duel):
-            return None
-        return next((each for each in self._checks(duel.challenger) if not evidence.asked(each)), None) or duel.next()
+        return Confirmation(self._ranking, leader.settings, self._plain, BOOST_CONFIRM, self.is_cut_short, USUAL_PAIRS)
 
     @functools.cached_property
-    def won(self) -> Confirmation | None:
-        """The confirmation of the boosts that are kept."""
-        duel = self._boost_duel if self.records and not self.overruled else None
-        if not duel or not all(map(self.all_evidence.asked, self._checks(duel.challenger))):
-            return None
-        return duel if duel.faster or (self._spares_memory(duel.challenger) and duel.as_fast) else None
-
-    @functools.cached_property
-    def settings(self) -> Settings | None:
-        return self.won.challenger if self.won else self.plain.settings
-
-    @functools.cached_property
-    def verdict(self) -> str:
-        if not self.won or self.plain.verdict in ("repaired", "faster"):
-            return self.plain.verdict
-        return "faster" if self.gain and self.won.faster and self.gain.interval[0] > 1 else "leaner"
-
-    def runs(self, settings: Settings) -> list[Measurement]:
-        if not settings.boosts:
-            return self.plain.runs(settings)
-        confirmed = self.won.runs(settings) if self.won else []
-        return confirmed or [found for each, found in self.all_evidence.trials if each == settings]
-
-    @property
-    def gain(self) -> Gain | None:
-        """The two confirmations' gains multiplied, as the machine may have drifted between them."""
-        before = self.plain.gain
-        if not (self.won and self.won.ratio and self.won.interval) or self.plain.verdict == "repaired":
+    def recommendation(self) -> Recommendation:
+        """The boosted settings if they were checked and confirmed, or else the plain ones."""
+        before, confirmation = self.knobs.recommendation, self.confirmation
+        if not (confirmation and confirmation.gain):
             return before
-        gains = [*filter(None, [before]), Gain(self.won.ratio, self.won.interval)]
-        ratio = math.prod(each.ratio for each in gains)
-        spread = math.exp(math.hypot(*(math.log(each.interval[1] / each.ratio) for each in gains)))
-        return Gain(ratio, (ratio / spread, ratio * spread))
+        settings = confirmation.candidate
+        answers = [self.evidence.answers(each) for each in _checks(settings)]
+        has_won = confirmation.is_faster or (self._spares_memory(settings) and confirmation.is_as_fast)
+        if not (has_won and all(answers)):
+            return before
+        runs = confirmation.runs(settings) or self.evidence.runs(settings)
+        checks = [record.check for records in answers for record in records if record.check]
+        check = dataclasses.replace(
+            checks[0],
+            checked=tuple(part for each in checks for part in each.checked),
+            unchecked=tuple(part for each in checks for part in each.unchecked),
+        )
+        verdict, gain = before.verdict, None
+        if verdict != "repaired":
+            # The two gains are multiplied, as the machine may have drifted between their runs.
+            gain = confirmation.gain.times(before.gain) if before.gain else confirmation.gain
+            verdict = "faster" if verdict == "faster" or (confirmation.is_faster and gain.low > 1) else "leaner"
+            shown = mean_rate(runs) / mean_rate(before.baseline_runs)  # must agree with the rates that are reported
+            gain = Estimate(shown, min(gain.low, shown), max(gain.high, shown))
+        plain_rate = mean_rate(runs) / confirmation.gain.value
+        return Recommendation(settings, before.plain, verdict, runs, before.baseline_runs, gain, check, plain_rate)
 
-    @property
-    def plain_rate(self) -> float | None:
-        """Samples/s of the plain settings beside the boosted ones, if those won."""
-        if not (self.won and self.won.ratio):
-            return None
-        rates = [run.samples_per_sec for run in self.runs(self.won.challenger)]
-        return statistics.geometric_mean(rates) / self.won.ratio
+    def ranking_for(self, settings: Settings) -> Ranking:
+        """Return a ranking whose cost model describes these settings. With boosts, it knows only their own trials."""
+        if not settings.boosts:
+            return self.knobs.ranking
+        records = [each for each in self.evidence.records if each.request.kind != "trial" or each.settings == settings]
+        return Ranking(dataclasses.replace(self.evidence, records=tuple(records)))
 
-    @property
-    def check(self) -> DataCheck | None:
-        if not self.won:
-            return self.plain.check
-        answers = (record for each in self._checks(self.won.challenger) for record in self.all_evidence.answers(each))
-        checks = [record.check for record in answers if record.check]
-        checked, unchecked = (tuple(p for each in checks for p in getattr(each, n)) for n in ("checked", "unchecked"))
-        return dataclasses.replace(checks[0], checked=checked, unchecked=unchecked)
 
-    @property
-    def keeps_committed(self) -> bool:
-        return self.plain.keeps_committed
-
-    @functools.cached_property
-    def ranking_as_trained(self) -> Ranking:
-        """Its model knows only the boosted trials, so that a diagnosis speaks of their costs."""
-        if not self.won:
-            return self.ranking
-        kept = [r for r in self.all_evidence.records if r.request.kind != "trial" or r.settings == self.settings]
-        return Ranking(dataclasses.replace(self.evidence, records=tuple(kept)))
+def _checks(settings: Settings) -> list[Request]:
+    """Return the checks that boosted settings must pass."""
+    boosts = Request("boosts", settings)
+    return [Request("check", settings), boosts] if settings.num_workers else [boosts]

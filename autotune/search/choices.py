@@ -1,37 +1,41 @@
-"""Which combination of the user's choices runs next. Nothing here has a clock or a process."""
+"""The phase that searches the user's choices. Each combination needs a new host, so all its trials run together."""
 
 import dataclasses
-import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 
 from autotune.config.choices import Choice, Combination, as_combination, describe_choices
 from autotune.config.errors import WorkloadError
-from autotune.config.settings import knob_values, with_knobs
+from autotune.config.settings import Settings, changed_knobs, with_knobs
+from autotune.hosts.runner import HostRunner
 from autotune.measure.evidence import Evidence
-from autotune.measure.records import Failure, Measurement, Request, SampleBatches, Workload
-from autotune.safety.comparison import difference, other_epoch
-from autotune.search.decision import Decision, Gain
-from autotune.search.loop import Deadlines, first_trial, run_told
+from autotune.measure.records import Failure, Record, Request, Workload, mean_rate
+from autotune.safety.comparison import describe_difference
+from autotune.search.comparison import Estimate, compare, noisy_rates
+from autotune.search.confirmation import CONFIRM_SECONDS
+from autotune.search.decision import Decision, Recommendation
 from autotune.search.plan import trial_request
-from autotune.search.runner import ChoosingRunner, Progress
-from autotune.search.study import Study
+from autotune.search.ranking import Ranking
+from autotune.search.session import Session
 
-_MOST_MISSES = 2  # sampled combinations in a row that gained nothing
-_BETTER = 1.05  # a combination must gain this much, as its trials lie a set-up apart from its rival's
-_CLOSE = 0.8  # of the best score. A second that close may have lost to the machine's drift
+_MAX_MISSES = 2  # sampled combinations in a row that gained nothing
+_BETTER = 1.05  # a combination must gain this much to lead, as its trials lie a host's start apart from the leader's
+_CLOSE = 0.8  # of the best score. A second that is this close may have lost to the machine's drift
+_BETWEEN_HOSTS = 0.04  # how far the rates of two starts of one workload differed on the benchmark
+_PREDICTED_KNOBS = ("num_workers", "prefetch_factor")  # they are predicted anew for each combination
 
+# Takes a test of what may run, and returns the sampler's next combination.
 ProposeChoices = Callable[[Callable[[Combination], bool]], Combination | None]
 
 
 @dataclasses.dataclass
 class ChoiceRanking:
-    """What is known so far. It starts with the score of today's choices."""
+    """The scores of the combinations so far. It starts with the baseline's, whose combination is `()`."""
 
     scores: dict[Combination, float]
     leader: Combination = ()
     excluded: dict[Combination, str] = dataclasses.field(default_factory=dict)  # with the reason
-    ruled_out: set[tuple[str, int]] = dataclasses.field(default_factory=set)
+    ruled_out: set[tuple[str, int]] = dataclasses.field(default_factory=set)  # single values
 
     def add(self, combination: Combination, score: float) -> None:
         self.scores[combination] = score
@@ -39,220 +43,202 @@ class ChoiceRanking:
             self.leader = combination
 
     def exclude(self, combination: Combination, reason: str) -> None:
+        """Exclude a combination. If just one of its values has never run well, rule that value out too."""
         self.excluded[combination] = f"{reason.rstrip('.')}."
-        # Blame a value only if it is the one that no combination that ran has had.
-        if len(fresh := set(combination).difference(*self.scores)) == 1:
-            self.ruled_out |= fresh
+        if len(untested := set(combination).difference(*self.scores)) == 1:
+            self.ruled_out |= untested
 
     def may_run(self, combination: Combination) -> bool:
         is_new = combination not in self.scores and combination not in self.excluded
         return is_new and not self.ruled_out.intersection(combination)
 
-    def leader_with(self, name: str, number: int) -> Combination:
-        return as_combination(dict(self.leader) | {name: number})
+    def leader_with(self, name: str, index: int) -> Combination:
+        """Return the leading combination with another value for one choice."""
+        return as_combination(dict(self.leader) | {name: index})
 
 
-def in_turn(
-    offered: Mapping[str, Choice], committed: Combination, standing: ChoiceRanking, propose: ProposeChoices
+def combinations_to_try(
+    offered: Mapping[str, Choice], committed: Combination, ranking: ChoiceRanking, propose: ProposeChoices
 ) -> Iterator[Combination]:
-    """Each value beside the best so far, close seconds again, then the sampler's. Enter each result in `standing`."""
-    seconds = dict[str, int]()
-    # Those that must leave the data alone come first, while there are today's samples to compare with.
+    """Yield each value beside the best so far, then close seconds again, then the sampler's proposals.
+
+    The caller enters each result in `ranking` before it takes the next.
+    """
+    runners_up = dict[str, int]()
+    # The choices that must leave the data alone come first, while the leader still has the baseline's samples.
     for name, choice in sorted(offered.items(), key=lambda pair: pair[1].changes_data):
-        rivals = {0: standing.leader}
-        for number in sorted(range(1, len(choice.values)), key=lambda number: (name, number) not in committed):
-            rivals[number] = standing.leader_with(name, number)
-            yield rivals[number]
-        beaten = {number: standing.scores.get(each, 0.0) for number, each in rivals.items() if each != standing.leader}
-        if max(beaten.values(), default=0.0) > _CLOSE * standing.scores[standing.leader]:
-            seconds[name] = max(beaten, key=beaten.__getitem__)
+        tried = {0: ranking.leader}
+        for index in sorted(range(1, len(choice.values)), key=lambda index: (name, index) not in committed):
+            tried[index] = ranking.leader_with(name, index)
+            yield tried[index]
+        beaten = {index: ranking.scores.get(each, 0.0) for index, each in tried.items() if each != ranking.leader}
+        if max(beaten.values(), default=0.0) > _CLOSE * ranking.scores[ranking.leader]:
+            runners_up[name] = max(beaten, key=beaten.__getitem__)
     misses = 0
-    for name, number in seconds.items():
-        if standing.may_run(combination := standing.leader_with(name, number)):
+    for name, index in runners_up.items():
+        if ranking.may_run(combination := ranking.leader_with(name, index)):
             yield combination
-            misses = _MOST_MISSES - 1  # the sampler then has one try
-    while misses < _MOST_MISSES and (proposed := propose(standing.may_run)):
+            misses = _MAX_MISSES - 1  # the sampler then has one try
+    while misses < _MAX_MISSES and (proposed := propose(ranking.may_run)):
         yield proposed
-        misses = 0 if standing.leader == proposed else misses + 1
-
-
-CLOSING = "confirm choices"
-_BETWEEN_HOSTS = 0.04  # how far the rates of two starts of one workload differed on the benchmark
-_CLOSING_SECONDS = 0.6
-_PREDICTED = ("num_workers", "prefetch_factor")  # anew for each combination
+        misses = 0 if ranking.leader == proposed else misses + 1
 
 
 @dataclasses.dataclass(frozen=True)
-class Tried:
-    """One combination, in words."""
+class ChoiceSummary:
+    """What became of the user's choices. Combinations and values are named in words."""
 
-    choices: str
-    samples_per_sec: float | None = None
-    excluded: str | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Won:
-    """The gain of the combination and its settings over today's baseline, which ran at `baseline`."""
-
-    gain: Gain | None
-    baseline: list[Measurement]
+    baseline: Decision  # the search over the knobs with the baseline's choices
+    rates: dict[str, float | None]  # each combination's first samples/s. None if it never had one
+    excluded: dict[str, str]  # with the reason
+    untried: list[str]  # the values that no combination had
+    is_cut_short: bool
 
 
-@dataclasses.dataclass
 class ChoiceSearch:
-    """`today` is the finished search of today's choices. `evidence_for` starts that of a combination's workload."""
+    """Ranks combinations against `baseline`, the finished search over the knobs with the baseline's choices.
 
-    runner: ChoosingRunner
-    offered: Mapping[str, Choice]
-    today: Decision
-    evidence_for: Callable[[Workload], Evidence]
-    study: Study
-    deadlines: Deadlines
-    progress: Progress
+    `new_evidence` starts the evidence for a combination's workload.
+    """
 
-    def __post_init__(self) -> None:
-        assert self.today.settings
-        runs, evidence = self.today.runs(self.today.settings), self.today.evidence
-        self.standing = ChoiceRanking({(): statistics.geometric_mean(map(evidence.score, runs))})
-        self.is_cut_short = False
+    def __init__(
+        self,
+        session: Session,
+        runner: HostRunner,
+        offered: Mapping[str, Choice],
+        baseline: Decision,
+        new_evidence: Callable[[Workload], Evidence],
+    ) -> None:
+        self._session, self._runner, self._offered = session, runner, offered
+        self._baseline, self._new_evidence = baseline, new_evidence
+        runs = baseline.recommendation.runs
+        self.ranking = ChoiceRanking({(): statistics.geometric_mean(map(baseline.evidence.score, runs))})
         self.evidence: dict[Combination, Evidence] = {}
-        self._rates: dict[Combination, float] = {(): _mean(runs)}
-        self._specimens: SampleBatches = ()
-        self._unread = ""  # why the last specimens did not come
-        self._seconds = 0.0  # that the slowest combination took
+        self._rates: dict[Combination, float] = {(): mean_rate(runs)}
+        self._baseline_batches: Record | None = None
+        self._is_cut_short = False
 
-    @property
-    def tried(self) -> tuple[Tried, ...]:
-        every = dict.fromkeys((*self._rates, *self.standing.excluded))
-        return tuple(Tried(self.named(each), self._rates.get(each), self.standing.excluded.get(each)) for each in every)
+    def _describe(self, combination: Combination) -> str:
+        return describe_choices(self._offered, combination)
 
-    @property
-    def untried(self) -> list[str]:
-        """The values that no combination had."""
-        had = {pick for each in (*self._rates, *self.standing.excluded) for pick in each}
-        picks = ((name, number) for name, choice in self.offered.items() for number in range(1, len(choice.values)))
-        return [self.named((pick,)) for pick in picks if pick not in had]
-
-    def named(self, combination: Combination) -> str:
-        return describe_choices(self.offered, combination)
+    def summary(self) -> ChoiceSummary:
+        tried = dict.fromkeys((*self._rates, *self.ranking.excluded))
+        values = ((name, index) for name, choice in self._offered.items() for index in range(1, len(choice.values)))
+        return ChoiceSummary(
+            self._baseline,
+            {self._describe(each): self._rates.get(each) for each in tried},
+            {self._describe(each): reason for each, reason in self.ranking.excluded.items()},
+            [self._describe((value,)) for value in values if not any(value in each for each in tried)],
+            self._is_cut_short,
+        )
 
     def explore(self, committed: Combination, reserve: float) -> None:
-        """Find the leader. `reserve` are the seconds that searching and confirming it will take."""
-        if not all(choice.changes_data for choice in self.offered.values()):
-            self._specimens = self._read(twice=True) or ()
-        for combination in in_turn(self.offered, committed, self.standing, self.study.propose_choices):
-            if self.deadlines.aim - self.deadlines.clock() < self._seconds + reserve:
-                self.is_cut_short = True
+        """Find the leading combination. `reserve` are the seconds that searching and confirming it will take."""
+        session, longest = self._session, 0.0
+        if not all(choice.changes_data for choice in self._offered.values()):
+            self._baseline_batches = self._read_batches(twice=True)
+        for combination in combinations_to_try(self._offered, committed, self.ranking, session.study.propose_choices):
+            began = session.clock()
+            if session.aim - began < longest + reserve:
+                self._is_cut_short = True
                 return
-            began = self.deadlines.clock()
-            self._try(combination)
-            self._seconds = max(self._seconds, self.deadlines.clock() - began)
-
-    def _try(self, combination: Combination) -> None:
-        self.progress.choosing(self.named(combination))
-        try:
-            problem = self._measure(combination)
-        except WorkloadError as error:
-            problem = str(error).splitlines()[0]
-        if problem and not self.is_cut_short:
-            self.standing.exclude(combination, problem)
-            self.study.refuse(combination)
-
-    def _measure(self, combination: Combination) -> str | None:
-        """Returns what rules it out."""
-        if isinstance(workload := self.enter(combination), Failure):
-            return f"It fails: {_cause(workload)}"
-        if problem := self._other_data(combination, workload):
-            return problem
-        evidence = first_trial(self.runner, self.evidence_for(workload), self.study, self.deadlines, self.progress)
-        if not evidence.trials:
-            self.is_cut_short |= self.deadlines.clock() >= self.deadlines.limit
-            failures = [_cause(record.failure) for record in evidence.records if record.failure]
-            return f"It fails: {failures[0] if failures else 'no trial ran'}"
-        evidence = self._with_todays_lessons(evidence)
-        best = max((found for _, found in evidence.trials), key=evidence.score)
-        self.evidence[combination] = evidence
-        self._rates[combination] = best.samples_per_sec
-        self.standing.add(combination, evidence.score(best))
-        return None
-
-    def _with_todays_lessons(self, evidence: Evidence) -> Evidence:
-        """Today's choices have had a whole search. What that changed besides the workers, a rival gets too."""
-        assert self.today.settings
-        before, after = knob_values(self.today.evidence.baseline), knob_values(self.today.settings)
-        lessons = {knob: value for knob, value in after.items() if value != before[knob] and knob not in _PREDICTED}
-        best, _ = max(evidence.trials, key=lambda trial: evidence.score(trial[1]))
-        request = trial_request(ranking := Decision(evidence).ranking, with_knobs(best, **lessons), "as today's")
-        if evidence.asked(request) or not ranking.constraints.allows(request.settings):
-            return evidence
-        record = run_told(self.runner, request, evidence, self.study, self.deadlines, self.progress)
-        return evidence.plus(record) if record else evidence
+            try:
+                problem = self._measure(combination)
+            except WorkloadError as error:
+                problem = str(error).splitlines()[0]
+            self._is_cut_short |= session.clock() >= session.limit
+            if problem and not self._is_cut_short:
+                self.ranking.exclude(combination, problem)
+                session.study.refuse(combination)
+            longest = max(longest, session.clock() - began)
 
     def enter(self, combination: Combination) -> Workload | Failure:
-        self.study.combination = combination
-        found = self.runner.choose(combination, self.deadlines.limit)
-        self.is_cut_short |= isinstance(found, Failure) and found.kind == "budget"
-        return found
+        """Make later requests run with this combination."""
+        self._session.progress.choosing(self._describe(combination))
+        self._session.study.combination = combination
+        return self._runner.choose(combination, self._session.limit)
 
-    def _read(self, *, twice: bool = False) -> SampleBatches | None:
-        self.progress.running(request := Request("specimens", self.today.evidence.baseline, twice=twice))
-        record = self.runner.run(request, self.deadlines.limit)
-        self.is_cut_short |= bool(record.failure and record.failure.kind == "budget")
-        self.progress.recorded(dataclasses.replace(record, specimens=None))
-        self._unread = record.failure.message if record.failure else ""
-        return record.specimens
+    def _measure(self, combination: Combination) -> str | None:
+        """Check a combination's data and give it a score. Returns what rules it out, if anything does."""
+        if isinstance(workload := self.enter(combination), Failure):
+            return f"It fails: {_cause(workload)}"
+        if problem := self._data_difference(combination, workload):
+            return problem
+        evidence = self._session.try_prediction(self._new_evidence(workload))
+        if not evidence.trials:
+            return f"It fails: {_cause(evidence.failures[0][1]) if evidence.failures else 'no trial ran'}"
+        self.evidence[combination] = evidence = self._try_baselines_knobs(evidence)
+        best = max((found for _, found in evidence.trials), key=evidence.score)
+        self._rates[combination] = best.samples_per_sec
+        self.ranking.add(combination, evidence.score(best))
+        return None
 
-    def _other_data(self, combination: Combination, workload: Workload) -> str | None:
-        changed = [self.offered[name] for name, _ in combination]
+    def _try_baselines_knobs(self, evidence: Evidence) -> Evidence:
+        """Give a combination a trial with the other knobs that the baseline's whole search found better."""
+        found = changed_knobs(self._baseline.evidence.baseline, self._baseline.recommendation.settings)
+        knobs = {knob: value for knob, value in found.items() if knob not in _PREDICTED_KNOBS}
+        best, _ = max(evidence.trials, key=lambda trial: evidence.score(trial[1]))
+        ranking = Ranking(evidence)
+        request = trial_request(ranking, with_knobs(best, **knobs), "as for the baseline")
+        if evidence.times_asked(request) or not ranking.policy.allows(request.settings):
+            return evidence
+        return self._session.run(request, evidence) or evidence
+
+    def _read_batches(self, *, twice: bool = False) -> Record | None:
+        evidence = self._baseline.evidence
+        later = self._session.run(Request("batches", evidence.baseline, twice=twice), evidence)
+        return later.records[-1] if later else None
+
+    def _data_difference(self, combination: Combination, workload: Workload) -> str | None:
+        """Say how the data differs from the baseline's, beyond what the changed choices allow."""
+        changed, before = [self._offered[name] for name, _ in combination], self._baseline.evidence.workload
         if any(choice.changes_data for choice in changed):
-            return None  # its other values have passed already, each beside today's data
-        remedy = "If that is fine, give the choice a 'tolerance' or 'changes_data: true'"
-        if problem := other_epoch(self.today.evidence.workload, workload):
-            return f"{problem}. If that is fine, give the choice 'changes_data: true'"
-        if not (self._specimens and (specimens := self._read())):
-            return f"Its samples could not be compared with today's: {self._unread}"
-        problem = difference(self._specimens, specimens, max(choice.tolerance for choice in changed))
-        return problem and f"Its batches are not today's: {problem}. {remedy}"
+            return None  # its other values have passed already, each beside the baseline's data
+        accept = "If that is fine, give the choice 'changes_data: true'"
+        if before.epoch_samples != workload.epoch_samples:
+            return f"An epoch has {workload.epoch_samples} samples, and had {before.epoch_samples}. {accept}"
+        if before.baseline.batch_size != workload.baseline.batch_size:
+            return f"The batch size is {workload.baseline.batch_size}, and was {before.baseline.batch_size}. {accept}"
+        ours = self._baseline_batches
+        theirs = self._read_batches() if ours and ours.sample_batches else ours
+        if not (ours and ours.sample_batches and theirs and theirs.sample_batches):
+            why = theirs.failure.message if theirs and theirs.failure else "the budget ran out"
+            return f"Its samples could not be compared with the baseline's: {why}"
+        tolerance = max(choice.tolerance for choice in changed)
+        if problem := describe_difference(ours.sample_batches, theirs.sample_batches, tolerance):
+            return f"Its batches are not the baseline's: {problem}. {accept} or a 'tolerance'"
+        return None
 
-    def close(self, runs: list[Measurement], plain_rate: float) -> Won | None:
-        """Run today's choices again, so that their runs lie around the leader's. None if the leader is no faster.
+    def confirm(self, leader: Recommendation) -> Recommendation | None:
+        """Run the baseline's choices again, so that their runs lie before and after the leader's.
 
-        `runs` are of what training would use, and `plain_rate` is theirs without boosts, which today's have not had.
+        Returns the leader with its gain over the baseline, or None if it is no faster than the baseline's choices
+        with their own best settings.
         """
-        assert self.today.settings
-        baseline, tuned = self.today.evidence.baseline, self.today.settings
-        sides = {tuned: self.today.runs(tuned)}
-        if not self.today.ranking.constraints.baseline_fault:
-            sides[baseline] = self.today.runs(baseline)
-        self.progress.choosing(self.named(()))
+        evidence, before = self._baseline.evidence, self._baseline.recommendation
+        runs = {before.settings: list(before.runs)}
+        if before.baseline_runs:
+            runs[evidence.baseline] = list(before.baseline_runs)
         if isinstance(self.enter(()), Workload):
-            for settings in (*sides, tuned):
-                request = Request("trial", settings, CLOSING, _CLOSING_SECONDS)
-                record = run_told(self.runner, request, self.today.evidence, self.study, self.deadlines, self.progress)
-                if record and record.measurement:
-                    sides[settings] = [*sides[settings], record.measurement]
-        over_tuned = self._gain(runs, sides[tuned])
-        if over_tuned.interval[0] * plain_rate / _mean(runs) <= 1:
+            for settings in (*runs, before.settings):
+                later = self._session.run(Request("trial", settings, "confirm choices", CONFIRM_SECONDS), evidence)
+                if later and (found := later.records[-1].measurement):
+                    runs[settings].append(found)
+
+        def gain_over(settings: Settings) -> Estimate:
+            return compare(noisy_rates(evidence, leader.runs), noisy_rates(evidence, runs[settings]), _BETWEEN_HOSTS)
+
+        # The baseline's choices have had no boosts, so the leader must win without its own.
+        without_boosts = leader.plain_rate / mean_rate(leader.runs) if leader.plain_rate else 1.0
+        if gain_over(before.settings).low * without_boosts <= 1:
             return None
-        before = sides.get(baseline, [])
-        return Won(self._gain(runs, before) if before else None, before)
-
-    def _gain(self, ours: list[Measurement], theirs: list[Measurement]) -> Gain:
-        def error(runs: list[Measurement]) -> float:
-            logs = [math.log(each.samples_per_sec) for each in runs]
-            spread = max(statistics.stdev(logs) if len(logs) > 1 else 0, *map(self.today.evidence.noise, runs))
-            return spread / math.sqrt(len(runs))
-
-        ratio, half = _mean(ours) / _mean(theirs), math.exp(2 * math.hypot(error(ours), error(theirs), _BETWEEN_HOSTS))
-        return Gain(ratio, (ratio / half, ratio * half))
+        if not before.baseline_runs:
+            return dataclasses.replace(leader, verdict="repaired", baseline_runs=[], gain=None)
+        gain = gain_over(evidence.baseline)
+        return dataclasses.replace(leader, verdict="faster", baseline_runs=runs[evidence.baseline], gain=gain)
 
 
 def _cause(failure: Failure) -> str:
-    """A script that exits has usually said why in its last line."""
+    """Return a failure's message. A script that exited has usually said why in its last line, so that is added."""
     last = failure.details.strip().rpartition("\n")[2] if failure.kind in ("crash", "ended") else ""
     return f"{failure.message}, after it printed: {last[:200]}" if last else failure.message
-
-
-def _mean(runs: list[Measurement]) -> float:
-    return statistics.geometric_mean(each.samples_per_sec for each in runs)

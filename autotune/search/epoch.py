@@ -1,17 +1,25 @@
-"""A script's whole epoch, before and after: where its time goes, and what the search gained for all of it."""
+"""The last phase for a script: find the other loaders of its epoch, such as validation, and search those too."""
 
 from __future__ import annotations
 
 import dataclasses
 import statistics
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Any
 
-from autotune.config.settings import Settings
-from autotune.measure.records import LoaderGroup, LoaderInfo, Measurement
-from autotune.search.decision import Decision
+from autotune.config.errors import WorkloadError
+from autotune.config.settings import Settings, with_knobs
+from autotune.hosts.messages import SelectLoaders
+from autotune.hosts.runner import HostRunner
+from autotune.measure.evidence import Evidence, build_space
+from autotune.measure.records import EpochSurvey, Failure, LoaderGroup, Measurement, Record, Request, mean_rate
+from autotune.measure.window import WHOLE_EPOCH
+from autotune.profiles.identity import LoaderInfo
+from autotune.search.decision import Recommendation
+from autotune.search.session import Session
 
-if TYPE_CHECKING:  # it brings Optuna with it
-    from autotune.search.stages import OtherLoaders, RestOfEpoch
+_BETWEEN_EPOCHS = 90.0  # seconds that are allowed for getting to other loaders, beside the epoch's own
+_WORTH_SEARCHING = 0.04  # of the whole epoch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,13 +32,13 @@ class Times:
 
 @dataclasses.dataclass(frozen=True)
 class EpochPart:
-    """One stage of the epoch."""
+    """The time that one group of loaders takes in an epoch, before and after tuning."""
 
     loaders: tuple[LoaderInfo, ...]
     trains: bool
     before: Times
     after: Times
-    # The rest is None or empty for a stage that was not searched. Its times are then rough.
+    # The rest is None or empty if the group was not searched. Its times are then rough.
     verdict: str | None = None
     baseline: Settings | None = None
     settings: Settings | None = None
@@ -39,15 +47,18 @@ class EpochPart:
     ceiling: float | None = None
     interval: tuple[float, float] | None = None  # of its gain
     reseed: bool = False
+    checked: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class WholeEpoch:
-    parts: tuple[EpochPart, ...]  # the stage that the search began with is first
-    rest: float
+    """Where the time of a script's epoch goes, before and after tuning."""
+
+    parts: tuple[EpochPart, ...]  # the training loader's is first
+    rest: float  # seconds in which no loader is read
 
     def seconds(self, when: str) -> float:
-        """`when` is `before` or `after`."""
+        """Return the epoch's length. `when` is `before` or `after`."""
         return sum(self.split(when).values())
 
     @property
@@ -55,6 +66,7 @@ class WholeEpoch:
         return self.seconds("before") / self.seconds("after")
 
     def split(self, when: str) -> dict[str, float]:
+        """Divide the epoch's seconds into training, validation, restarts and other."""
         split = {"training": 0.0, "validation": 0.0, "restarts": 0.0, "other": self.rest}
         for part in self.parts:
             times = getattr(part, when)
@@ -62,22 +74,9 @@ class WholeEpoch:
             split["restarts"] += times.restarts
         return split
 
-
-def whole_epoch(main: Decision, rest: RestOfEpoch) -> WholeEpoch | None:
-    """None if the epoch's length is not known, or its end was not seen."""
-    stage, survey = main.evidence.workload.stage, rest.survey
-    if not (stage and survey and (survey.complete or rest.stages)):
-        return None
-    if not (first := _searched(dataclasses.replace(stage, trains=True), main, None)):
-        return None
-    return WholeEpoch((first, *map(_other, rest.stages)), survey.rest)
-
-
-def _other(other: OtherLoaders) -> EpochPart:
-    stage = other.stage
-    rough = Times(stage.seconds * stage.passes)
-    searched = _searched(stage, other.decision, other.untuned) if other.decision else None
-    return searched or EpochPart(stage.loaders, stage.trains, rough, rough)
+    def without_before(self) -> WholeEpoch:
+        """Return the epoch with nothing to compare, as when it was measured under other choices than the baseline's."""
+        return WholeEpoch(tuple(dataclasses.replace(part, before=part.after) for part in self.parts), self.rest)
 
 
 def _times(runs: list[Measurement], passes: float) -> Times | None:
@@ -87,23 +86,150 @@ def _times(runs: list[Measurement], passes: float) -> Times | None:
     return Times(total, total * statistics.fmean(run.start_share for run in runs))
 
 
-def _searched(stage: LoaderGroup, decision: Decision, untuned: Measurement | None) -> EpochPart | None:
-    settings, evidence = decision.settings, decision.evidence
-    if not settings or not (after := _times(runs := decision.runs(settings), stage.passes)):
+def searched_part(group: LoaderGroup, evidence: Evidence, best: Recommendation) -> EpochPart | None:
+    """Describe a group that has been searched. None if the length of its pass is not known."""
+    if not (after := _times(best.runs, group.passes)):
         return None
-    before = _times([untuned] if untuned else decision.runs(evidence.baseline), stage.passes) or after
-    probe = evidence.probe(settings.batch_size)
+    probe = evidence.probe(best.settings.batch_size)
     return EpochPart(
-        stage.loaders,
-        stage.trains,
-        before,
+        group.loaders,
+        group.trains,
+        _times(best.baseline_runs, group.passes) or after,
         after,
-        decision.verdict,
+        best.verdict,
         evidence.baseline,
-        settings,
+        best.settings,
         evidence.space.searched,
-        statistics.geometric_mean([run.samples_per_sec for run in runs]),
+        mean_rate(best.runs),
         probe.samples_per_sec if probe else None,
-        decision.gain.interval if decision.gain else None,
-        bool(decision.check and decision.check.reseed),
+        (best.gain.low, best.gain.high) if best.gain else None,
+        bool(best.check and best.check.reseed),
+        best.is_checked,
     )
+
+
+def _rough_part(group: LoaderGroup) -> EpochPart:
+    rough = Times(group.seconds * group.passes)
+    return EpochPart(group.loaders, group.trains, rough, rough)
+
+
+@dataclasses.dataclass
+class RestOfEpoch:
+    """What the search found beyond the training loader."""
+
+    survey: EpochSurvey | None = None
+    whole: WholeEpoch | None = None  # None if the epoch's length is not known, or its end was not seen
+    notes: list[str] = dataclasses.field(default_factory=list)
+    baseline_faults: list[str] = dataclasses.field(default_factory=list)  # of the other loaders
+    has_other_threads: bool = False  # the other loaders were also timed with the script's own thread count
+
+
+class EpochSearch:
+    """Surveys a script's epoch once its training loader is tuned to `best`, and searches the loaders that matter."""
+
+    def __init__(
+        self,
+        session: Session,
+        runner: HostRunner,
+        evidence: Evidence,
+        best: Recommendation,
+        candidates: Mapping[str, tuple[Any, ...] | None],
+    ) -> None:
+        assert evidence.workload.loader_group
+        self._session, self._runner = session, runner
+        self._evidence, self._best, self._group = evidence, best, evidence.workload.loader_group
+        self._candidates = {knob: values for knob, values in candidates.items() if knob != "batch_size"}
+        times = _times(best.runs, 1)
+        self._training_seconds = times.total if times else 0.0
+        self._settled = _settings_by_name(self._group, evidence, best)
+        self._needs_whole_epochs = False
+        self._found = RestOfEpoch()
+
+    def run(self) -> RestOfEpoch:
+        found, parts = self._found, list[EpochPart]()
+        try:
+            found.survey = self._survey()
+            if found.survey:
+                groups = sorted(found.survey.loader_groups, key=self._stake, reverse=True)
+                parts = list(map(_rough_part, groups))
+                whole = self._training_seconds + found.survey.rest + sum(part.after.total for part in parts)
+                for number, group in enumerate(groups):
+                    if self._stake(group) > _WORTH_SEARCHING * whole:
+                        share = self._stake(group) / sum(map(self._stake, groups[number:]))
+                        parts[number] = self._search(group, share) or parts[number]
+        except WorkloadError as error:
+            found.notes.append(f"The rest of the epoch could not be measured. {error}")
+        first = searched_part(dataclasses.replace(self._group, trains=True), self._evidence, self._best)
+        if first and found.survey and (found.survey.complete or parts):
+            found.whole = WholeEpoch((first, *parts), found.survey.rest)
+        return found
+
+    def _stake(self, group: LoaderGroup) -> float:
+        """Return the seconds of an epoch that searching this group could change. Other threads change its steps too."""
+        has_same_threads = self._best.settings.intra_op_threads == self._evidence.baseline.intra_op_threads
+        return group.seconds * group.passes * (group.wait if has_same_threads else 1)
+
+    def _until(self) -> float:
+        return min(self._session.limit, self._session.clock() + _BETWEEN_EPOCHS + 2 * self._training_seconds)
+
+    def _run(self, request: Request) -> Record:
+        self._session.progress.running(request)
+        self._session.progress.recorded(record := self._runner.run(request, self._until()))
+        return record
+
+    def _survey(self) -> EpochSurvey | None:
+        """See what follows a shortened epoch, and if that shows too little, what follows a whole one."""
+        seconds = self._training_seconds
+        shorten = not seconds or seconds > WHOLE_EPOCH
+        survey = self._ask_survey(shorten)
+        # Some trainers validate only after an epoch of its full length.
+        is_wanting = survey is None or bool(survey.unmeasured) or not survey.complete
+        fits = 0 < 3 * seconds < self._session.limit - self._session.clock()
+        if is_wanting and fits and (shorten or survey is None):
+            self._found.notes.clear()
+            self._needs_whole_epochs = True
+            survey = self._ask_survey(False) or survey
+        return survey
+
+    def _ask_survey(self, shorten: bool) -> EpochSurvey | None:
+        record = self._run(Request("survey", self._best.settings, shorten=shorten))
+        if failure := record.failure:
+            note = f"The rest of the epoch was not measured: {failure.message.rstrip('.')}."
+            if failure.kind == "error":
+                note += f" The script failed after a shortened pass:\n{failure.details}"
+            self._found.notes.append(note)
+        return record.survey
+
+    def _search(self, group: LoaderGroup, share: float) -> EpochPart | None:
+        """Search one group's knobs, in about `share` of the time that is left."""
+        name, session = group.loaders[0].name, self._session
+        spared = tuple(each.name for each in self._group.loaders) if group.nested or self._needs_whole_epochs else ()
+        workload = self._runner.select(SelectLoaders(group, dict(self._settled), spared), self._until())
+        if isinstance(workload, Failure):
+            self._found.notes.append(f"'{name}' was not searched: {workload.message.rstrip('.')}.")
+            return None
+        # The process has one count of threads, which the training loader's search has chosen.
+        threads = self._best.settings.intra_op_threads
+        workload = dataclasses.replace(workload, baseline=with_knobs(workload.baseline, intra_op_threads=threads))
+        space = build_space(self._candidates | {"intra_op_threads": (threads,)}, workload)
+        evidence = dataclasses.replace(self._evidence, workload=workload, space=space, records=())
+        session.progress.ready(workload)
+        decision = session.for_other_loaders(evidence, share).search_knobs(evidence)
+        if decision.settings is None:
+            self._found.notes.append(f"'{name}' was not tuned: the budget ran out. Raise --budget.")
+            return None
+        best = decision.recommendation
+        self._settled |= _settings_by_name(group, evidence, best)
+        if fault := decision.ranking.policy.baseline_fault:
+            self._found.baseline_faults.append(fault.reason)
+        untuned = with_knobs(workload.baseline, intra_op_threads=self._evidence.baseline.intra_op_threads)
+        is_comparable = untuned == workload.baseline or decision.is_final
+        if not is_comparable and (run := self._run(Request("trial", untuned, "own threads")).measurement):
+            best, self._found.has_other_threads = dataclasses.replace(best, baseline_runs=[run]), True
+        return searched_part(group, decision.evidence, best)
+
+
+def _settings_by_name(group: LoaderGroup, evidence: Evidence, best: Recommendation) -> dict[str, Settings]:
+    """Return the settings that a group's loaders run with from now on. The baseline is only that of the first."""
+    loaders = group.loaders[:1] if best.settings == evidence.baseline else group.loaders
+    return {each.name: best.settings for each in loaders}

@@ -1,95 +1,105 @@
-"""Choose what to run next: probe, predict, then search around the prediction.
+"""Choose the search's next request: inspect, probe, predict, and then search around the prediction.
 
-Each stage yields its wishes in order, and the first that has not run is next. So the plan is a
-function of the records alone, and a resumed search goes on where it stopped.
+Each method of `TrialPlan` yields requests in the order in which it wants them, and the first that has not run yet is
+next. So the plan is a function of the records alone, and a resumed search goes on where it stopped.
 """
 
-import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from autotune.config.settings import Settings, with_knobs
-from autotune.measure.evidence import Candidate
+from autotune.measure.evidence import Candidate, Space
 from autotune.measure.records import EXHAUSTED, Request
-from autotune.search.cost_model import EQUAL, THREADED
+from autotune.search.cost_model import EQUAL, THREADED, WAITING_SHARE
 from autotune.search.ranking import WORTHWHILE, Ranking
 
-MOST_TRIALS = 14
+MAX_TRIALS = 14
 SAMPLED = "sampled"
-_REPEATS = {"repeat": 1, "tie-break": 2, "baseline again": 1, "other samples": 1}  # earlier runs allowed
+_REPEATS = {
+    "repeat": 1,
+    "tie-break": 2,
+    "baseline again": 1,
+    "other samples": 1,
+}  # earlier runs that each purpose allows
 
-_MOST_MISSES = 3  # sampled trials in a row that gained nothing
+_MAX_MISSES = 3  # sampled trials in a row that gained nothing
 _TRIAL_SECONDS = 0.5
 _PROBE_SECONDS = 0.25
 _STALLS_IN_WINDOW = 4
 _LONGEST_WINDOW = 3.0  # seconds
 _FIRST_REACH = 16  # workers; storage may not scale, and finding that out with a crowd is slow
-_REACH = 4  # times the most workers that have run
+REACH = 4  # times the most workers that have run
 # Fitted to the benchmark's workloads and the simulator's.
-_MORE_WORKERS = 1.5
+MORE_WORKERS_FACTOR = 1.5
 _FEWER_WORKERS = 0.7  # this much leaner is worth a trial at the same predicted rate
 _SATURATED = 2.5  # storage that has slowed each worker this much has no more to give
-_STARVED = 0.1  # of the time
 _EXPLAINED = 0.88  # of the predicted rate
 _COMPUTING = 0.4  # cores
 _QUICK_STEP = 5e-4  # seconds; threads make no difference to less
 _STALL_STEPS = 10  # a stall of more steps than this could make a good trial look hopeless
 _SHORT_STEP = 0.001  # seconds; any hiccup is many such steps
-_LEAST_PATIENCE = 2.0  # seconds before a trial that is still starting is given up
+_MIN_PATIENCE = 2.0  # seconds before a trial that is still starting is given up
 _PATIENCE_STARTS = 4  # or this many times the best settings' start
 _SLOW_START = 0.09  # of an epoch: persistence is tried whatever the model says
 _DEEPER = 4  # times the queue
 _GPU_THREADS = 4  # a step that launches kernels gains nothing from more
 _NOISE_SPANS = {"repeat": 3.5, "tie-break": 2}  # standard errors within which the two best run again
 
-Wishes = Iterator[Request]
+Requests = Iterator[Request]
 # Takes the best settings so far and a test of what may run. Returns the sampler's next settings.
 Propose = Callable[[Settings, Callable[[Settings], bool]], Settings | None]
 
 
-def propose(ranking: Ranking, sample: Propose = lambda around, may_run: None) -> Request | None:
-    """The next request, or None when the search is over."""
-    evidence = ranking.evidence
-    for wish in TrialPlan(ranking, sample).wishes():
-        if evidence.asked(wish) > _REPEATS.get(wish.purpose, 0):
-            continue
-        if wish.kind == "trial":
-            spent = len(evidence.search_records) >= MOST_TRIALS and ranking.eligible
-            if not ranking.constraints.allows(wish.settings) or (spent and wish.settings != evidence.baseline):
-                continue
-        return wish
-    return None
-
-
 def trial_request(ranking: Ranking, settings: Settings, purpose: str, seconds: float = _TRIAL_SECONDS) -> Request:
+    """Make the request for a trial, with a window and limits that suit what is known of the workload."""
     best = max(ranking.eligible, key=lambda candidate: candidate.last.samples_per_sec, default=None)
     # Uneven loading needs a window that holds several stalls, and one stall must not end it.
     stall = ranking.model.stall(settings.batch_size)
     seconds = max(seconds, min(_LONGEST_WINDOW, _STALLS_IN_WINDOW * stall))
     if best is None or best.settings == settings or stall / _STALL_STEPS > best.last.step_seconds > _SHORT_STEP:
         return Request("trial", settings, purpose, seconds)
-    patience = max(_LEAST_PATIENCE, _PATIENCE_STARTS * best.last.epoch_start)
+    patience = max(_MIN_PATIENCE, _PATIENCE_STARTS * best.last.epoch_start)
     return Request("trial", settings, purpose, seconds, best.last.samples_per_sec, patience)
 
 
-@functools.lru_cache(maxsize=64)
-def _queues(start: Settings, counts: tuple[int, ...], depths: tuple[int, ...]) -> list[Settings]:
-    pairs = itertools.product(filter(None, counts), depths)
-    return [with_knobs(start, num_workers=count, prefetch_factor=depth) for count, depth in pairs]
+def with_more_workers(space: Space, settings: Settings) -> Settings:
+    """Return the next step up in workers, for a loop that still waits beside idle cores."""
+    count = max(settings.num_workers + 1, MORE_WORKERS_FACTOR * settings.num_workers)
+    return with_knobs(settings, num_workers=space.nearest("num_workers", count))
+
+
+def with_deeper_queue(space: Space, settings: Settings) -> Settings:
+    """Return the next step up in prefetch, for a loop that waits for occasional slow batches."""
+    depth = space.nearest("prefetch_factor", _DEEPER * (settings.prefetch_factor or 2))
+    return with_knobs(settings, prefetch_factor=depth)
 
 
 class TrialPlan:
+    """The requests that the search over the knobs wants, in order."""
+
     def __init__(self, ranking: Ranking, sample: Propose = lambda around, may_run: None) -> None:
         self._ranking, self._sample = ranking, sample
-        self._evidence, self._model, self._constraints = ranking.evidence, ranking.model, ranking.constraints
+        self._evidence, self._model, self._policy = ranking.evidence, ranking.model, ranking.policy
         self._space, self._baseline = ranking.evidence.space, ranking.evidence.baseline
         self._options = self._space.options
 
-    def wishes(self) -> Wishes:
+    def next(self) -> Request | None:
+        """Return the next request, or None once there are no more settings to try."""
+        evidence = self._evidence
+        is_spent = len(evidence.search_records) >= MAX_TRIALS and self._ranking.eligible
+        for request in self._requests():
+            if evidence.times_asked(request) > _REPEATS.get(request.purpose, 0):
+                continue
+            is_affordable = not is_spent or request.settings == evidence.baseline
+            if request.kind != "trial" or (is_affordable and self._policy.allows(request.settings)):
+                return request
+        return None
+
+    def _requests(self) -> Requests:
+        """Yield the whole plan, including what has run already."""
         baseline = self._baseline
-        yield from self._survey()
+        yield from self._first_checks()
         yield from self._first_probes()
         if self._evidence.probes:
             size = self._evidence.probes[0][0].batch_size
@@ -104,29 +114,28 @@ class TrialPlan:
         for size in self._batch_sizes():
             yield from self._thread_probes(size)
             yield from self._tune(size)
-        yield from self._ties(lambda settings: settings.num_workers > 0)
+        yield from self._tie_breaks(lambda settings: settings.num_workers > 0)
         yield from self._checks()
         # Last, since loading in the host can leave things behind that later workers would inherit.
         yield from self._without_workers()
         yield from self._baseline_trial()
-        if not any(record.traced for record in self._evidence.records):
-            yield from self._ties(lambda settings: True)
+        if not self._evidence.has_loading_state:
+            yield from self._tie_breaks(lambda settings: True)
         yield from self._checks()
 
     def _trial(self, settings: Settings, purpose: str) -> Request:
         return trial_request(self._ranking, settings, purpose)
 
-    def _survey(self) -> Wishes:
-        workload, most = (
-            self._evidence.workload,
-            max(*self._options["num_workers"], self._baseline.num_workers),
-        )
+    def _first_checks(self) -> Requests:
+        """Read samples without workers, and run the checks that rule out whole parts of the space."""
+        workload = self._evidence.workload
+        most = max(*self._options["num_workers"], self._baseline.num_workers)
         grows = "batch_size" in self._space.open_ended
         if not (most or grows):
             return
         yield (first := Request("inspect", self._baseline))
-        if not self._evidence.reading:
-            if any(r.failure and r.failure.kind == "error" for r in self._evidence.records if r.request == first):
+        if not self._evidence.sample_costs:
+            if any(request == first and failure.kind == "error" for request, failure in self._evidence.failures):
                 yield Request("inspect", self._baseline, "other samples")  # one of them may have been bad
             return
         if grows:
@@ -139,7 +148,7 @@ class TrialPlan:
             yield Request("check", with_knobs(self._baseline, num_workers=2))
 
     def _start(self, size: int | None) -> Settings:
-        """What the knobs that the model does not choose start from."""
+        """Return the values that the knobs start from, where the cost model does not choose them."""
         evidence, baseline = self._evidence, self._baseline
         threads = min(baseline.intra_op_threads or 1, max(1, math.floor(evidence.cores)))
         on_gpu = not evidence.probes or evidence.probes[0][1].on_gpu
@@ -152,36 +161,35 @@ class TrialPlan:
         nearest = {knob: self._space.nearest(knob, value) for knob, value in knobs.items()}
         return with_knobs(baseline, num_workers=1, batch_size=size, **nearest)
 
-    def _probe(self, size: int | None, threads: int | None = None) -> Wishes:
+    def _probe(self, size: int | None, threads: int | None = None) -> Requests:
+        """Measure the ceiling at a batch size. Its batches are loaded by one worker, or by none if that fails."""
         settings = with_knobs(self._start(size), prefetch_factor=1, persistent_workers=False)
         settings = with_knobs(settings, intra_op_threads=threads or settings.intra_op_threads)
-        through = [1] * any((*self._options["num_workers"], self._baseline.num_workers)) + [0] * (
-            0 in self._options["num_workers"]
-        )
-        for workers in through:
-            probe = with_knobs(settings, num_workers=workers)
-            done = [r for r in self._evidence.records if r.request.kind == "probe" and r.settings.batch_size == size]
-            if any(
-                r.failure.where == "step" if r.failure else r.settings.intra_op_threads == probe.intra_op_threads
-                for r in done
-            ):
+        for record in self._evidence.of_kind("probe"):
+            is_same = not record.failure and record.settings.intra_op_threads == settings.intra_op_threads
+            if record.settings.batch_size == size and (is_same or (record.failure and record.failure.where == "step")):
                 return
-            # A probe trains on nothing, so of the holds only those on its batch size apply.
-            sized = with_knobs(self._baseline, batch_size=size)
-            ruled_out = any(each.covers(sized if each.cause == "hold" else probe) for each in self._constraints.learnt)
-            if not ruled_out and not self._constraints.memory.shortage(probe, spare=False):
+        counts, policy = self._options["num_workers"], self._policy
+        resized = with_knobs(self._baseline, batch_size=size)
+        for workers, is_offered in ((1, any(counts) or self._baseline.num_workers), (0, 0 in counts)):
+            probe = with_knobs(settings, num_workers=workers)
+            # A probe trains on nothing, so it may use any setting that is ruled out, except for the batch size.
+            is_ruled_out = any(policy.rules_out(each, probe if each.test else resized) for each in policy.constraints)
+            if is_offered and not is_ruled_out and not policy.memory.shortage(probe, spare=False):
                 yield Request("probe", probe, seconds=_PROBE_SECONDS)
 
-    def _first_probes(self) -> Wishes:
-        today = self._baseline.batch_size
-        smaller = [size for size in self._options["batch_size"] if size and today and size < today]
-        for size in [today, *reversed(smaller)]:
+    def _first_probes(self) -> Requests:
+        """Probe the baseline's batch size, and smaller ones while memory runs out."""
+        baseline_size = self._baseline.batch_size
+        smaller = [size for size in self._options["batch_size"] if size and baseline_size and size < baseline_size]
+        for size in [baseline_size, *reversed(smaller)]:
             yield from self._probe(size)
-            failures = [record.failure for record in self._evidence.records if record.failure]
-            if self._evidence.probes or (failures and failures[-1].kind not in EXHAUSTED):
+            failures = self._evidence.failures
+            if self._evidence.probes or (failures and failures[-1][1].kind not in EXHAUSTED):
                 return
 
-    def _thread_probes(self, size: int | None) -> Wishes:
+    def _thread_probes(self, size: int | None) -> Requests:
+        """Probe other thread counts, if the step computes on the CPU."""
         probe, cores = self._evidence.probe(size), max(1, math.floor(self._evidence.cores))
         computes = (
             probe and probe.step_seconds > _QUICK_STEP and probe.host_cores > (THREADED if probe.on_gpu else _COMPUTING)
@@ -194,36 +202,36 @@ class TrialPlan:
             yield from self._probe(size, self._space.nearest("intra_op_threads", max(1, count)))
 
     def _thread_counts(self, size: int | None) -> list[int | None]:
+        """Return the thread counts that have been probed at this batch size."""
         probed = {s.intra_op_threads for s, _ in self._evidence.probes if s.batch_size == size}
         return sorted(probed, key=lambda count: count or 0)
 
-    def prediction(self, start: Settings, allows: Callable[[Settings], bool] | None = None) -> Settings | None:
-        """The model's choice of workers and queue depth."""
-        candidates = _queues(start, self._options["num_workers"], self._options["prefetch_factor"])
-        return self._model.best(sorted(candidates, key=self._ranking.leanness), allows or self._constraints.allows)
-
-    def _predicted(self, start: Settings, purpose: str) -> Wishes:
+    def _predicted(self, start: Settings, purpose: str) -> Requests:
+        """Try the cost model's workers and prefetch, but not far more workers than have run so far."""
         tried = max((settings.num_workers for settings, _ in self._evidence.trials), default=0)
-        reach = max(_FIRST_REACH, 2 * self._evidence.cores, _REACH * tried, min(self._options["num_workers"]))
-        settings = self.prediction(start, lambda each: each.num_workers <= reach and self._constraints.allows(each))
-        if settings := settings or self.prediction(start):
+        reach = max(_FIRST_REACH, 2 * self._evidence.cores, REACH * tried, min(self._options["num_workers"]))
+        settings = self._ranking.prediction(start, lambda each: each.num_workers <= reach and self._policy.allows(each))
+        if settings := settings or self._ranking.prediction(start):
             yield self._trial(settings, purpose)
 
     def _attainable(self, start: Settings) -> float:
-        settings = self.prediction(start)
+        """Predict the best rate that any workers give with the other knobs of `start`."""
+        settings = self._ranking.prediction(start)
         return self._model.predict(settings) if settings else 0.0
 
     def _attainable_at(self, size: int | None) -> float:
+        """Predict the best rate of any settings with this batch size."""
         starts = [with_knobs(self._start(size), intra_op_threads=count) for count in self._thread_counts(size)]
         rates = [
-            self._attainable(with_knobs(start, persistent_workers=kept))
+            self._attainable(with_knobs(start, persistent_workers=persistent))
             for start in starts
-            for kept in self._options["persistent_workers"]
+            for persistent in self._options["persistent_workers"]
         ]
         alone = [with_knobs(start, num_workers=0) for start in starts if 0 in self._options["num_workers"]]
-        return max([0.0, *rates, *(self._model.predict(each) for each in alone if self._constraints.allows(each))])
+        return max([0.0, *rates, *(self._model.predict(each) for each in alone if self._policy.allows(each))])
 
-    def _batch_probes(self) -> Wishes:
+    def _batch_probes(self) -> Requests:
+        """Probe the listed batch sizes, or under `auto` larger and smaller ones while they promise as much."""
         sizes, first = self._options["batch_size"], self._evidence.probes[0][0].batch_size
         if "batch_size" not in self._space.open_ended:
             for size in sizes:
@@ -243,7 +251,7 @@ class TrialPlan:
             rates.append(smallest := self._attainable_at(size))
 
     def _batch_sizes(self) -> Iterator[int | None]:
-        """The leanest batch size that promises the top rate, and others while they promise more than was found."""
+        """Yield the leanest batch size that promises the top rate, then others that promise more than was found."""
         sizes = [size for size in self._options["batch_size"] if self._evidence.probe(size)]
         if len(sizes) < 2:
             yield from sizes
@@ -257,7 +265,8 @@ class TrialPlan:
             if best is None or best.last.samples_per_sec * (1 + WORTHWHILE + best.error) < rates[size]:
                 yield size
 
-    def _tune(self, size: int | None) -> Wishes:
+    def _tune(self, size: int | None) -> Requests:
+        """Search one batch size: its thread counts, then persistence, pinning and the sampler's proposals."""
         starts = [with_knobs(self._start(size), intra_op_threads=count) for count in self._thread_counts(size)]
         starts.sort(key=lambda start: -self._attainable(start))
 
@@ -274,13 +283,13 @@ class TrialPlan:
                 yield from self._family(start, "predicted")
         if not (best := leader()):
             return
-        kept = with_knobs(
+        persistent = with_knobs(
             self._space.snap(best.settings), persistent_workers=True, worker_threads=starts[0].worker_threads
         )
         if True in self._options["persistent_workers"]:
-            fresh = self._attainable(with_knobs(kept, persistent_workers=False))
-            if self._attainable(kept) > fresh * (1 + WORTHWHILE) or best.last.start_share > _SLOW_START:
-                yield from self._family(kept, "persistent")
+            fresh = self._attainable(with_knobs(persistent, persistent_workers=False))
+            if self._attainable(persistent) > fresh * (1 + WORTHWHILE) or best.last.start_share > _SLOW_START:
+                yield from self._family(persistent, "persistent")
         if (best := leader()) and best.last.on_gpu and not self._tried(size, pin_memory=not best.settings.pin_memory):
             other = self._space.nearest("pin_memory", not best.settings.pin_memory)
             yield self._trial(with_knobs(best.settings, pin_memory=other), "pinning")
@@ -288,21 +297,21 @@ class TrialPlan:
             yield from self._sampled(best)
 
     def _tried(self, size: int | None, **knobs: Any) -> list[Settings]:
-        """The settings at this batch size that the search chose to run, with these values."""
+        """Return the settings other than the baseline that have been tried with this batch size and these values."""
         chosen = [r.settings for r in self._evidence.search_records if r.settings != self._baseline]
         return [s for s in chosen if s.batch_size == size and all(getattr(s, k) == v for k, v in knobs.items())]
 
-    def _family(self, start: Settings, purpose: str) -> Wishes:
-        """Find the workers and the queue for one choice of the other knobs."""
+    def _family(self, start: Settings, purpose: str) -> Requests:
+        """Find the workers and the prefetch for one choice of the other knobs."""
         same = ("batch_size", "intra_op_threads", "pin_memory", "persistent_workers")
         best = self._ranking.best(
             lambda s: s.num_workers > 0 and all(getattr(s, knob) == getattr(start, knob) for knob in same)
         )
         tried = self._tried(start.batch_size, **{knob: getattr(start, knob) for knob in same[1:]})
-        for wish in self._predicted(start, purpose):
-            if not best or not tried or self._improves(wish.settings, best.settings):
-                yield wish
-        if not best or self._evidence.starved(best.last) < 2 * EQUAL or self._evidence.cores_full(best.last):
+        for request in self._predicted(start, purpose):
+            if not best or not tried or self._improves(request.settings, best.settings):
+                yield request
+        if not best or self._evidence.starved_share(best.last) < 2 * EQUAL or self._evidence.cores_full(best.last):
             return
         # The loop still waits and cores are idle, whatever the model says.
         settings, found = best.settings, best.last
@@ -310,45 +319,50 @@ class TrialPlan:
             self._model.storage_rate
         ):
             return
-        more = self._space.nearest("num_workers", max(settings.num_workers + 1, _MORE_WORKERS * settings.num_workers))
-        if self._model.storage_slowdown < _SATURATED and not any(s.num_workers >= more for s in tried):
-            yield self._trial(with_knobs(self._space.snap(settings), num_workers=more), "more workers")
-        deeper = self._space.nearest("prefetch_factor", _DEEPER * (settings.prefetch_factor or 2))
-        if self._model.stall(settings.batch_size) and not any((s.prefetch_factor or 0) >= deeper for s in tried):
-            yield self._trial(with_knobs(self._space.snap(settings), prefetch_factor=deeper), "deeper queue")
+        wider = with_more_workers(self._space, self._space.snap(settings))
+        if self._model.storage_slowdown < _SATURATED and all(s.num_workers < wider.num_workers for s in tried):
+            yield self._trial(wider, "more workers")
+        deeper = with_deeper_queue(self._space, self._space.snap(settings))
+        depth = deeper.prefetch_factor or 0
+        if self._model.stall(settings.batch_size) and all((s.prefetch_factor or 0) < depth for s in tried):
+            yield self._trial(deeper, "deeper queue")
 
     def _improves(self, candidate: Settings, incumbent: Settings) -> bool:
+        """Whether the cost model expects `candidate` to be faster than `incumbent`, or much leaner."""
         gain = self._model.predict(candidate) / self._model.predict(incumbent)
         return gain > 1 + EQUAL or candidate.num_workers <= _FEWER_WORKERS * incumbent.num_workers
 
     def _is_unexplained(self, best: Candidate) -> bool:
-        """The loop waits beside idle cores, and the model is wrong about that, or has no say in it."""
+        """Whether the loop waits beside idle cores for a reason that the cost model does not cover."""
         evidence, found = self._evidence, best.last
-        waits = min(evidence.starved(found), evidence.lost(found, best.settings.batch_size)) >= _STARVED
+        waits = (
+            min(evidence.starved_share(found), evidence.lost_share(found, best.settings.batch_size)) >= WAITING_SHARE
+        )
         is_wrong = found.samples_per_sec < _EXPLAINED * self._model.predict(best.settings)
         may_want_threads = found.cpu_cores - found.host_cores > _COMPUTING * best.settings.num_workers
         is_idle = not evidence.cores_full(found) and math.isinf(self._model.storage_rate)
         return waits and is_idle and (is_wrong or may_want_threads)
 
-    def _sampled(self, best: Candidate) -> Wishes:
-        """Where the model is silent the sampler searches, until it stops gaining."""
+    def _sampled(self, best: Candidate) -> Requests:
+        """Let Optuna's sampler propose settings where the cost model has failed, until that stops gaining."""
         records = self._evidence.search_records
         since = next(number for number, record in enumerate(records) if record.settings == best.settings)
         misses = sum(record.request.purpose == SAMPLED for record in records[since + 1 :])
         # Once the plan has gone on to checks and confirmation, the sampler has had its say.
         last = self._evidence.records[-1].request
         is_its_turn = (
-            last.kind == "trial" and last.purpose not in (*_REPEATS, "no workers") and len(records) < MOST_TRIALS
+            last.kind == "trial" and last.purpose not in (*_REPEATS, "no workers") and len(records) < MAX_TRIALS
         )
-        if misses < _MOST_MISSES and is_its_turn and self._is_unexplained(best):
+        if misses < _MAX_MISSES and is_its_turn and self._is_unexplained(best):
 
             def may_run(settings: Settings) -> bool:
-                return not self._evidence.asked(Request("trial", settings)) and self._constraints.allows(settings)
+                return not self._evidence.times_asked(Request("trial", settings)) and self._policy.allows(settings)
 
             if settings := self._sample(self._space.snap(best.settings), may_run):
                 yield self._trial(settings, SAMPLED)
 
-    def _without_workers(self) -> Wishes:
+    def _without_workers(self) -> Requests:
+        """Try loading in the training process, if that could be as fast as the best so far."""
         if 0 not in self._options["num_workers"]:
             return
         for size in self._batch_sizes():
@@ -358,7 +372,7 @@ class TrialPlan:
             for start in sorted(starts, key=lambda each: -self._model.predict(each))[:2]:
                 start = with_knobs(start, worker_threads=self._baseline.worker_threads)  # it has no effect here
                 best = self._ranking.best()
-                if not best or self._model.alone_at_best(start) > best.last.samples_per_sec * (1 - EQUAL):
+                if not best or self._model.best_without_workers(start) > best.last.samples_per_sec * (1 - EQUAL):
                     yield self._trial(start, "no workers")
                 # The dataset's own tensor operations now run on the step's threads.
                 if (
@@ -369,14 +383,15 @@ class TrialPlan:
                     one = self._space.nearest("intra_op_threads", 1)
                     yield self._trial(with_knobs(start, intra_op_threads=one), "one thread")
 
-    def _baseline_trial(self) -> Wishes:
+    def _baseline_trial(self) -> Requests:
+        """Time the baseline, and once more if that fails."""
         yield self._trial(self._baseline, "baseline")
         if self._baseline not in self._evidence.candidates:
             yield self._trial(self._baseline, "baseline again")
 
-    def _ties(self, where: Callable[[Settings], bool]) -> Wishes:
+    def _tie_breaks(self, where: Callable[[Settings], bool]) -> Requests:
         """Repeat the two best families if noise could have swapped them. The baseline is confirmed anyway."""
-        top = self._ranking.champions(where)[:2]
+        top = self._ranking.family_winners(where)[:2]
         if len(top) == 2 and all(candidate.settings != self._baseline for candidate in top):
             noise = math.hypot(top[0].error, top[1].error)
             # In turn, so that the machine's drift falls on both.
@@ -386,9 +401,10 @@ class TrialPlan:
                 if noise > EQUAL and top[1].score > top[0].score * (1 - spread * noise):
                     yield from (self._trial(settings, purpose) for settings in turns)
 
-    def _checks(self) -> Wishes:
-        if not self._evidence.reading:
+    def _checks(self) -> Requests:
+        """Check the data of the best settings with workers, and of the baseline."""
+        if not self._evidence.sample_costs:
             return
         for settings in (self._ranking.finalist(lambda settings: settings.num_workers > 0), self._baseline):
-            if settings and settings.num_workers and self._constraints.allows(settings):
+            if settings and settings.num_workers and self._policy.allows(settings):
                 yield Request("check", settings)

@@ -1,13 +1,15 @@
-"""Pick the finalist from noisy trials."""
+"""Rank the settings that have been tried, allowing for noise, and pick the finalist."""
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 from autotune.config.knobs import KNOBS
-from autotune.config.settings import Settings
+from autotune.config.settings import Settings, with_knobs
 from autotune.measure.evidence import Candidate, Evidence
 from autotune.safety.policy import SafetyPolicy
 from autotune.search.cost_model import EQUAL, CostModel
@@ -16,19 +18,28 @@ from autotune.search.cost_model import EQUAL, CostModel
 WORTHWHILE = 0.03
 # Standard errors within which a rate may be the same as another: to tie with it, and to be worth confirming.
 _TIE = 1.5
-_CHANCE = 2.5
+CHANCE = 2.5
 _WIDEST_TIE = 0.3
 _BY_RANK = sorted(KNOBS.values(), key=lambda row: row.rank)
 
 
 class Ranking:
-    """The candidates in their order, with the model and the constraints that decide it."""
+    """The tried settings in their order, with the cost model and the safety policy of the same evidence."""
 
     def __init__(self, evidence: Evidence) -> None:
-        self.evidence, self.model, self.constraints = evidence, CostModel(evidence), SafetyPolicy(evidence)
+        self.evidence, self.model, self.policy = evidence, CostModel(evidence), SafetyPolicy(evidence)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ranking, (self.evidence,)  # a search's result is sent to the other nodes
+
+    def prediction(self, start: Settings, allows: Callable[[Settings], bool] | None = None) -> Settings | None:
+        """Return `start` with the workers and the prefetch that the cost model finds best among the allowed ones."""
+        options = self.evidence.space.options
+        queues = _queues(start, options["num_workers"], options["prefetch_factor"])
+        return self.model.best(sorted(queues, key=self.leanness), allows or self.policy.allows)
 
     def leanness(self, settings: Settings) -> tuple[float, ...]:
-        """Among equals the least of these wins."""
+        """Return a sort key for equally fast settings. The lowest uses the least, and wins."""
         baseline = self.evidence.baseline
         smallest = "batch_size" in self.evidence.space.open_ended
         costs = (row.cost(getattr(settings, row.name), getattr(baseline, row.name)) for row in _BY_RANK)
@@ -36,61 +47,65 @@ class Ranking:
 
     @functools.cached_property
     def eligible(self) -> list[Candidate]:
-        return [
-            candidate for candidate in self.evidence.candidates.values() if self.constraints.allows(candidate.settings)
-        ]
+        """The candidates that the safety policy allows."""
+        return [candidate for candidate in self.evidence.candidates.values() if self.policy.allows(candidate.settings)]
 
-    def champions(self, where: Callable[[Settings], bool] = lambda _: True) -> list[Candidate]:
-        """The best of each family, best first. Within a family only the queue differs, which the model knows."""
+    def family_winners(self, where: Callable[[Settings], bool] = lambda _: True) -> list[Candidate]:
+        """Return the best of each family, best first. A family differs only in its workers and their queue."""
         families = collections.defaultdict(list)
         for candidate in self.eligible:
-            s = candidate.settings
-            if where(s):
-                key = s.batch_size, s.num_workers > 0, s.intra_op_threads, s.pin_memory, s.persistent_workers
+            settings = candidate.settings
+            if where(settings):
+                key = (
+                    settings.batch_size,
+                    settings.num_workers > 0,
+                    settings.intra_op_threads,
+                    settings.pin_memory,
+                    settings.persistent_workers,
+                )
                 families[key].append(candidate)
-        champions = [self._champion(family) for family in families.values()]
-        if any(candidate.settings.pin_memory and candidate.last.on_gpu for candidate in champions):
+        family_winners = [self._family_winner(family) for family in families.values()]
+        if any(candidate.settings.pin_memory and candidate.last.on_gpu for candidate in family_winners):
             # Pinning seldom hurts a GPU, so going without must win by more than luck.
-            champions = [
+            family_winners = [
                 candidate
                 if candidate.settings.pin_memory
                 else replace(candidate, score=candidate.score * (1 - 2 * candidate.error))
-                for candidate in champions
+                for candidate in family_winners
             ]
-        return sorted(champions, key=lambda candidate: -candidate.score)
+        return sorted(family_winners, key=lambda candidate: -candidate.score)
 
-    def _champion(self, family: list[Candidate]) -> Candidate:
+    def _family_winner(self, family: list[Candidate]) -> Candidate:
+        """Pick a family's best. The cost model breaks ties, as following noise leads to too many workers."""
         top = max(family, key=lambda candidate: candidate.score * (1 - candidate.error))
-        # Following differences that are only noise leads to too many workers: the prediction breaks such ties.
         close = [
-            r
-            for r in family
-            if r.score >= top.score * (1 - min(_WIDEST_TIE, EQUAL + _TIE * math.hypot(r.error, top.error)))
+            each
+            for each in family
+            if each.score >= top.score * (1 - min(_WIDEST_TIE, EQUAL + _TIE * math.hypot(each.error, top.error)))
         ]
         close.sort(key=lambda candidate: self.leanness(candidate.settings))
         by_settings = {candidate.settings: candidate for candidate in close}
         return by_settings[self.model.best(by_settings, lambda _: True) or top.settings]
 
     def best(self, where: Callable[[Settings], bool] = lambda _: True) -> Candidate | None:
-        return self._leanest_of_equals(self.champions(where))
+        """Return the leanest of the fastest candidates whose settings pass `where`."""
+        return self._leanest_of_equals(self.family_winners(where))
 
     def finalist(self, where: Callable[[Settings], bool]) -> Settings | None:
-        """What to put against the baseline: the baseline itself if nothing else has a chance."""
+        """Return the settings to confirm against the baseline, or the baseline itself if nothing else has a chance."""
         baseline = self.evidence.baseline
         other = self.best(lambda each: each != baseline and where(each))
-        today = (
-            self.evidence.candidates.get(baseline) if where(baseline) and self.constraints.allows(baseline) else None
-        )
-        if not other or not today:
-            return other.settings if other else baseline if today else None
-        ratio, noise = other.score / today.score, math.hypot(other.error, today.error)
-        if self.leaner(other.settings, baseline):
-            return other.settings if ratio > 1 - EQUAL - _CHANCE * noise else baseline
+        current = self.evidence.candidates.get(baseline) if where(baseline) and self.policy.allows(baseline) else None
+        if not other or not current:
+            return other.settings if other else baseline if current else None
+        ratio, noise = other.score / current.score, math.hypot(other.error, current.error)
+        if self.is_leaner(other.settings, baseline):
+            return other.settings if ratio > 1 - EQUAL - CHANCE * noise else baseline
         expected = self.model.predict(other.settings) / self.model.predict(baseline)
         return other.settings if ratio > 1 + EQUAL or (expected > 1 + EQUAL and ratio > 1 - 2 * noise) else baseline
 
-    def leaner(self, ours: Settings, theirs: Settings) -> bool:
-        """Whether `ours` is worth a change even at the same rate."""
+    def is_leaner(self, ours: Settings, theirs: Settings) -> bool:
+        """Whether `ours` uses so much less that it is worth a change even at the same rate."""
         if ours.persistent_workers > theirs.persistent_workers:
             return False
         if ours.batch_size != theirs.batch_size:
@@ -105,11 +120,18 @@ class Ranking:
 
         def equal(candidate: Candidate) -> bool:
             ours, theirs = candidate.settings, top.settings
-            weighty = ours.batch_size != theirs.batch_size or theirs.persistent_workers > ours.persistent_workers
-            return candidate.score >= top.score * (1 - (WORTHWHILE if weighty else EQUAL))
+            must_earn_more = ours.batch_size != theirs.batch_size or theirs.persistent_workers > ours.persistent_workers
+            return candidate.score >= top.score * (1 - (WORTHWHILE if must_earn_more else EQUAL))
 
-        def order(candidate: Candidate) -> tuple[float, ...]:
+        def order(candidate: Candidate) -> tuple[float, ...]:  # here persistence counts before the workers
             lean = self.leanness(candidate.settings)
             return (*lean[:2], candidate.settings.persistent_workers, *lean[2:])
 
         return min(filter(equal, ranked), key=order)
+
+
+@functools.lru_cache(maxsize=64)
+def _queues(start: Settings, counts: tuple[int, ...], depths: tuple[int, ...]) -> list[Settings]:
+    """Return `start` with every combination of worker count and prefetch."""
+    pairs = itertools.product(filter(None, counts), depths)
+    return [with_knobs(start, num_workers=count, prefetch_factor=depth) for count, depth in pairs]

@@ -15,14 +15,17 @@ from autotune.config.settings import Settings, knob_values, with_knobs
 from autotune.measure.evidence import Space
 from autotune.measure.records import Request
 
-_PROPOSALS = 8  # in a row that may not run, before the sampler is taken to have no more
-_CHOICE_PROPOSALS = 16  # likewise; most have run already
+_MAX_PROPOSALS = 8  # in a row that may not run, before the sampler is taken to have no more
+_MAX_CHOICE_PROPOSALS = 16  # likewise; most have run already
 _NEARBY = 4  # the sampler's worker counts lie within this factor of the best one's
-_SAMPLED = ("num_workers", "prefetch_factor", "worker_threads")
+_SAMPLED_KNOBS = ("num_workers", "prefetch_factor", "worker_threads")
 
 
 class Study:
-    """`choices` has the number of values of each of the user's choices. Trials run with `combination` of them."""
+    """Records the trials of one group of loaders in Optuna, and asks its TPE sampler for proposals.
+
+    `choices` has the number of values of each of the user's choices. Trials run with `combination` of them.
+    """
 
     def __init__(self, space: Space, seed: int, path: Path | None = None, choices: Mapping[str, int] = {}) -> None:
         self._space, self._choices = space, choices
@@ -38,15 +41,15 @@ class Study:
             )
 
     def begin(self, request: Request) -> None:
-        """A request is about to run. If the sampler did not propose it, it is enqueued."""
+        """Start the Optuna trial for a request that is about to run, unless the sampler's proposal has started it."""
         if request.kind == "trial":
             self._trial = self._trial or self._ask(request.settings, ())[0]
             self._trial.set_user_attr("purpose", request.purpose)
 
     def propose(self, around: Settings, may_run: Callable[[Settings], bool]) -> Settings | None:
-        """Sample the workers' knobs anew. What may not run is a violated constraint, which the sampler learns."""
-        for _ in range(_PROPOSALS):
-            self._trial, settings = self._ask(around, _SAMPLED)
+        """Sample other worker knobs near `around`. Settings that may not run are told as violated constraints."""
+        for _ in range(_MAX_PROPOSALS):
+            self._trial, settings = self._ask(around, _SAMPLED_KNOBS)
             if may_run(settings):
                 return settings
             self._trial.set_user_attr("purpose", "refused")
@@ -54,8 +57,8 @@ class Study:
         return None
 
     def propose_choices(self, may_run: Callable[[Combination], bool]) -> Combination | None:
-        """Sample the user's choices, from all trials so far. Their knobs come later, from their own probes."""
-        for _ in range(_CHOICE_PROPOSALS):
+        """Sample a combination of the user's choices that may run, or return None."""
+        for _ in range(_MAX_CHOICE_PROPOSALS):
             combination = self._suggest_choices(trial := self.study.ask())
             trial.set_user_attr("purpose", "proposal")
             with _quiet():  # a failed trial teaches the sampler nothing, and the combination's own trials follow
@@ -65,7 +68,7 @@ class Study:
         return None
 
     def refuse(self, combination: Combination) -> None:
-        """It failed, or changed the data, before any trial had a score."""
+        """Record a combination that failed or changed the data before any of its trials had a score."""
         self.study.enqueue_trial(self._choice_values(combination))
         self._suggest_choices(trial := self.study.ask())
         trial.set_user_attr("purpose", "refused")
@@ -82,7 +85,7 @@ class Study:
         )
 
     def tell(self, score: float | None) -> None:
-        """None is a violated constraint: the sampler would ignore a failed trial, and return to it."""
+        """Finish the running trial. None is told as a violated constraint, as the sampler ignores failed trials."""
         assert self._trial
         with _quiet():
             self._trial.set_constraint("failed", float(score is None))
@@ -90,12 +93,14 @@ class Study:
         self._trial = None
 
     def abandon(self) -> None:
+        """Mark the running trial as pruned, because the budget has ended it."""
         if self._trial:
             with _quiet():
                 self.study.tell(self._trial, state=optuna.trial.TrialState.PRUNED)
         self._trial = None
 
     def _ask(self, settings: Settings, free: tuple[str, ...]) -> tuple[optuna.Trial, Settings]:
+        """Start a trial with `settings`, in which the sampler chooses the `free` knobs."""
         known = {knob: value for knob, value in knob_values(settings).items() if value is not None}
         if not settings.num_workers:
             known = {knob: value for knob, value in known.items() if not KNOBS[knob].needs_workers}
@@ -108,17 +113,18 @@ class Study:
         return trial, with_knobs(settings, **sampled)
 
     def _suggest(self, trial: optuna.Trial, knob: str, value: Any, is_free: bool) -> Any:
-        if KNOBS[knob].flag:
+        if KNOBS[knob].is_flag:
             return trial.suggest_categorical(knob, (False, True))
         values = [value, *filter(None, self._space.options[knob])]
         if is_free and knob == "num_workers":
             values = [each for each in values if value / _NEARBY <= each <= value * _NEARBY]
         # Optuna keeps one scale for each name, and a logarithmic one has no zero.
-        return trial.suggest_int(knob, min(values), max(values), log=KNOBS[knob].least > 0)
+        return trial.suggest_int(knob, min(values), max(values), log=KNOBS[knob].minimum > 0)
 
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
+    """Hide Optuna's log lines and its warnings about experimental features."""
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:

@@ -13,7 +13,7 @@ from autotune import AutotuneWarning, ConfigError, load_tuned_loader, tuned_sett
 from autotune.config.train_config import load_config
 from autotune.hosts.launch import choice_placeholders, script_command
 from autotune.profiles.storage import stale_keys, write_profile
-from autotune.safety.comparison import difference
+from autotune.safety.comparison import describe_difference
 
 DATASET = """
     dataset: {_target_: "data.py:make", kind: "${choice:kind}", name: "is-${choice:kind}"}
@@ -154,16 +154,16 @@ IMAGE = np.zeros((2, 4, 4), np.uint8)
         ({"image": IMAGE + 1}, 1, None),
         ({"image": IMAGE + 2}, 1, "differs by up to 2, in 100.0%"),
         ({"image": IMAGE.astype("f4")}, 9, "is float32 of shape"),
-        ({"label": [1, 3]}, 9, "is [1, 3], and today [1, 2]"),
+        ({"label": [1, 3]}, 9, "is [1, 3], and was [1, 2]"),
         ({"mean": [np.nan, np.nan]}, 9, "up to inf"),
         ({"more": 1}, 0, "only one of them has batch['more']"),
     ],
 )
 def test_batches_are_compared_within_the_tolerance_and_labels_exactly(other, tolerance, words):
     today = {"image": IMAGE, "label": [1, 2], "mean": [0.5, np.nan]}
-    found = difference((batches(**today),) * 2, (batches(**today | other),), tolerance)
+    found = describe_difference((batches(**today),) * 2, (batches(**today | other),), tolerance)
     assert words in found if words else found is None
 
 
 def test_samples_that_stay_random_prove_nothing():
-    assert "stay random" in difference((batches(x=[0.1]), batches(x=[0.2])), (batches(x=[0.1]),), 1)
+    assert "stay random" in describe_difference((batches(x=[0.1]), batches(x=[0.2])), (batches(x=[0.1]),), 1)

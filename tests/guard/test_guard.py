@@ -80,7 +80,7 @@ def test_a_process_that_a_daemon_starts_guards_itself(project, layer):
     project.write("code/log.txt", "precious")
     (host := project.folder / "host").joinpath("mirror").mkdir(parents=True)
     create_journal(str(host))
-    plan = GuardPlan(str(host), str(host), [str(host)], [], [], [], ["landlock", "traps"], keeper=os.getpid())
+    plan = GuardPlan(str(host), str(host), [str(host)], [], [], [], ["landlock", "traps"], supervisor=os.getpid())
     file = project.write("host/guard.json", json.dumps(dataclasses.asdict(plan)))
     before = tree(project.folder / "code")
     code = (

@@ -150,7 +150,7 @@ def test_a_pass_for_statistics_before_training_is_not_taken_for_it(project, scri
             step(batch)
     """)
     with host(project) as running:
-        assert running.workload.baseline.batch_size == 8 and running.workload.stage.trains
+        assert running.workload.baseline.batch_size == 8 and running.workload.loader_group.trains
 
 
 def test_a_new_iterator_for_every_batch_is_named_as_the_mistake(project, script):

@@ -18,18 +18,22 @@ from tests.workloads import crowd
 
 
 class ByHand:
+    """A live loader without a tuner."""
+
     def __init__(self, loader):
-        is_stream = isinstance(loader.dataset, IterableDataset)
-        self.loader, self._kind = loader, StreamIterator if is_stream else MapIterator
-        pace = BatchTimer(ProcessTotals(), lambda batch: None)
-        self.feed = LiveFeed(settings_of(loader), pace, is_seeded=not is_stream, is_stream=is_stream)
-        self.feed.may_draw_early = True
+        self.loader, self.feed = loader, LiveFeed(loader, settings_of(loader), BatchTimer(ProcessTotals(), id))
+        self.feed.is_seeded = not self.feed.is_stream
+        self.feed.may_draw_early = self.feed.is_repeatable = True
 
     def __iter__(self):
-        return self.feed.pace.begin(lambda: self._kind(self.feed, self.loader))
+        kind = StreamIterator if self.feed.is_stream else MapIterator
+        return self.feed.timer.begin(lambda: kind(self.feed, self.loader))
 
     def want(self, **knobs):
-        self.feed.wanted = with_knobs(self.feed.own, **knobs)
+        self.feed.wanted = with_knobs(self.feed.baseline, **knobs)
+
+    def workers(self):
+        return [worker for pool in list(self.feed._pools) for worker in pool.engine.workers()]
 
 
 def seed_all(seed=0):

@@ -100,7 +100,7 @@ def test_a_batch_size_that_grows_during_an_epoch_takes_the_workers_away():
     (steered := ByHand(DataLoader(Numbered(), batch_sampler=batches))).want(num_workers=1)
     for _ in steered:
         batches.batch_size += 1
-    assert "batch_size changes" in steered.feed.final
+    assert "batch_size changes" in steered.feed.stop_reason
 
 
 def test_loaders_that_are_rebuilt_with_one_seed_do_not_repeat_their_augmentations():

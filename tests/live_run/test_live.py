@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import autotune
 from autotune.config.settings import with_knobs
 from autotune.config.train_config import optional_config
-from autotune.live_run.run import _run
+from autotune.live_run.run import _run_for
 from autotune.profiles import limits
 from autotune.profiles.machine import Machine
 from autotune.profiles.storage import all_profiles
@@ -36,19 +36,19 @@ def until(loader, condition, step=0.005):
 
 
 @pytest.fixture
-def follower(runs):
-    return lambda: runs[0].followers[0]
+def tuned(runs):
+    return lambda: runs[0].loaders[0]
 
 
 def profiles():
     return all_profiles(optional_config(None))[0]
 
 
-def test_a_move_whose_boosts_are_not_allowed_costs_no_check(project, follower, monkeypatch):
+def test_a_move_whose_boosts_are_not_allowed_costs_no_check(project, tuned, monkeypatch):
     monkeypatch.setenv("AUTOTUNE_BOOST", "0")
     next(iter(autotune.live(telling(Numbered(40), 4, num_workers=1))))
-    own, clearance = follower().own, follower().clearance
-    assert clearance.permit(with_knobs(own, worker_threads=1, handover="pooled"), own) is None and not clearance.seconds
+    own, safety = tuned().baseline, tuned().safety
+    assert safety.permit(with_knobs(own, worker_threads=1, handover="pooled"), own) is None and not safety.seconds
 
 
 def test_it_gains_keeps_the_order_writes_a_profile_and_starts_from_that(project, capsys, runs):
@@ -67,7 +67,7 @@ def test_it_gains_keeps_the_order_writes_a_profile_and_starts_from_that(project,
     assert "a live run" in profile.path.read_text() and own.num_workers == 0
     runs[0].report()
     assert "Commit it." in capsys.readouterr().err
-    _run.cache_clear()
+    _run_for.cache_clear()
     assert next(iter(autotune.live(loader())))[1][0] == profile.boost.get("num_workers", profile.settings.num_workers)
 
 
@@ -78,10 +78,10 @@ def test_another_machines_profile_is_scaled_to_these_cores(project, capsys):
     assert "scaled to this machine" in capsys.readouterr().err
 
 
-def test_a_searched_batch_size_is_not_written_over(project, capsys, follower, runs):
+def test_a_searched_batch_size_is_not_written_over(project, capsys, tuned, runs):
     project.configure()
     text = project.profile(batch_size=64, num_workers=0).path.read_text()
-    until(autotune.live(telling(Numbered(ms=10), 4, shuffle=True)), lambda batch: follower().tuner.gain.ratio > 1)
+    until(autotune.live(telling(Numbered(ms=10), 4, shuffle=True)), lambda batch: tuned().tuner.gain.value > 1)
     runs[0].report()
     assert project.profiles()[0].read_text() == text and "another workload" in capsys.readouterr().err
 
@@ -92,10 +92,11 @@ def test_the_configs_limits_hold(project):
     assert {int(batch[1][0]) for batch in batches} == {0, 2}
 
 
-def test_the_memory_budget_holds_before_anything_is_widened(project, monkeypatch, follower):
+def test_the_memory_budget_holds_before_anything_is_widened(project, monkeypatch, tuned):
+    monkeypatch.setenv("AUTOTUNE_BOOST", "0")  # the pooled hand-over needs no /dev/shm
     monkeypatch.setattr(limits, "shared_memory_free", lambda: 0)
-    batches = until(autotune.live(telling(Numbered(ms=5), 4)), lambda batch: follower().reasons)
-    assert "--shm-size" in follower().reasons[0] and not any(batch[1].any() for batch in batches)
+    batches = until(autotune.live(telling(Numbered(ms=5), 4)), lambda batch: tuned().reasons)
+    assert "--shm-size" in tuned().reasons[0] and not any(batch[1].any() for batch in batches)
 
 
 @pytest.mark.parametrize(
@@ -106,23 +107,23 @@ def test_the_memory_budget_holds_before_anything_is_widened(project, monkeypatch
         (functools.partial(datasets.make, datasets.Traits(split="unsharded")), "random"),
     ],
 )
-def test_data_that_workers_would_spoil_keeps_its_settings(dataset, reason, follower):
-    until(autotune.live(DataLoader(dataset(), 4)), lambda batch: follower().feed.final)
-    assert reason in follower().reasons[0] and follower().feed.wanted.num_workers == 0
+def test_data_that_workers_would_spoil_keeps_its_settings(dataset, reason, tuned):
+    until(autotune.live(DataLoader(dataset(), 4)), lambda batch: tuned().feed.stop_reason)
+    assert reason in tuned().reasons[0] and tuned().feed.wanted.num_workers == 0
 
 
-def test_a_dataset_that_hangs_in_a_worker_only_delays_the_run(monkeypatch, follower):
+def test_a_dataset_that_hangs_in_a_worker_only_delays_the_run(monkeypatch, tuned):
     class Hanging(Fragile):
         def __getitem__(self, index):
             time.sleep(600 if torch.utils.data.get_worker_info() else 0.005)
             return index
 
-    monkeypatch.setattr("autotune.live_run.feed._LEAST_PATIENCE", 1.0)
-    until(autotune.live(DataLoader(Hanging("hang"), 4)), lambda batch: follower().feed.final)
-    assert "hung" in follower().feed.final
+    monkeypatch.setattr("autotune.live_run.feed._MIN_HANG_SECONDS", 1.0)
+    until(autotune.live(DataLoader(Hanging("hang"), 4)), lambda batch: tuned().feed.stop_reason)
+    assert "hung" in tuned().feed.stop_reason
 
 
-def test_a_sampler_that_shares_the_loops_random_numbers_is_not_drawn_from_early(follower):
+def test_a_sampler_that_shares_the_loops_random_numbers_is_not_drawn_from_early(tuned):
     def run(loader, condition):
         seed_all()
         seen = []
@@ -133,11 +134,11 @@ def test_a_sampler_that_shares_the_loops_random_numbers_is_not_drawn_from_early(
         return telling(Numbered(ms=ms), batch_sampler=Episodes(), num_workers=1)
 
     seen = run(autotune.live(loader(5)), lambda seen: profiles())
-    assert follower().tuner.best.num_workers == 2 and "sampler" in follower().reasons[0]
+    assert tuned().tuner.best.num_workers == 2 and "sampler" in tuned().reasons[0]
     assert seen == run(loader(0), lambda plain: len(plain) == len(seen))
 
 
-def test_validation_keeps_its_own_random_numbers(follower):
+def test_validation_keeps_its_own_random_numbers(tuned):
     def epochs(loader):
         with torch.no_grad():
             seed_all()
@@ -147,12 +148,12 @@ def test_validation_keeps_its_own_random_numbers(follower):
         return DataLoader(Numbered(160, ms, is_random=True), 4)
 
     assert epochs(autotune.live(loader(8))) == epochs(loader(0))
-    assert "evaluate" in follower().feed.final
+    assert "evaluate" in tuned().feed.stop_reason
 
 
-def test_rows_in_memory_come_to_be_indexed_in_place(follower):
+def test_rows_in_memory_come_to_be_indexed_in_place(tuned):
     loader = autotune.live(DataLoader(TensorDataset(torch.arange(100_000)), 512, num_workers=1))
-    batches = until(loader, lambda batch: "indexing" in dict(follower().now.boosts), step=0)
+    batches = until(loader, lambda batch: "indexing" in dict(tuned().current.boosts), step=0)
     assert (rows := torch.cat([batch[0] for batch in batches])).equal(torch.arange(len(rows)) % 100_000)
 
 
@@ -164,10 +165,10 @@ def test_a_fault_in_the_tuner_warns_once_and_training_goes_on(monkeypatch):
     assert len(warned) == 1
 
 
-def test_the_mark_survives_a_framework_and_a_pickle(follower):
+def test_the_mark_survives_a_framework_and_a_pickle(tuned):
     loader = pickle.loads(pickle.dumps(autotune.live(telling(Numbered()))))
     next(iter(DataLoader(loader.dataset, 2, worker_init_fn=loader.worker_init_fn)))
-    assert follower().own.batch_size == 2
+    assert tuned().baseline.batch_size == 2
 
 
 def test_what_is_no_loader_is_refused():

@@ -49,7 +49,7 @@ def trained(loader, epochs, steered=None):
             if (event := events.get(number)) == "leave":
                 break
             if steered and event == "kill":
-                for worker in steered.feed.workers()[:1]:
+                for worker in steered.workers()[:1]:
                     worker.kill()
             elif steered and event:
                 steered.want(**event)
@@ -97,7 +97,7 @@ def test_ranks_draw_alike_only_from_the_generators_that_they_seeded_alike():
 
 @pytest.mark.parametrize("fault", ["raise", "crash", "hang"])
 def test_settings_that_fail_are_dropped_and_their_batches_fetched_again(fault, monkeypatch):
-    monkeypatch.setattr(feed_module, "_LEAST_PATIENCE", 1.0)
+    monkeypatch.setattr(feed_module, "_MIN_HANG_SECONDS", 1.0)
     steered, indices = ByHand(DataLoader(Fragile(fault), 2, num_workers=1)), []
     for batch, workers in steered:
         indices += batch.tolist()
@@ -115,7 +115,7 @@ def test_a_worker_that_is_killed_in_the_middle_of_a_message_does_not_hang_the_lo
     steered.want(num_workers=1)
     batches = [next(iterator := iter(steered))]
     time.sleep(0.3)  # it has filled the pipe
-    os.kill(steered.feed.workers()[0].pid, signal.SIGKILL)
+    os.kill(steered.workers()[0].pid, signal.SIGKILL)
     assert batches + list(iterator) == steered.loader.dataset
 
 
@@ -194,7 +194,7 @@ def test_a_change_to_the_dataset_shows_when_it_would_have(own, midway):
             for number, sample in enumerate(steered if steer else loader):
                 seen.append(int(sample[1]))
                 loader.dataset.level += midway
-                if number == 3 and not steered.feed.final:
+                if number == 3 and not steered.feed.stop_reason:
                     steered.want(num_workers=2 + epoch, persistent_workers=True)
             loader.dataset.level += 100
         return seen
@@ -212,9 +212,7 @@ def test_a_stream_changes_between_passes_and_is_the_same_after_a_killed_worker()
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize(
-    "broken", ["autotune.safety.seeding.BatchSeeder.__init__", "autotune.live_run.iterators.fingerprint"]
-)
+@pytest.mark.parametrize("broken", ["autotune.safety.seeding.seed_with", "autotune.safety.changes.fingerprint"])
 def test_a_fault_of_our_own_leaves_the_script_its_own_loader(workers, broken, monkeypatch):
     monkeypatch.setattr(broken, lambda *arguments: [][0])
     loader = DataLoader(Numbered(12), 2, shuffle=True, num_workers=workers)
@@ -238,7 +236,7 @@ def test_changes_of_settings_leak_no_process_thread_or_descriptor():
             steered.want(num_workers=1 + number % 3, handover="pooled" * (number % 2))
             next(iterator)
             if number % 5 == 4:
-                steered.feed.workers()[0].kill()
+                steered.workers()[0].kill()
             for _ in range(6):
                 next(iterator)
 

@@ -42,7 +42,7 @@ def script(project):
 
 def test_a_watched_run_changes_nothing_and_names_the_next_command(script):
     done = script.run("run", "--watch", "--", "python", "train.py", "60", "7", status=7)
-    assert "workers 1" in done.stdout and "the loop waited for data" in done.stderr
+    assert "workers 1" in done.stdout and "the loop waits for data" in done.stderr
     assert "autotune run --live -- python train.py 60 7" in done.stderr
     assert sorted(path.name for path in script.folder.iterdir()) == [".autotune", "train.py"]
     script.run("report")

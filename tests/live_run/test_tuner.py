@@ -3,12 +3,22 @@
 import dataclasses
 import random
 
+import numpy as np
 import pytest
 
+from autotune.config.knobs import KNOBS
 from autotune.config.settings import Settings, with_knobs
-from autotune.live_run.moves import Move, Room
-from autotune.live_run.tuner import Gain, LiveTuner
+from autotune.live_run.moves import Move
+from autotune.live_run.tuner import LiveTuner
+from autotune.live_run.windows import LoaderFacts
+from autotune.loading.batches import BatchSize
 from autotune.measure.batch_timer import IntervalStats
+from autotune.measure.evidence import Evidence, build_space
+from autotune.measure.records import Resources, Workload
+from autotune.measure.worker_timer import LOAD_ROW
+from autotune.profiles.machine import Machine
+
+START = Settings(batch_size=8, intra_op_threads=1)
 
 
 @dataclasses.dataclass
@@ -28,16 +38,20 @@ class Loop:
 
     def __post_init__(self):
         self.now, self.events, self.random = 0.0, [], random.Random(0)
-        self.tuner = LiveTuner(
-            with_knobs(Settings(), num_workers=self.workers), self, lambda: self.now, Gain(), self.first
-        )
+        self.start = with_knobs(START, num_workers=self.workers)
+        self.tuner = LiveTuner(self, self.start, first=self.first)
 
-    def room(self):
-        return Room(self.cores, self.cores, self.ranks, length=10**6)
+    def facts(self):
+        has = Resources(self.cores, self.ranks, installed_cpus=self.cores, allowed_cpus=self.cores)
+        workload = Workload(Machine("simulated", self.cores, None, self.ranks), has, self.start, tuple(KNOBS))
+        return LoaderFacts(Evidence(workload, build_space({}, workload)), 8, BatchSize(), epoch_batches=10**6)
 
-    def permit(self, settings, now):
+    def clock(self):
+        return self.now
+
+    def permit(self, settings, window):
         settings = dataclasses.replace(settings, boosts=())
-        return settings if settings.num_workers != now.num_workers else None
+        return settings if settings.num_workers != window.settings.num_workers else None
 
     def is_another_trying(self):
         return False
@@ -69,8 +83,9 @@ class Loop:
                 count * self.crowded_cpu(workers) * drift,
             )
             blocked = max(self.blocked, workers * self.disk - self.cpu)
-            loading = {"worker_cpu": cpu, "loaded": count, "load_cpu": cpu, "load_blocked": count * blocked}
-            place = loading if workers else {"wait_cpu": cpu, "host_cpu": cpu}
+            loads = np.zeros(count, LOAD_ROW)
+            loads["cpu"], loads["total"], loads["blocked"] = cpu / count, cpu / count, blocked
+            place = {"loads": loads, "late": wait} if workers else {"wait_cpu": cpu, "host_cpu": cpu}
             self.now += wall
             place["machine_cpu"] = cpu + self.others * wall
             self.tuner.see(settings, IntervalStats(count, wait, steps=count, step=wall - wait, wall=wall, **place))
@@ -86,7 +101,7 @@ class Loop:
 def test_it_reaches_the_best_rate_and_then_leaves_the_settings_alone(workers, costs):
     loop = Loop(workers, **costs).run(25)
     assert loop.share > 0.95
-    assert loop.tuner.gain.ratio == pytest.approx(loop.period(workers) / loop.period(loop.tuner.best.num_workers), 0.1)
+    assert loop.tuner.gain.value == pytest.approx(loop.period(workers) / loop.period(loop.tuner.best.num_workers), 0.1)
     loop.events.clear()
     assert "trying" not in loop.run(3600).events
 
@@ -112,7 +127,7 @@ def test_slower_storage_is_met_with_more_workers_and_one_line():
 
 def test_workers_that_only_queue_for_a_full_disk_are_dropped_and_not_tried_for_ever():
     loop = Loop(4, blocked=0.05, disk=0.03, noise=0.04).run(3600)
-    assert loop.tuner.best.num_workers == 4 and loop.tuner.gain.ratio == 1 and loop.events.count("trying") <= 4
+    assert loop.tuner.best.num_workers == 4 and loop.tuner.gain.value == 1 and loop.events.count("trying") <= 4
 
 
 def test_storage_that_comes_and_goes_does_not_make_it_flap():
@@ -153,11 +168,11 @@ def test_a_step_that_warms_up_is_no_gain():
     while not loop.tuner.trial:
         loop.run(0.1)
     loop.step, loop.disk = 0.005, 0.015
-    assert loop.run(30).tuner.gain.ratio == 1
+    assert loop.run(30).tuner.gain.value == 1
 
 
 @pytest.mark.parametrize(("own", "kept"), [(2, 12), (16, 16)])
 def test_borrowed_settings_are_compared_with_the_scripts_own(own, kept):
-    first = Move("own", with_knobs(Settings(), num_workers=own))
+    first = Move("own", with_knobs(START, num_workers=own))
     loop = Loop(12, blocked=0.11 if kept == 12 else 0.15, first=first).run(20)
-    assert loop.tuner.best.num_workers == kept and (loop.tuner.gain.ratio > 1) == (kept == 12)
+    assert loop.tuner.best.num_workers == kept and (loop.tuner.gain.value > 1) == (kept == 12)

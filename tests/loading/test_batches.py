@@ -13,7 +13,7 @@ from tests.measure.test_feed import feed_of
 
 
 @dataclasses.dataclass
-class Batch:
+class BatchTimes:
     images: torch.Tensor
 
 
@@ -23,7 +23,7 @@ FORMS = {
     "mapping": lambda n: {"text": ["a"] * n, "ids": {"x": np.zeros((n, 9))}},
     "strings": lambda n: ["abc"] * n,
     "ragged list": lambda n: [torch.zeros(20 + index) for index in range(n)],
-    "object": lambda n: Batch(torch.zeros(n, 3)),
+    "object": lambda n: BatchTimes(torch.zeros(n, 3)),
 }
 
 
@@ -41,7 +41,7 @@ def test_a_first_dimension_that_is_not_the_batch_does_not_mislead():
 
 def test_only_tensors_travel_through_shared_memory():
     size = batch_size_in_bytes({"a": torch.zeros(10), "b": [np.zeros(10)]})
-    assert (size.total, size.shared, size.narrow, size.tensors) == (120, 40, 20, 1)
+    assert (size.batch_bytes, size.shared_bytes, size.narrow_bytes, size.batch_tensors) == (120, 40, 20, 1)
 
 
 @given(st.integers(1, 40), st.integers(1, 9), st.booleans(), st.integers(0, 90))

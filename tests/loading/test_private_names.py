@@ -9,8 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, get_w
 
 import autotune
 from autotune.config.settings import Settings
-from autotune.loading.engines import Engine, template_of
-from autotune.loading.hooks import engine_for
+from autotune.loading.engines import Engine, engine_for, template_of
 from autotune.loading.torch_internals import (
     adapt_in_worker,
     can_adapt,
@@ -22,7 +21,6 @@ from autotune.loading.torch_internals import (
     pin_batch,
     sharing_through,
     tensor_version,
-    watch_fetches,
 )
 
 
@@ -91,30 +89,24 @@ def test_a_loader_keeps_its_persistent_workers_in_its_iterator():
 
 
 def test_a_loader_without_workers_can_be_given_a_start_method():
-    Engine.start_workers_by(loader := DataLoader([0]), "spawn")
-    assert Engine.processes(loader).get_start_method() == "spawn"
-
-
-class Tagging:
-    def fetch(self, load):
-        return ["fetched", load()]
-
-    def collate(self, collate, samples):
-        return ["collated", *samples]
-
-    def each(self, samples):
-        return (sample + 1 for sample in samples)
+    Engine.set_start_method(loader := DataLoader([0]), "spawn")
+    assert Engine.multiprocessing_context(loader).get_start_method() == "spawn"
 
 
 @pytest.mark.parametrize(
     "dataset", [range(3), type("Rows", (IterableDataset,), {"__iter__": lambda _: iter(range(3))})()]
 )
-def test_fetchers_have_fetch_collate_fn_and_dataset_iter(dataset):
+def test_a_workers_fetcher_has_fetch_and_collate_fn(dataset):
+    def tag(fetcher):
+        fetch = fetcher.fetch
+        fetcher.fetch = lambda indices: ["fetched", fetch(indices)]
+        fetcher.collate_fn = lambda samples: ["collated", *samples]
+
     def init(_):
-        watch_fetches(Tagging())
+        adapt_in_worker(tag)
 
     loader = DataLoader(dataset, 2, num_workers=1, worker_init_fn=init, multiprocessing_context="fork")
-    assert next(iter(loader)) == ["fetched", ["collated", 1, 2]]
+    assert next(iter(loader)) == ["fetched", ["collated", 0, 1]]
 
 
 @pytest.mark.parametrize("build", [None, lambda settings: DataLoader(range(9), 2, num_workers=settings.num_workers)])
@@ -150,7 +142,7 @@ def test_a_stateful_loader_keeps_its_iterator_next_iter_state_and_worker_snapsho
     (engine := engine_for(saving)(saving)).start()
     next(engine)
     resuming.load_state_dict(saving.state_dict())
-    assert engine_for(resuming).bound_workers(resuming) == workers
+    assert engine_for(resuming).required_workers(resuming) == workers
     (resumed := engine_for(resuming)(resuming)).start()
     assert next(resumed).tolist() == [1]
 

@@ -96,7 +96,7 @@ def test_the_in_process_runner_answers_every_kind_of_request(tmp_path):
     runner = LocalRunner(loader, seen.append, FeedContext(Meter(), Heartbeat(tmp_path)))
     baseline, threads = runner.start().baseline, torch.get_num_threads()
     busy = with_knobs(baseline, num_workers=4)
-    reading = runner.run(Request("inspect", baseline)).reading
+    reading = runner.run(Request("inspect", baseline)).sample_costs
     assert reading.cpu + reading.blocked > 0.004
     assert runner.run(Request("check", busy)).check.problem is None
     assert not seen

@@ -18,7 +18,7 @@ class Transformed(torch.utils.data.Dataset):
 def dearest(dataset):
     return profile_loading(
         torch.utils.data.Subset(dataset, range(9)), BatchRecipe(list, 4, [0, 1]), iter(()), 0.001
-    ).spots[0]
+    ).hotspots[0]
 
 
 def test_a_monai_transform_is_named_and_not_the_ones_inside_it():
@@ -46,7 +46,7 @@ def test_an_albumentations_transform_is_named(monkeypatch):
 def test_a_module_in_a_sequential_is_named():
     chain = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.MaxPool2d(15, 1), torch.nn.Flatten())
     spot = dearest(Transformed(chain, torch.rand(3, 100, 100)))
-    assert (spot.name, spot.package) == ("MaxPool2d", "torch") and "test_spots.py:" in spot.place
+    assert (spot.name, spot.package) == ("MaxPool2d", "torch") and "test_profiler.py:" in spot.place
 
 
 def test_opencv_is_named_though_it_has_no_python_frames():

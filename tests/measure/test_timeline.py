@@ -3,8 +3,8 @@
 import pytest
 
 from autotune.measure.meter import BACKWARD, BATCH, END, START, UPDATE, Event
-from autotune.measure.records import LoaderInfo
 from autotune.measure.timeline import Timeline, loop_period, other_loader_groups, seconds_between_epochs
+from autotune.profiles.identity import LoaderInfo
 
 KINDS = {"(": START, "": BATCH, ")": END, "]": END}
 
@@ -41,7 +41,7 @@ def test_loaders_that_are_read_together_share_their_batches():
 
 def test_steps_that_a_loop_takes_after_its_loader_has_ended_are_counted():
     line = timeline("a(0 a1 a1 a)0 4 backward 4 backward 1 update 9 v(0 v1 backward v)0")
-    assert line.epoch_ends == [(2, 11)] and line.stepping(0, 2) == 9
+    assert line.epoch_ends == [(2, 11)] and line.step_seconds(0, 2) == 9
 
 
 def test_the_period_is_the_usual_count_of_batches_between_optimizer_steps():

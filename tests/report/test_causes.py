@@ -9,8 +9,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.report.gains import of_the_whole
-from autotune.report.time_breakdown import StageTime, shortened
+from autotune.report.gains import overall_gain
+from autotune.report.time_breakdown import StageTime, largest_stages
 
 DATA = """
     import collections, gc, io, json, time
@@ -100,7 +100,7 @@ def configure(project, kind, collate=None, length=100_000, loader=(), **keys):
 
 def breakdown(project, *arguments, **options):
     with project.host(**configure(project, *arguments, **options)) as host:
-        return host.ask("inspect").reading.breakdown
+        return host.ask("inspect").sample_costs.breakdown
 
 
 @pytest.mark.parametrize(
@@ -114,12 +114,17 @@ def breakdown(project, *arguments, **options):
     ],
 )
 def test_the_dearest_spot_has_its_stage_the_users_line_and_the_package(project, kind, collate, expected):
-    spots = breakdown(project, kind, collate).spots
+    hotspots = breakdown(project, kind, collate).hotspots
     stage, name, word, package = expected
-    assert (spots[0].stage, spots[0].name, spots[0].place, spots[0].package) == (stage, name, line_of(word), package)
-    assert (spots[0].blocked > spots[0].cpu) == (kind == "wait")
-    assert {each.place.partition(":")[0] for each in spots} <= {"data.py", ""}
-    assert any(each.stage == "decoding" for each in spots) == (kind == "jpeg")
+    assert (hotspots[0].stage, hotspots[0].name, hotspots[0].place, hotspots[0].package) == (
+        stage,
+        name,
+        line_of(word),
+        package,
+    )
+    assert (hotspots[0].blocked > hotspots[0].cpu) == (kind == "wait")
+    assert {each.place.partition(":")[0] for each in hotspots} <= {"data.py", ""}
+    assert any(each.stage == "decoding" for each in hotspots) == (kind == "jpeg")
 
 
 def test_memory_behind_views_is_counted(project):
@@ -161,9 +166,9 @@ def test_a_slow_sampler_is_named_and_counts_in_the_rate_of_a_long_epoch(project)
 @given(st.lists(st.floats(1e-6, 10), min_size=1, max_size=30), st.integers(2, 8))
 def test_a_shortened_lane_keeps_its_sum(seconds, most):
     lane = tuple(StageTime(str(number), each) for number, each in enumerate(sorted(seconds, reverse=True)))
-    short = shortened(lane, most)
+    short = largest_stages(lane, most)
     assert len(short) <= most and sum(each.seconds for each in short) == pytest.approx(sum(seconds))
 
 
 def test_a_gain_in_a_part_of_the_run_counts_for_that_part():
-    assert of_the_whole(1e9, 0.5) == pytest.approx(2) and of_the_whole(3, 1) == pytest.approx(3)
+    assert overall_gain(1e9, 0.5) == pytest.approx(2) and overall_gain(3, 1) == pytest.approx(3)

@@ -5,12 +5,11 @@ import pytest
 from autotune.config.settings import with_knobs
 from autotune.config.train_config import load_config
 from autotune.measure.records import DataCheck, Failure
-from autotune.report.outcome import conclude
 from autotune.report.page import render
 from autotune.search.decision import Decision
 from benchmarks.simulated import SimulatedHost
 from benchmarks.simulator import World, true_rate
-from tests.search.test_simulated import BASELINE, FED, LATENT, MB, Meddling, run
+from tests.search.test_simulated import BASELINE, FED, LATENT, MB, Meddling, outcome_of, run
 
 CPU = World(cores=4, cpu=0.003)
 DISK = World(cpu=0.0002, latency=0.001, disk_rate=900, jitter=0.02)
@@ -22,7 +21,7 @@ def outcome(project):
 
     def outcome(*arguments, **options):
         decision = run(*arguments, **options)
-        return conclude(load_config(project.path), decision)
+        return outcome_of(load_config(project.path), decision)
 
     return outcome
 
@@ -84,9 +83,9 @@ def test_a_search_that_was_cut_short_names_its_candidate_and_diagnoses_that_with
     evidence = run(World(cpu=0.0002, latency=0.0005)).evidence
     records = tuple(record for record in evidence.records if record.request.purpose != "confirm")
     cut = Decision(dataclasses.replace(evidence, records=records), is_final=True)
-    found = conclude(project.configure(), cut)
+    found = outcome_of(project.configure(), cut)
     assert found.settings == BASELINE and [each.kind for each in found.findings] == ["step", "doubt"]
-    assert "cut short" in found.findings[-1].title and found.account.workers == cut.finalist.num_workers
+    assert "cut short" in found.findings[-1].title and found.time_breakdown.workers == cut.finalist.num_workers
     assert f"num_workers={cut.finalist.num_workers}" in " ".join(found.notes)
 
 

@@ -4,7 +4,7 @@ import torch
 from autotune.config.settings import Settings
 from autotune.safety.checks.checker import DataChecker
 from autotune.safety.comparison import digest
-from autotune.safety.holds import MORE_WORKERS, UNPROVEN_COUNTS
+from autotune.safety.policy import MORE_WORKERS, UNPROVEN_COUNTS
 from tests import workloads
 from tests.conftest import WORKLOADS, ref
 from tests.measure.test_feed import feed_of
@@ -18,7 +18,7 @@ def checker_of(project):
     def make(dataset, batch_size=4, **arguments):
         loader = torch.utils.data.DataLoader(dataset, batch_size, **arguments)
         feed = feed_of(loader, project.folder)
-        checker = DataChecker(lambda: loader, feed.workspace, feed.unread_keys, Settings(), longest=3)
+        checker = DataChecker(lambda: loader, feed.heartbeat, feed.unread_indices, Settings(), longest=3)
         return lambda workers: checker.check(Settings(workers, loader.batch_size))
 
     return make
@@ -68,8 +68,8 @@ def test_a_split_stream_passes(checker_of, options):
     check_with = checker_of(workloads.Stream(split="good", **options), batch_size=None)
     check = check_with(3)
     assert check.problem is check.shards is None
-    assert (UNPROVEN_COUNTS in [hold.against for hold in check.holds]) == ("length" in options)
-    assert (MORE_WORKERS in [hold.against for hold in check.holds]) == (options.get("noise") == "own")
+    assert (UNPROVEN_COUNTS in [hold.against for hold in check.constraints]) == ("length" in options)
+    assert (MORE_WORKERS in [hold.against for hold in check.constraints]) == (options.get("noise") == "own")
 
 
 def test_a_stream_of_endless_random_draws_is_no_fault(checker_of):
@@ -80,14 +80,17 @@ def test_a_stream_of_endless_random_draws_is_no_fault(checker_of):
 
 def test_a_stream_that_one_process_does_not_finish_at_first_is_read_whole_after_all(checker_of):
     check = checker_of(workloads.Stream(split="good", length=60, ms=45))(3)
-    assert (check.problem, check.holds, check.checked[0]) == (None, (), "all 60 samples of the stream")
+    assert (check.problem, check.constraints, check.checked[0]) == (None, (), "all 60 samples of the stream")
 
 
 @pytest.mark.parametrize(("collate", "varies"), [(datasets.padded, True), (datasets.cropped, False), (None, False)])
 def test_a_collate_function_shows_whether_batches_could_grow(project, collate, varies):
     loader = torch.utils.data.DataLoader(datasets.Ragged(), 4, collate_fn=collate)
     feed = feed_of(loader, project.folder)
-    assert bool(DataChecker(lambda: loader, feed.workspace, feed.unread_keys, Settings()).check_sizes().holds) == varies
+    assert (
+        bool(DataChecker(lambda: loader, feed.heartbeat, feed.unread_indices, Settings()).check_sizes().constraints)
+        == varies
+    )
 
 
 def test_a_lost_remainder_excludes_only_the_counts_that_lose_it(checker_of):

@@ -26,8 +26,8 @@ from autotune.measure.meter import Meter
 from autotune.measure.records import Request
 from autotune.safety.checks.reading import ReadResult
 from autotune.safety.checks.streams import _compare_reads
-from autotune.safety.holds import ANY_WORKERS
-from autotune.safety.in_training import _known
+from autotune.safety.in_training import _checked
+from autotune.safety.policy import ANY_WORKERS
 from tests.conftest import Project
 from tests.safety import datasets
 from tests.safety.datasets import GENERATORS, LENGTH, Traits, make
@@ -73,7 +73,7 @@ def test_two_epochs_have_the_baselines_samples_length_and_variety(
 ):
     assume(workers < 2 or not (traits.handle or traits.split == "unsharded"))  # else the baseline itself is wrong
     monkeypatch.chdir((project := Project(tmp_path_factory.mktemp("data"))).folder)
-    _known.clear()
+    _checked.clear()
     search(project, make(traits), workers) if searched else tuned(project, workers)
     epochs, variety = two_epochs(DataLoader(make(traits), 4, num_workers=workers))
     found, draws = two_epochs(load_tuned_loader(make(traits), train=searched))
@@ -220,9 +220,9 @@ def test_a_change_in_the_step_is_seen_wherever_in_the_epoch_the_probe_ends(proje
 
     loader = DataLoader(data := make(Traits()), size)
     runner = LocalRunner(loader, step, FeedContext(Meter(), Heartbeat(project.folder)))
-    holds = runner.run(Request("probe", runner.start().baseline)).holds
+    constraints = runner.run(Request("probe", runner.start().baseline)).constraints
     runner.close()
-    assert ANY_WORKERS in [hold.against for hold in holds]
+    assert ANY_WORKERS in [hold.against for hold in constraints]
 
 
 def test_workers_that_draw_the_same_shard_by_chance_do_not_repeat_the_stream():
@@ -232,7 +232,7 @@ def test_workers_that_draw_the_same_shard_by_chance_do_not_repeat_the_stream():
     draws = iter([[read(0), read(0)], [read(1), read(2)]])
     options = {"finite": True, "dropped_below": None, "draw_alike": False, "again": lambda same_seed: next(draws)}
     found = _compare_reads(read(0), read(1), [read(3), read(3)], **options)
-    assert not found.problem and "each worker counts its own" in found.holds[0].reason
+    assert not found.problem and "each worker counts its own" in found.constraints[0].reason
 
 
 def test_a_dataset_that_the_step_changes_keeps_loading_in_place(project):
@@ -280,10 +280,10 @@ def test_a_stream_for_validation_is_read_once(project, recwarn, split, workers, 
 
 def test_streams_of_one_class_are_each_checked_and_a_rebuilt_one_is_not_again(project, recwarn):
     tuned(project)
-    _known.clear()
+    _checked.clear()
     loaders = [load_tuned_loader(Stream(split, length=24), train=False) for split in ("good", "none", "good")]
     assert [sum(len(ids) for _, ids in loader) for loader in loaders] == [24] * 3
-    assert [loader.num_workers for loader in loaders] == [3, 0, 3] and len(_known) == 2
+    assert [loader.num_workers for loader in loaders] == [3, 0, 3] and len(_checked) == 2
 
 
 def test_a_stream_that_reading_would_use_up_is_not_checked(project):

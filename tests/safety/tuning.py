@@ -11,10 +11,9 @@ from autotune.measure.feed import FeedContext
 from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.meter import Meter
 from autotune.profiles.storage import write_profile
-from autotune.report.outcome import conclude
-from autotune.search.loop import Deadlines, search_stage
-from autotune.search.runner import Progress
+from autotune.search.session import Session
 from autotune.search.study import Study
+from tests.search.test_simulated import outcome_of
 
 
 def search(project, dataset, workers=0, step=lambda batch: time.sleep(0.004), **knobs):
@@ -27,8 +26,8 @@ def search(project, dataset, workers=0, step=lambda batch: time.sleep(0.004), **
     )
     evidence = Evidence(workload := runner.start(), build_space(config.candidates, workload))
     try:
-        decision = search_stage(runner, evidence, Study(evidence.space, 0), Deadlines(math.inf, math.inf), Progress())
+        decision = Session(runner, Study(evidence.space, 0), math.inf, math.inf).search_knobs(evidence)
     finally:
         runner.close()
-    write_profile((outcome := conclude(config, decision)).profile)
+    write_profile((outcome := outcome_of(config, decision)).profile)
     return outcome

@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune.config.choices import Choice
-from autotune.search.choices import ChoiceRanking, in_turn
+from autotune.search.choices import ChoiceRanking, combinations_to_try
 
 OFFERED = {name: Choice((0, 1, 2), ("0", "1", "2")) for name in "abc"}
 
 
 def searched(score):
     standing, ran = ChoiceRanking({(): score(())}), []
-    for combination in in_turn(OFFERED, (), standing, lambda may_run: None):
+    for combination in combinations_to_try(OFFERED, (), standing, lambda may_run: None):
         ran.append(combination)
         standing.add(combination, score(combination))
     assert len(ran) == len(set(ran)) <= 9

@@ -10,15 +10,15 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from autotune.config.settings import Settings, with_knobs
 from autotune.measure.evidence import CONFIRM, Evidence, build_space
-from autotune.measure.records import DataCheck, Failure, Record, Request
-from autotune.safety.holds import UNPROVEN_COUNTS, Hold
-from autotune.safety.policy import SafetyPolicy
+from autotune.measure.records import Constraint, DataCheck, Failure, Record, Request
+from autotune.report.outcome import conclude
+from autotune.safety.policy import UNPROVEN_COUNTS, SafetyPolicy
+from autotune.search.boosts import BoostSearch
 from autotune.search.cost_model import CostModel
 from autotune.search.decision import Decision
-from autotune.search.loop import Deadlines, search_stage
-from autotune.search.runner import Progress
+from autotune.search.result import SearchResult
 from autotune.search.study import Study
-from benchmarks.simulated import SimulatedHost, best_rate, guess, search, worlds
+from benchmarks.simulated import SimulatedHost, best_rate, guess, search, session_on, worlds
 from benchmarks.simulator import World, true_rate
 
 BASELINE = Settings(2, 64, 2, False, False, 1, 1)
@@ -45,6 +45,11 @@ def run(world, baseline=BASELINE, candidates=None, seed=0, host=None, committed=
     host = host or SimulatedHost(world, seed)
     workload = dataclasses.replace(host.workload(baseline, **limits), **facts or {})
     return search(host, workload, candidates, committed, budget)
+
+
+def outcome_of(config, decision):
+    """The outcome of a search that ends after its knobs."""
+    return conclude(SearchResult(config, BoostSearch(decision, {}), decision.recommendation))
 
 
 @pytest.mark.parametrize(("name", "world", "candidates"), [each for each in worlds(0) if each[1].cores in (16, 256)])
@@ -95,14 +100,14 @@ def test_confirmation_alternates_and_a_plain_gain_needs_one_run_of_the_baseline(
     confirming = [record for record in decision.evidence.records if record.request.purpose == CONFIRM]
     assert "".join("AB"[record.settings == BASELINE] for record in confirming) == order
     truth = true_rate(world, decision.settings) / true_rate(world, BASELINE)
-    assert decision.duel.ratio == pytest.approx(truth, rel=0.1)
+    assert decision.confirmation.gain.value == pytest.approx(truth, rel=0.1)
 
 
 def test_a_plain_gain_spares_a_script_its_last_start():
     world, candidates = World(cpu=0.00005), {"batch_size": (64, 256)}
     workload = (host := SimulatedHost(world)).workload(BASELINE)
     evidence = Evidence(workload, build_space(candidates, workload), script=True)
-    decision = search_stage(host, evidence, Study(evidence.space, 0), Deadlines(1e9, 1e9, lambda: 0), Progress())
+    decision = session_on(host, evidence).search_knobs(evidence)
     sizes = [record.settings.batch_size for record in decision.evidence.records if record.request.purpose == CONFIRM]
     assert (decision.verdict, sizes) == ("faster", [256, 256, 64, 64])
 
@@ -171,7 +176,7 @@ def test_memory_that_workers_copy_is_projected_to_the_epochs_end():
 
     decision = run(LATENT, host=Copying(LATENT), facts={"object_bytes": 2**30}, memory_free=6 * 2**30)
     assert decision.settings.num_workers == 4
-    assert "NumPy" in decision.ranking.constraints.refusal(with_knobs(BASELINE, num_workers=8)).reason
+    assert "NumPy" in decision.ranking.policy.refusal(with_knobs(BASELINE, num_workers=8)).reason
 
 
 @pytest.mark.parametrize("kind", ["crash", "hang", "host_memory"])
@@ -180,7 +185,7 @@ def test_a_failure_bounds_the_search(kind):
     decision = run(LATENT, host=host)
     failed = [record.settings.num_workers for record in decision.evidence.records if record.failure]
     assert failed == sorted(set(failed), reverse=True) and len(failed) <= 4
-    allowed = [n for n in range(1, 6) if decision.ranking.constraints.allows(with_knobs(BASELINE, num_workers=n))]
+    allowed = [n for n in range(1, 6) if decision.ranking.policy.allows(with_knobs(BASELINE, num_workers=n))]
     assert (decision.verdict, decision.settings.num_workers) == ("faster", max(allowed))
 
 
@@ -209,7 +214,9 @@ def test_samples_that_cannot_be_read_for_checking_allow_nothing_riskier_than_the
 
 
 def test_a_stream_without_proof_keeps_its_workers_unless_the_config_trusts_it():
-    host = Meddling(LATENT, lambda r: r.kind == "check" and DataCheck(holds=(Hold(UNPROVEN_COUNTS, "too long"),)))
+    host = Meddling(
+        LATENT, lambda r: r.kind == "check" and DataCheck(constraints=(Constraint(UNPROVEN_COUNTS, "too long"),))
+    )
     decision = run(LATENT, host=host, facts={"stream": True})
     assert decision.settings.num_workers == 2 and decision.verdict != "repaired"
     trusting = SafetyPolicy(dataclasses.replace(decision.evidence, trusts_stream=True))
@@ -221,7 +228,7 @@ def test_under_a_quota_neighbours_on_the_other_cpus_fill_no_cores():
     found = dataclasses.replace(evidence.trials[0][1], cpu_cores=2.0, other_cores=20.0)
     has = dataclasses.replace(evidence.workload.resources, allowed_cpus=64, cpu_quota=world.cores)
     limited = dataclasses.replace(evidence, workload=dataclasses.replace(evidence.workload, resources=has))
-    assert evidence.cores_full(found) and not limited.cores_full(found) and not limited.taken(found)
+    assert evidence.cores_full(found) and not limited.cores_full(found) and not limited.cores_taken(found)
 
 
 def test_a_batch_size_that_the_script_ignores_cannot_win():

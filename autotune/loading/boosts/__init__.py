@@ -1,7 +1,12 @@
-"""Put to work the boosts that a loader's `worker_init_fn` names.
+"""Apply the boosts that a loader's `worker_init_fn` names.
 
-A boost's module has some of: `is_supported()`, `fits(dataset, collate)` for batched loaders, `start(value)` as a worker
-starts, `adapt(fetcher, value)` for each pass, and `attend(iterator)` in the training process once there are workers.
+Each boost is a module here, named as in the table in `config/knobs.py`. It defines those of these that it needs:
+
+- `is_supported()`: whether this torch version and platform allow it.
+- `fits(dataset, collate)`: whether it can work on a loader that batches this dataset.
+- `start(value)`: runs in each worker as it starts.
+- `adapt(fetcher, value)`: changes the fetcher of each epoch.
+- `attach(iterator)`: runs in the training process once the workers have started.
 """
 
 import dataclasses
@@ -12,30 +17,35 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from autotune.config.knobs import BOOSTS, Boosts
-from autotune.loading.hooks import as_iterators_are_made, engine_for
+from autotune.loading.engines import engine_for
+from autotune.loading.hooks import Layer, register
 from autotune.loading.torch_internals import Fetcher, adapt_in_worker, can_adapt, fetcher_of
 
 
-def _part(boost: str, name: str) -> Any:
+def _function_of(boost: str, name: str) -> Any:
+    """Return one of the functions that a boost's module may define, or None."""
     return getattr(importlib.import_module(f"autotune.loading.boosts.{boost}"), name, None)
 
 
 @functools.cache
 def _is_supported(boost: str) -> bool:
     try:
-        return bool((_part(boost, "is_supported") or (lambda: True))()) and can_adapt()
+        test = _function_of(boost, "is_supported")
+        return (not test or bool(test())) and can_adapt()
     except (ImportError, AttributeError, OSError):
         return False
 
 
 def unsupported_boosts(boosts: Iterable[str]) -> list[str]:
-    """Those that this torch or this platform lacks something for."""
+    """Return those of the boosts that this torch version or platform lacks something for."""
     return [boost for boost in boosts if not _is_supported(boost)]
 
 
 def usable_boosts(loader: Any) -> set[str]:
+    """Return the names of the boosts that are supported and fit this loader."""
+
     def fits(boost: str) -> bool:
-        test = _part(boost, "fits")
+        test = _function_of(boost, "fits")
         return not test or (loader.batch_sampler is not None and test(loader.dataset, loader.collate_fn))
 
     return set(filter(fits, filter(_is_supported, BOOSTS))) if engine_for(loader).has_processes else set()
@@ -43,12 +53,14 @@ def usable_boosts(loader: Any) -> set[str]:
 
 def _adapt(boosts: Boosts, fetcher: Fetcher) -> None:
     for boost, value in boosts:
-        if adapt := _part(boost, "adapt"):
+        if adapt := _function_of(boost, "adapt"):
             adapt(fetcher, value)
 
 
 @dataclasses.dataclass(frozen=True)
 class _BoostedInit:
+    """A `worker_init_fn` that runs the loader's own, and then starts the boosts."""
+
     init: Callable[[int], None]
     boosts: Boosts
 
@@ -57,12 +69,13 @@ class _BoostedInit:
         if not multiprocessing.current_process().daemon:  # a thread of the training process
             return
         for boost, value in self.boosts:
-            if start := _part(boost, "start"):
+            if start := _function_of(boost, "start"):
                 start(value)
         adapt_in_worker(functools.partial(_adapt, self.boosts))
 
 
 def _make_iterator(loader: Any, real: Callable[[], Any]) -> Any:
+    """Make a loader's iterator with its boosts applied."""
     init = loader.worker_init_fn
     if not (boosts := getattr(init, "boosts", ())):
         return real()
@@ -75,11 +88,11 @@ def _make_iterator(loader: Any, real: Callable[[], Any]) -> Any:
         iterator = real()
     finally:
         loader.worker_init_fn = init
-    for attend in filter(None, (_part(boost, "attend") for boost, _ in boosts)):
-        attend(iterator)
+    for attach in filter(None, (_function_of(boost, "attach") for boost, _ in boosts)):
+        attach(iterator)
     return iterator
 
 
-@functools.cache
 def install_boosts() -> None:
-    as_iterators_are_made(_make_iterator)
+    """Make loaders in this process apply the boosts that their `worker_init_fn` names."""
+    register(Layer.BOOSTS, _make_iterator)

@@ -1,6 +1,8 @@
-"""Nameless files in memory. They need no room in /dev/shm, and end with the last process that has them.
+"""Shared-memory buffers that a worker lends to the training process, and uses again once that has let go of them.
 
-All through libc: conda's Python has no `os.memfd_create`, and Python's `mmap` holds a descriptor for each mapping.
+A buffer is a nameless file in memory, so it needs no room in /dev/shm and ends with the last process that has it. Its
+first byte says who is using it. Both sides keep it mapped, as mapping costs about as much as copying. The calls go
+through libc: conda's Python has no `os.memfd_create`, and `mmap.mmap` holds a descriptor for each mapping.
 """
 
 import ctypes
@@ -31,6 +33,7 @@ def _checked(result: int) -> int:
 
 
 def on_release(owner: object, function: Callable[..., Any], *arguments: Any) -> None:
+    """Call `function` when `owner` is garbage collected, but not at exit."""
     weakref.finalize(owner, function, *arguments).atexit = False  # the script's exit handlers may still use a batch
 
 
@@ -39,12 +42,12 @@ def _create_file() -> int:
 
 
 def _path_of(descriptor: int) -> str:
-    """Where another process can open it, with no answer from this one."""
+    """Return a path under which another process can open the descriptor without this one's help."""
     return f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
 def _others_may_open() -> bool:
-    """Not after a change of user."""
+    """Whether other processes can open this one's descriptors. They cannot after a change of user."""
     return bool(_libc().prctl(_GET_DUMPABLE, 0, 0, 0, 0) == 1)
 
 
@@ -54,12 +57,13 @@ def _reopen(path: str) -> int:
 
 
 def bytes_at(address: int, size: int) -> memoryview:
+    """Return a view of raw memory."""
     # One array type for all sizes, as ctypes makes a class for each length.
     return memoryview((ctypes.c_ubyte * 2**46).from_address(address)).cast("B")[:size]
 
 
 class _MemoryMap:
-    """It may reach beyond the file's end, so that the file can grow and shrink beneath it."""
+    """A mapping of a file. It may reach beyond the file's end, so that the file can grow and shrink beneath it."""
 
     def __init__(self, descriptor: int, length: int) -> None:
         address = _checked(_libc().mmap(None, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0))
@@ -71,14 +75,14 @@ _HEADER = 64  # bytes, which keeps torch's alignment
 _FREE, _LENT, _LOST = range(3)  # lost: a forked process may still be reading it
 _GROWTH = 2  # a buffer serves sizes within this factor of its first
 _TIGHT = 0.75  # it is cut to size for less than this share of it, as the loop may keep it
-_IDLE = 32  # batches after which an unused buffer goes, as after a burst of kept ones
-_MOST_LENT = 512  # by one worker
-_FILES_SHARE = 4  # and at most one part in so many of its descriptors
-_MOST_MAPPED = 4096  # by the training process, of the 65,530 mappings that Linux allows
+_MAX_IDLE_BATCHES = 32  # batches after which an unused buffer goes, as after a burst of kept ones
+_MAX_LENT = 512  # by one worker
+_FILES_SHARE = 0.25  # of a worker's descriptors, which its buffers may take
+_MAX_MAPPED = 4096  # by the training process, of the 65,530 mappings that Linux allows
 
 
 class BufferHandle(NamedTuple):
-    """What travels to the training process in a buffer's place."""
+    """What the training process is sent in order to map a buffer."""
 
     path: str
     inode: int
@@ -87,6 +91,8 @@ class BufferHandle(NamedTuple):
 
 
 class Buffer:
+    """One buffer, as the worker that owns it sees it."""
+
     def __init__(self, size: int) -> None:
         self._descriptor = descriptor = _create_file()
         on_release(self, os.close, descriptor)
@@ -96,6 +102,7 @@ class Buffer:
         self._is_viewed, self.idle = False, 0
 
     def serves(self, size: int) -> bool:
+        """Whether its mapping suits a request of `size` bytes."""
         return self._first_size / _GROWTH <= size <= self._first_size * _GROWTH
 
     def resize(self, capacity: int) -> None:
@@ -103,7 +110,7 @@ class Buffer:
         self.capacity = capacity
 
     def use(self, size: int) -> memoryview:
-        """Its memory. The buffer is busy for as long as this very view lives."""
+        """Return `size` bytes of its memory. The buffer is busy for as long as the returned view lives."""
         if not _TIGHT * self.capacity <= size <= self.capacity:
             self.resize(size)
         view, self.size, self._is_viewed = self._mapping.bytes[_HEADER : _HEADER + size], size, True
@@ -111,6 +118,7 @@ class Buffer:
         return view
 
     def lend(self) -> BufferHandle:
+        """Mark the buffer as in use by the training process, and return its handle."""
         self._mapping.bytes[0] = _LENT
         return BufferHandle(_path_of(self._descriptor), self._inode, len(self._mapping.bytes), self.size)
 
@@ -124,16 +132,16 @@ class BufferPool:
 
     def __init__(self) -> None:
         self._busy, self._free = list[Buffer](), list[Buffer]()
-        self._most = min(_MOST_LENT, (limits.open_files() or 2**31) // _FILES_SHARE)
+        self._max_buffers = min(_MAX_LENT, (limits.open_files() or 2**31) * _FILES_SHARE)
 
     def collect(self) -> None:
-        """Take back what has been let go. Call it once for each batch."""
+        """Take back the buffers that have been released, and drop idle ones. Call it once for each batch."""
         states = [(buffer, buffer.state) for buffer in self._busy]
         self._free += [buffer for buffer, state in states if state == _FREE]
         self._busy = [buffer for buffer, state in states if state == _LENT]
         for buffer in self._free:
             buffer.idle += 1
-        self._drop([buffer for buffer in self._free if buffer.idle > _IDLE])
+        self._drop([buffer for buffer in self._free if buffer.idle > _MAX_IDLE_BATCHES])
 
     def _drop(self, unused: list[Buffer]) -> None:
         for buffer in unused:
@@ -141,14 +149,15 @@ class BufferPool:
             self._free.remove(buffer)
 
     @property
-    def is_spent(self) -> bool:
-        return len(self._busy) >= self._most
+    def is_exhausted(self) -> bool:
+        return len(self._busy) >= self._max_buffers
 
     def get(self, size: int) -> tuple[Buffer, memoryview]:
+        """Return a buffer and `size` bytes of its memory."""
         serving = (each for each in reversed(self._free) if each.serves(size))  # the latest first, so that others idle
         if buffer := min(serving, key=lambda each: (each.capacity < size, abs(each.capacity - size)), default=None):
             self._free.remove(buffer)
-        elif len(self._free) > len(self._busy) or len(self._free) + len(self._busy) >= self._most:
+        elif len(self._free) > len(self._busy) or len(self._free) + len(self._busy) >= self._max_buffers:
             self._drop(self._free[:1])  # sizes have moved on, and the pool must not grow with each new one
         buffer = buffer or Buffer(size)
         view, buffer.idle = buffer.use(size), 0
@@ -157,7 +166,7 @@ class BufferPool:
 
 
 class BufferReceiver:
-    """The training process's end."""
+    """The training process's side: maps the buffers that it is sent, and releases them after use."""
 
     def __init__(self) -> None:
         self._mappings: dict[tuple[str, int], _MemoryMap] = {}
@@ -170,44 +179,45 @@ class BufferReceiver:
         self._forks += 1
 
     def forget(self) -> None:
-        """Let the buffers of workers that have ended go. Those of others are mapped again."""
+        """Drop all mappings, so that the buffers of ended workers are freed. The others are mapped again on use."""
         self._mappings = {}
 
     @property
     def holds_many(self) -> bool:
-        return len(self._held) >= _MOST_MAPPED
+        """Whether the loop keeps so many buffers that no more should be mapped."""
+        return len(self._held) >= _MAX_MAPPED
 
-    def take(self, loan: BufferHandle) -> memoryview:
-        """The buffer goes back to its worker when this very view is gone."""
-        if len(self._mappings) >= _MOST_MAPPED:
+    def take(self, handle: BufferHandle) -> memoryview:
+        """Return a buffer's memory. The buffer goes back to its worker when the returned view is gone."""
+        if len(self._mappings) >= _MAX_MAPPED:
             self.forget()
-        mapping = self._mappings[loan[:2]] = self._mappings.get(loan[:2]) or _mapped(loan)
-        view = mapping.bytes[_HEADER : _HEADER + loan.size]
+        mapping = self._mappings[handle[:2]] = self._mappings.get(handle[:2]) or _mapped(handle)
+        view = mapping.bytes[_HEADER : _HEADER + handle.size]
         self._held.add(id(view))
-        on_release(view, self._give_back, mapping, loan, id(view), self._forks)
+        on_release(view, self._give_back, mapping, handle, id(view), self._forks)
         return view
 
-    def _give_back(self, mapping: _MemoryMap, loan: BufferHandle, view: int, forks: int) -> None:
+    def _give_back(self, mapping: _MemoryMap, handle: BufferHandle, view: int, forks: int) -> None:
         self._held.discard(view)
         if forks == self._forks and not forks % 2:
             mapping.bytes[0] = _FREE
         else:  # on either side of the fork
             mapping.bytes[0] = _LOST
-            self._mappings.pop(loan[:2], None)
+            self._mappings.pop(handle[:2], None)
 
 
-def _mapped(loan: BufferHandle) -> _MemoryMap:
-    descriptor = _reopen(loan.path)
+def _mapped(handle: BufferHandle) -> _MemoryMap:
+    descriptor = _reopen(handle.path)
     try:
-        if os.fstat(descriptor).st_ino != loan.inode:
-            raise FileNotFoundError(f"The worker that had {loan.path} is gone.")
-        return _MemoryMap(descriptor, loan.length)
+        if os.fstat(descriptor).st_ino != handle.inode:
+            raise FileNotFoundError(f"The worker that had {handle.path} is gone.")
+        return _MemoryMap(descriptor, handle.length)
     finally:
         os.close(descriptor)
 
 
 def lending_works() -> bool:
-    """Tries it, as sandboxes differ in what they have of /proc."""
+    """Try to lend a buffer within this process, as sandboxes differ in what their /proc allows."""
     (buffer := Buffer(1)).use(1)
     mapping = _mapped(buffer.lend())
     return mapping.bytes[0] == _LENT and _others_may_open()

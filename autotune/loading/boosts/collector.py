@@ -1,4 +1,4 @@
-"""Keep a worker's garbage collector off what it inherited. A full collection would walk it, and copy its pages."""
+"""Keep a worker's garbage collector off the objects that it inherited. Visiting them would copy their pages."""
 
 import gc
 

@@ -1,4 +1,4 @@
-"""Read a batch's samples side by side in threads, so that a few workers wait for as many reads as a crowd would."""
+"""Read a batch's samples in several threads, so that a few workers can wait for as many reads as many would."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -21,10 +21,12 @@ def fits(dataset: Any, collate: Any) -> bool:
 
 def adapt(fetcher: Fetcher, count: int) -> None:
     if fetcher.auto_collation and fits(fetcher.dataset, fetcher.collate_fn):
-        fetcher.dataset = _SideBySide(fetcher.dataset, _pool(count))
+        fetcher.dataset = _ThreadedDataset(fetcher.dataset, _pool(count))
 
 
-class _SideBySide:
+class _ThreadedDataset:
+    """Stands in for a map dataset, and reads the samples of a batch in a thread pool."""
+
     def __init__(self, dataset: Any, pool: ThreadPoolExecutor) -> None:
         self._dataset, self._pool = dataset, pool
 

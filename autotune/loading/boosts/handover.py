@@ -10,6 +10,7 @@ import contextvars
 import functools
 import io
 import itertools
+import logging
 import pickle
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -17,6 +18,7 @@ from typing import Any
 
 import torch
 
+from autotune.loading.batches import is_dense_tensor
 from autotune.loading.boosts.buffers import (
     Buffer,
     BufferHandle,
@@ -31,6 +33,7 @@ from autotune.loading.torch_internals import Fetcher, can_share_through, exit_wi
 _LARGE = 2**18  # bytes from which mapping a tensor is cheaper than copying it
 _PIPE = 2**15  # bytes that go through the pipe without filling it
 _VIEW = 4  # a tensor whose memory is this many times its size is a view of something that outlives the batch
+_log = logging.getLogger("autotune")
 
 
 def is_supported() -> bool:
@@ -41,8 +44,8 @@ def start(_: object) -> None:
     exit_with_parent()  # small batches fill the pipe
 
 
-def attend(iterator: object) -> None:
-    on_release(iterator, _borrower().forget)
+def attach(iterator: object) -> None:
+    on_release(iterator, _receiver().forget)
 
 
 def adapt(fetcher: Fetcher, _: object) -> None:
@@ -62,14 +65,14 @@ def _is_private(storage: torch.UntypedStorage) -> bool:
 
 
 class _Pickler(ForkingPickler):
-    """Leaves out the memory of ordinary tensors, and lists it in `storages`."""
+    """Pickles a batch without the memory of its ordinary tensors, which it lists in `storages`."""
 
     def __init__(self, file: io.BytesIO, is_own: Callable[[torch.UntypedStorage], bool]) -> None:
         super().__init__(file)
         self.storages, self._is_own, self._viewed = list[torch.UntypedStorage](), is_own, set[int]()
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
+        if is_dense_tensor(value):
             storage = value.untyped_storage()
             if storage.nbytes() > max(_LARGE, _VIEW * value.nbytes) and not self._is_own(storage):
                 self._viewed.add(storage.data_ptr())  # torch shares it once, where this would copy it for each batch
@@ -82,8 +85,8 @@ class _Pickler(ForkingPickler):
         return NotImplemented
 
 
-class _Parcel:
-    """Unpickles as the batch itself."""
+class _PackedBatch:
+    """What a worker sends in a batch's place. It unpickles as the batch itself."""
 
     def __init__(self, packed: bytes | BufferHandle, parts: list[int | BufferHandle]) -> None:
         self._contents = packed, parts
@@ -93,22 +96,26 @@ class _Parcel:
 
 
 class _Sender:
+    """The worker's side of the hand-over."""
+
     def __init__(self) -> None:
         self._pool = BufferPool()
         self._stacked: dict[int, Buffer] = {}  # what this fetch has made in a buffer, by its address
 
     def fetch(self, fetch: Callable[[Any], Any], indices: Any) -> Any:
+        """Fetch a batch with large tensors stacked straight into buffers, and pack it for sending."""
         self._pool.collect()
         self._stacked.clear()
         with sharing_through(self._allocate):
             batch = fetch(indices)
         try:
             return self._pack(batch)
-        except Exception:  # torch may well know what to do with it
+        except Exception:
+            _log.warning("A batch could not be packed, so it is handed over in torch's way.", exc_info=True)
             return batch
 
     def _allocate(self, size: int) -> torch.UntypedStorage:
-        if size >= _LARGE and not self._pool.is_spent:
+        if size >= _LARGE and not self._pool.is_exhausted:
             with contextlib.suppress(OSError):  # as under a limit on descriptors or address space
                 buffer, memory = self._pool.get(size)
                 self._stacked[(storage := _storage_over(memory)).data_ptr()] = buffer
@@ -116,16 +123,16 @@ class _Sender:
         return torch.UntypedStorage(size)
 
     def _buffer_with(self, storage: torch.UntypedStorage) -> Buffer | None:
-        """None if it is to be packed."""
+        """Return a buffer that holds the storage, or None if the storage is to be packed with the small ones."""
         if (buffer := self._stacked.pop(storage.data_ptr(), None)) and buffer.size == storage.nbytes():
             return buffer
-        if storage.nbytes() < _LARGE or self._pool.is_spent:
+        if storage.nbytes() < _LARGE or self._pool.is_exhausted:
             return None
         buffer, memory = self._pool.get(storage.nbytes())
         memory[:] = _bytes_of(storage)
         return buffer
 
-    def _pack(self, batch: Any) -> _Parcel:
+    def _pack(self, batch: Any) -> _PackedBatch:
         pickler = _Pickler(file := io.BytesIO(), lambda storage: storage.data_ptr() in self._stacked)
         pickler.dump(batch)
         places = [(storage, self._buffer_with(storage)) for storage in pickler.storages]
@@ -138,13 +145,13 @@ class _Sender:
             for piece, end in zip(pieces, itertools.accumulate(map(len, pieces)), strict=True):
                 memory[end - len(piece) : end] = piece
             packed = whole.lend()
-        return _Parcel(packed, [buffer.lend() if buffer else storage.nbytes() for storage, buffer in places])
+        return _PackedBatch(packed, [buffer.lend() if buffer else storage.nbytes() for storage, buffer in places])
 
 
 _sender = functools.cache(_Sender)  # a persistent worker keeps its pool from one epoch to the next
 
 _storages: contextvars.ContextVar[list[torch.UntypedStorage]] = contextvars.ContextVar("storages")
-_borrower = functools.cache(BufferReceiver)
+_receiver = functools.cache(BufferReceiver)
 
 
 def _arrived(number: int) -> torch.UntypedStorage:
@@ -156,7 +163,10 @@ def _tensor(dtype: torch.dtype, *layout: Any) -> torch.Tensor:
 
 
 def _holding(storage: torch.UntypedStorage, owner: object) -> torch.UntypedStorage:
-    """torch moves a storage that is sent on to another process, and a NumPy view still reads the old place."""
+    """Keep `owner` alive for as long as the storage.
+
+    torch moves a storage that is sent on to another process, while a NumPy view of it still reads the old memory.
+    """
     vars(storage)["_autotune_owner"] = owner
     return storage
 
@@ -166,15 +176,18 @@ def _copied(memory: memoryview) -> torch.UntypedStorage:
     return _holding(owner[:], owner)
 
 
-def _borrow(loan: BufferHandle) -> torch.UntypedStorage:
-    if _borrower().holds_many:  # the loop keeps its batches, and each would hold a mapping
-        return _copied(_borrower().take(loan))
-    return _holding(_storage_over(memory := _borrower().take(loan)), memory)
+def _borrow(handle: BufferHandle) -> torch.UntypedStorage:
+    if _receiver().holds_many:  # the loop keeps its batches, and each would hold a mapping
+        return _copied(_receiver().take(handle))
+    return _holding(_storage_over(memory := _receiver().take(handle)), memory)
 
 
 def _unpack(packed: bytes | BufferHandle, parts: list[int | BufferHandle]) -> Any:
-    """`parts` has, for each storage, its loan or its size in `packed`. The pickle comes last there."""
-    whole = _borrower().take(packed) if isinstance(packed, BufferHandle) else memoryview(packed)  # held to the end
+    """Rebuild a batch in the training process.
+
+    For each storage, `parts` has its handle or its size in `packed`. The pickle comes last in `packed`.
+    """
+    whole = _receiver().take(packed) if isinstance(packed, BufferHandle) else memoryview(packed)  # held to the end
     rest, storages = whole, []
     for part in parts:
         if isinstance(part, BufferHandle):

@@ -1,4 +1,4 @@
-"""Have a worker keep the memory that it frees. glibc gives it back, and the next batch faults every page in again."""
+"""Make a worker keep the memory that it frees. Otherwise glibc returns it, and each batch faults its pages in again."""
 
 import ctypes
 import platform

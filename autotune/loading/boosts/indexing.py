@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+from autotune.loading.batches import is_dense_tensor
 from autotune.loading.boosts.datasets import is_checkpointed, reads_as, unwrap_subsets
 from autotune.loading.torch_internals import Fetcher
 
@@ -20,8 +21,9 @@ def fits(dataset: Any, collate: Any) -> bool:
 
 
 def _stacks_alike(tensor: Any) -> bool:
-    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.is_cpu
-    if not is_plain or tensor.requires_grad or tensor.is_nested or tensor.is_quantized:
+    """Whether indexing the tensor gives exactly what stacking its rows gives."""
+    is_ordinary = type(tensor) is torch.Tensor and is_dense_tensor(tensor) and tensor.is_cpu
+    if not is_ordinary or tensor.requires_grad or tensor.is_quantized:
         return False
     return bool(tensor.ndim <= 3 or tensor.is_contiguous())  # stacked images keep a channels-last layout
 
@@ -40,6 +42,7 @@ def _collate(collate: Callable[[Any], Any], fetched: Any) -> Any:
 
 
 def _positions(subsets: list[Subset[Any]], indices: Any) -> Any:
+    """Translate indices through nested subsets into rows of the innermost dataset."""
     for subset in subsets:
         held = subset.indices
         is_array = isinstance(held, torch.Tensor | np.ndarray)
@@ -48,6 +51,8 @@ def _positions(subsets: list[Subset[Any]], indices: Any) -> Any:
 
 
 class _Rows:
+    """Stands in for a TensorDataset, and fetches a whole batch at once."""
+
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
 

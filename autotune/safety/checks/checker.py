@@ -1,4 +1,4 @@
-"""Run the checks that a request calls for on one loader, and make one answer of them."""
+"""Run the checks that a request calls for on one loader, and combine their results."""
 
 import dataclasses
 import io
@@ -6,111 +6,132 @@ from collections.abc import Callable
 from typing import Any
 
 from autotune.config.settings import Settings
-from autotune.loading.hooks import engine_for
+from autotune.loading.engines import engine_for
 from autotune.loading.objects import walk_objects
 from autotune.measure.heartbeat import Heartbeat
-from autotune.measure.records import DataCheck, SampleCosts, checked_workers
+from autotune.measure.records import Constraint, DataCheck, SampleCosts, checked_workers
 from autotune.safety.checks.batches import UNEVEN, SizeJob, check_boosts
 from autotune.safety.checks.maps import check_epochs, check_map
 from autotune.safety.checks.randomness import RandomnessCheck
 from autotune.safety.checks.reading import MAP_SECONDS, DatasetReader
 from autotune.safety.checks.streams import StreamCheck, fixed_parts
 from autotune.safety.checks.workers import JobFailed
-from autotune.safety.holds import MORE_WORKERS, NO_WORKERS, Hold
+from autotune.safety.policy import MORE_WORKERS, NO_WORKERS
 from autotune.safety.seeding import reseeding_for
 
 _LONGEST_STREAM = 20.0  # seconds for one process
-_IN_A_WORKER = Hold(NO_WORKERS, "Without workers the dataset fails, or torch would skip its worker_init_fn.")
+_IN_A_WORKER = Constraint(NO_WORKERS, "Without workers the dataset fails, or torch would skip its worker_init_fn.")
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
-_HIDDEN_RACE = Hold(
+_HIDDEN_RACE = Constraint(
     MORE_WORKERS,
     "Workers would share a file that the dataset has open, and its random samples cannot be compared. Open it in each "
     "worker, on first use.",
 )
-_SHARED_SEEDS = Hold(
+_SHARED_SEEDS = Constraint(
     MORE_WORKERS, "More workers could get another rank's seeds, and the stream breaks if they are reseeded."
 )
 
 
 class DataChecker:
-    """`keys(count)` gives keys of a map dataset. A stream is read whole if that takes under `longest` seconds."""
+    """Checks one loader's data.
+
+    `indices(count)` gives indices of a map dataset. A stream is read whole if that takes under `longest` seconds.
+    """
 
     def __init__(
         self,
         loader: Callable[[], Any],
-        workspace: Heartbeat,
-        keys: Callable[[int], list[Any]],
+        heartbeat: Heartbeat,
+        indices: Callable[[int], list[Any]],
         baseline: Settings,
         longest: float = _LONGEST_STREAM,
     ) -> None:
-        self.reference = reference = DatasetReader(loader, workspace, keys)
-        self._baseline, self.is_stream = baseline, reference.is_stream
-        self._draws = RandomnessCheck(reference, baseline)
-        self._check_stream = StreamCheck(reference, self._draws, longest)
+        self.reader = reader = DatasetReader(loader, heartbeat, indices)
+        self._baseline, self.is_stream = baseline, reader.is_stream
+        self._randomness = RandomnessCheck(reader, baseline)
+        self._check_stream = StreamCheck(reader, self._randomness, longest)
 
     def inspect(self, *, is_profiled: bool = False) -> SampleCosts:
-        self.reference.is_profiled = is_profiled
-        return self.reference.reading()
+        """Return what reading a sample costs, and with `is_profiled` also where that time goes."""
+        self.reader.is_profiled = is_profiled
+        return self.reader.sample_costs()
 
-    def failing_sample(self, keys: list[Any]) -> JobFailed | None:
-        """The error of the first of these samples that also fails when it is read alone."""
+    def failing_sample(self, indices: list[Any]) -> JobFailed | None:
+        """Return the error of the first of these samples that also fails when it is read alone, or None."""
         try:
-            self.reference.read_alone(self.reference.job(keys, 0, most=len(keys), least=len(keys)), 1)
+            self.reader.read_alone(self.reader.job(indices, 0, max_samples=len(indices), min_samples=len(indices)), 1)
         except JobFailed as error:
-            return error if error.keys else None
+            return error if error.indices else None
         return None
 
     def check(self, settings: Settings) -> DataCheck:
+        """Check that workers with these settings give the right samples, and do not repeat random numbers."""
         found = self._check(settings)
-        if found.problem and self.reference.forget_if_outdated():
+        if found.problem and self.reader.forget_if_outdated():
             found = self._check(settings)
-        holds = [_IN_A_WORKER] * self.reference.alone + [_HIDDEN_RACE] * self._could_hide_a_race()
-        return dataclasses.replace(found, holds=(*found.holds, *holds))
+        constraints = list(found.constraints)
+        if self.reader.reference_workers:
+            constraints.append(_IN_A_WORKER)
+        if self._could_hide_a_race():
+            constraints.append(_HIDDEN_RACE)
+        return dataclasses.replace(found, constraints=tuple(constraints))
 
     def check_sizes(self) -> DataCheck:
-        reference = self.reference
-        job = SizeJob(reference.passes.keys, reference.loader.collate_fn)
-        (varies,) = reference.in_workers(reference.alone, job)
-        return DataCheck(holds=(UNEVEN,) * varies)
+        """Check whether a larger batch size could meet a batch that is much larger still."""
+        reader = self.reader
+        job = SizeJob(reader.reference.indices, reader.loader.collate_fn)
+        (varies,) = reader.in_workers(reader.reference_workers, job)
+        return DataCheck(constraints=(UNEVEN,) if varies else ())
 
     def check_epochs(self) -> DataCheck:
-        return check_epochs(self.reference)
+        return check_epochs(self.reader)
 
     def check_boosts(self, settings: Settings) -> DataCheck:
-        return check_boosts(self.reference, settings)
+        return check_boosts(self.reader, settings)
 
     def _check(self, settings: Settings) -> DataCheck:
-        reference, keys = self.reference, self.reference.passes.keys
+        reader, indices = self.reader, self.reader.reference.indices
         workers = checked_workers(settings, self.is_stream)
         try:
-            found = self._check_stream(settings) if keys is None else check_map(reference, keys, workers)
-            has_draws = not found.problem and engine_for(reference.loader).has_processes
-            return self._with_draws(found, settings) if has_draws else found
+            found = self._check_stream(settings) if indices is None else check_map(reader, indices, workers)
+            has_draws = not found.problem and engine_for(reader.loader).has_processes
+            return self._with_randomness(found, settings) if has_draws else found
         except JobFailed as error:
-            reference.in_workers(1, reference.job(keys, MAP_SECONDS))  # raises if one worker fails too
+            reader.in_workers(1, reader.job(indices, MAP_SECONDS))  # raises if one worker fails too
             return DataCheck(
                 f"With {workers} workers the dataset raises {str(error).splitlines()[-1][:200]}; with one it "
                 "does not. Open files and connections in each worker, and let a worker go without a shard.",
-                None if keys is None else workers,
+                None if indices is None else workers,
             )
 
-    def _with_draws(self, found: DataCheck, settings: Settings) -> DataCheck:
-        """Add what random numbers call for: nothing, reseeding, or a hold where reseeding does not help."""
-        repeats, reseed = self._draws.unrepaired.holds, self._draws.is_mended
-        holds = () if reseed else repeats
+    def _with_randomness(self, found: DataCheck, settings: Settings) -> DataCheck:
+        """Add what repeated random numbers call for: reseeding, or a constraint if reseeding does not help."""
+        repeats, reseed = self._randomness.unrepaired.constraints, self._randomness.is_mended
+        constraints = () if reseed else repeats
         # A stream may shard by a shuffle that its workers share, which reseeding would tear apart.
-        repair = reseeding_for(self.reference.loader, self._baseline, repeats=reseed)
-        if repair and self.is_stream and self._check_stream(settings, repair).problem:
-            holds, reseed = repeats if reseed else (*repeats, _SHARED_SEEDS), False
+        reseeding = reseeding_for(self.reader.loader, self._baseline, repeats=reseed)
+        if reseeding and self.is_stream and self._check_stream(settings, reseeding).problem:
+            constraints, reseed = repeats if reseed else (*repeats, _SHARED_SEEDS), False
         checked = (*found.checked, "random draws")
-        return dataclasses.replace(found, checked=checked, holds=(*found.holds, *holds), reseed=reseed)
+        return dataclasses.replace(
+            found, checked=checked, constraints=(*found.constraints, *constraints), reseed=reseed
+        )
 
     def _could_hide_a_race(self) -> bool:
-        """Workers would share an open file's offset, and the samples are too random to show what that does."""
-        passes, dataset = self.reference.passes, self.reference.loader.dataset
+        """Whether workers would share an open file's offset while the samples are too random to show the damage."""
+        reference, dataset = self.reader.reference, self.reader.loader.dataset
         held = (value for _, value in walk_objects(dataset, code=True) if issubclass(type(value), _FILES))
         if not any(not file.closed and file.readable() and file.seekable() for file in held):
             return False
         if self.is_stream:
-            return any(set(sample) - fixed_parts(passes.first, passes.second) for sample in passes.first.samples[:1])
-        return passes.may_be_random
+            return any(
+                set(sample) - fixed_parts(reference.first, reference.second) for sample in reference.first.samples[:1]
+            )
+        return reference.may_be_random
+
+
+def merge_checks(checks: list[DataCheck]) -> DataCheck:
+    """Return the worst of several loaders' or ranks' checks, with the constraints of all."""
+    worst = min(checks, key=lambda check: (check.problem is None, check.shards or 2**31, not check.unchecked))
+    constraints = tuple(dict.fromkeys(each for check in checks for each in check.constraints))
+    return dataclasses.replace(worst, constraints=constraints, reseed=any(check.reseed for check in checks))

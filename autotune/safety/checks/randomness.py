@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from autotune.config.settings import Settings
+from autotune.config.settings import Settings, restarts_workers
 from autotune.measure.heartbeat import Heartbeat
+from autotune.measure.records import Constraint
 from autotune.safety.checks.reading import DatasetReader, fetch_one, seed_globals
 from autotune.safety.comparison import digest
-from autotune.safety.holds import MORE_WORKERS, RESTARTS, Hold, restarts_workers
+from autotune.safety.policy import MORE_WORKERS, RESTARTS
 from autotune.safety.seeding import Reseeding, global_generators, held_generators, reseeding_for, state_digest
 
 _SAMPLES = 10
@@ -20,10 +21,10 @@ _FIX = (
     "Draw from the global generators of torch, NumPy or Python, or seed your own in each worker from "
     "torch.utils.data.get_worker_info().seed."
 )
-ACROSS_WORKERS = Hold(
+ACROSS_WORKERS = Constraint(
     MORE_WORKERS, f"Every worker would draw the same random numbers, or count from the same start. {_FIX}"
 )
-ACROSS_EPOCHS = Hold(
+ACROSS_EPOCHS = Constraint(
     RESTARTS,
     "Each epoch's workers would start from the same state, and repeat the last epoch's random numbers, counts or "
     f"order. {_FIX}",
@@ -32,7 +33,7 @@ ACROSS_EPOCHS = Hold(
 
 @dataclasses.dataclass(frozen=True)
 class WorkerRandomness:
-    """Signs of one worker's randomness. Two workers that share a sign draw alike."""
+    """Hashes of the random numbers that one worker draws. Two workers that share a hash draw alike."""
 
     seeds: frozenset[object]  # of the global generators
     own: frozenset[object]  # of all else that went on from the first pass to the second
@@ -44,81 +45,94 @@ class WorkerRandomness:
 
 @dataclasses.dataclass(frozen=True)
 class RandomnessJob:
-    """Reads the same few samples twice. The global generators are seeded alike, so that they hide no other source."""
+    """A job that reads the same few samples twice, to see which random state moves on between the reads.
 
-    keys: list[Any] | None  # None for a stream
+    The global generators are seeded alike each time, so that they hide no other source.
+    """
+
+    indices: list[Any] | None  # None for a stream
     count: int
     batched: bool
     collate: Any  # None unless it has generators of its own
 
-    def __call__(self, dataset: Any, workspace: Heartbeat) -> WorkerRandomness:
+    def __call__(self, dataset: Any, heartbeat: Heartbeat) -> WorkerRandomness:
         seeds = frozenset(enumerate(map(state_digest, global_generators())))
         unused = set(map(state_digest, held_generators(dataset, self.collate)))
-        signs, states, local = list[set[Any]](), list[set[bytes]](), set[bytes]()
+        contents, states, local = list[set[Any]](), list[set[bytes]](), set[bytes]()
         for _ in range(2):
             seed_globals()
             items = self._items(dataset)
             samples = list(itertools.islice(items, self.count))
-            signs.append(_by_part([*samples, self.collate(samples)] if self.collate and samples else samples))
+            contents.append(_by_part([*samples, self.collate(samples)] if self.collate and samples else samples))
             states.append(set(map(state_digest, held_generators(dataset, self.collate))))
             local = set(map(state_digest, held_generators(items))) - states[-1] - unused
-            workspace.pulse()
+            heartbeat.beat()
         # What is the same in both passes follows from the samples alone.
-        return WorkerRandomness(seeds, frozenset((signs[1] - signs[0]) | (states[1] - states[0])), frozenset(local))
+        return WorkerRandomness(
+            seeds, frozenset((contents[1] - contents[0]) | (states[1] - states[0])), frozenset(local)
+        )
 
     def _items(self, dataset: Any) -> Iterator[Any]:
-        return iter(dataset) if self.keys is None else (fetch_one(dataset, key, self.batched) for key in self.keys)
+        return (
+            iter(dataset) if self.indices is None else (fetch_one(dataset, key, self.batched) for key in self.indices)
+        )
 
 
 def _by_part(samples: list[Any]) -> set[Any]:
+    """Return one value for each part of the samples, which stands for that part in all of them."""
     digests = list(map(digest, samples))
     return {(path, *(each.get(path) for each in digests)) for path in set().union(*digests)}
 
 
-def _moves_a_generator(keys: list[Any], batched: bool, dataset: Any, workspace: object) -> bool:
+def _moves_a_generator(indices: list[Any], batched: bool, dataset: Any, heartbeat: object) -> bool:
     generators = [*global_generators(), *held_generators(dataset)]
     before = list(map(state_digest, generators))
-    for key in keys:
+    for key in indices:
         fetch_one(dataset, key, batched)
     return before != list(map(state_digest, generators))
 
 
-def uses_randomness(reference: DatasetReader) -> bool:
-    """Whether reading a map dataset moves a generator on. Its samples would not show a rare augmentation."""
-    keys, batched = (reference.passes.keys or [])[:_WATCHED_SAMPLES], reference.loader.batch_sampler is not None
-    return bool(keys and reference.in_workers(1, functools.partial(_moves_a_generator, keys, batched))[0])
+def uses_randomness(reader: DatasetReader) -> bool:
+    """Whether reading a map dataset moves any generator on. Its samples alone would not show a rare augmentation."""
+    indices, batched = (reader.reference.indices or [])[:_WATCHED_SAMPLES], reader.loader.batch_sampler is not None
+    return bool(indices and reader.in_workers(1, functools.partial(_moves_a_generator, indices, batched))[0])
 
 
 class Repeats(NamedTuple):
-    holds: tuple[Hold, ...] = ()  # one for each way in which draws repeat
+    """The ways in which a loader's workers repeat random numbers."""
+
+    constraints: tuple[Constraint, ...] = ()  # one for each way in which draws repeat
     iterators_alike: bool = False  # a stream's iterators make equal generators in every worker
 
 
 class RandomnessCheck:
-    def __init__(self, reference: DatasetReader, baseline: Settings) -> None:
-        self._reference, self._baseline = reference, baseline
+    """Finds out whether workers repeat random numbers, and whether reseeding them cures that."""
+
+    def __init__(self, reader: DatasetReader, baseline: Settings) -> None:
+        self._reader, self._baseline = reader, baseline
 
     @functools.cached_property
     def unrepaired(self) -> Repeats:
+        """What repeats without reseeding."""
         return self._draw(None)
 
     @functools.cached_property
     def is_mended(self) -> bool:
         """Whether draws repeat, and do not once the workers are reseeded."""
-        if not self.unrepaired.holds:
+        if not self.unrepaired.constraints:
             return False
-        left = self._draw(reseeding_for(self._reference.loader, self._baseline, repeats=True)).holds
+        left = self._draw(reseeding_for(self._reader.loader, self._baseline, repeats=True)).constraints
         # Where the baseline's workers restart, the repair leaves each epoch as like the last as it was.
         return not (ACROSS_WORKERS in left or (left and not restarts_workers(self._baseline)))
 
-    def _draw(self, repair: Reseeding | None) -> Repeats:
-        reference, loader = self._reference, self._reference.loader
+    def _draw(self, reseed: Reseeding | None) -> Repeats:
+        reader, loader = self._reader, self._reader.loader
         batched = loader.batch_sampler is not None
         collate = loader.collate_fn if batched and held_generators(loader.collate_fn) else None
-        may_draw = reference.passes.may_be_random or collate or held_generators(loader.dataset)
-        job = RandomnessJob(reference.passes.keys, _SAMPLES if may_draw else _FIXED_SAMPLES, batched, collate)
-        one, other = reference.in_workers(2, job, 6, repair)
-        holds = [ACROSS_WORKERS] * one.repeats(other)
-        if (one.own or reference.has_init) and one.repeats(reference.in_workers(2, job, 7, repair)[0]):
-            holds.append(ACROSS_EPOCHS)
-        return Repeats(tuple(holds), bool(one.local & other.local))
+        may_draw = reader.reference.may_be_random or collate or held_generators(loader.dataset)
+        job = RandomnessJob(reader.reference.indices, _SAMPLES if may_draw else _FIXED_SAMPLES, batched, collate)
+        one, other = reader.in_workers(2, job, 6, reseed)
+        constraints = [ACROSS_WORKERS] if one.repeats(other) else []
+        if (one.own or reader.has_init) and one.repeats(reader.in_workers(2, job, 7, reseed)[0]):
+            constraints.append(ACROSS_EPOCHS)
+        return Repeats(tuple(constraints), bool(one.local & other.local))

@@ -1,9 +1,10 @@
-"""The job that reads samples in a worker, hashes them and times them."""
+"""Read, hash and time samples in workers. What is read without workers is the reference for all other checks."""
 
 import contextlib
 import dataclasses
 import functools
 import itertools
+import logging
 import math
 import random
 import statistics
@@ -17,8 +18,8 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from autotune.config.threads import user_init_fn
-from autotune.loading.batches import batch_size_in_bytes, length_of
+from autotune.config.settings import WorkerInit
+from autotune.loading.batches import batch_size_in_bytes, length_of, rows_of
 from autotune.loading.building import settings_of
 from autotune.loading.fingerprints import fingerprint, object_snapshot
 from autotune.loading.objects import walk_objects
@@ -27,7 +28,7 @@ from autotune.measure.profiler import BatchRecipe, Stacks, main_hotspot, profile
 from autotune.measure.records import LoadingProfile, SampleCosts
 from autotune.measure.worker_timer import Stopwatch, bytes_read
 from autotune.safety.checks.workers import Job, JobFailed, start_job_workers
-from autotune.safety.comparison import Digest, digest, rows_of
+from autotune.safety.comparison import Digest, digest
 from autotune.safety.seeding import Reseeding
 
 # After these, another worker could get in between: a shared file offset, scratch file or buffer.
@@ -39,94 +40,101 @@ _CACHED_SHARE = 0.5  # of its first reading; a sample that takes less the second
 
 @dataclasses.dataclass
 class ReadResult:
-    """What one process read. Totals leave out its first item, which pays for lazy set-up."""
+    """What one process read. The totals leave out its first item, which pays for lazy set-up."""
 
     samples: list[Digest] = dataclasses.field(default_factory=list)
     positions: list[int] = dataclasses.field(default_factory=list)  # in the job's keys
-    complete: bool = False
+    complete: bool = False  # the stream was read to its end
     seconds: float = 0.0
-    timed: int = 0
+    timed: int = 0  # the samples that the next three are totals of
     cpu: float = 0.0
     blocked: float = 0.0
     read_bytes: int = 0
     sample_bytes: int = 0
     breakdown: LoadingProfile | None = None
-    kept: float | None = None
+    memoized: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class ReadJob:
-    keys: list[Any] | None  # None for a stream
+    """A job that reads samples for about `seconds`, but at least `min_samples` and at most `max_samples`."""
+
+    indices: list[Any] | None  # None for a stream
     seconds: float
-    batched: bool
-    most: int = 100_000
-    least: int = 2
+    batched: bool  # the loader batches, so `__getitems__` is used if there is one
+    max_samples: int = 100_000
+    min_samples: int = 2
     backwards: bool = False
     same_seed: bool = False  # for a stream; a map dataset's samples are always seeded alike
-    race: bool = False
+    race: bool = False  # pause wherever other workers could interfere
     again: bool = False  # also see whether the dataset keeps what it has read
-    batching: BatchRecipe | None = None  # also profile some batches
+    recipe: BatchRecipe | None = None  # also profile some batches
 
-    def __call__(self, dataset: Any, workspace: Heartbeat) -> ReadResult:
-        read, watch = ReadResult(), Stopwatch()
+    def __call__(self, dataset: Any, heartbeat: Heartbeat) -> ReadResult:
+        read, stopwatch = ReadResult(), Stopwatch()
         items, began, first_bytes = self._items(dataset, read), time.perf_counter(), 0
         costs, before, starting, first_seconds = list[float](), None, Stacks(), 0.0
         for number in itertools.count():
             elapsed = time.perf_counter() - began
-            if len(read.samples) >= self.most or (elapsed > self.seconds and number >= self.least):
+            if len(read.samples) >= self.max_samples or (elapsed > self.seconds and number >= self.min_samples):
                 break
-            if self.keys is not None or (self.same_seed and not number):
+            if self.indices is not None or (self.same_seed and not number):
                 seed_globals()
             try:
-                with sample_stacks(starting) if self.batching and not number else _dawdling(self.race and number < 64):
-                    watch.start()
+                with (
+                    sample_stacks(starting)
+                    if self.recipe and not number
+                    else _widening_races(self.race and number < 64)
+                ):
+                    stopwatch.start()
                     item = next(items)
-                    cpu, blocked = watch.stop()
+                    cpu, blocked = stopwatch.stop()
             except StopIteration:
                 read.complete = True
                 break
             except Exception:
-                raise JobFailed(traceback.format_exc(), self.keys and [self.keys[read.positions[-1]]]) from None
-            rows = [item] if self.batched or self.keys is not None else rows_of(item)
+                raise JobFailed(traceback.format_exc(), self.indices and [self.indices[read.positions[-1]]]) from None
+            rows = [item] if self.batched or self.indices is not None else rows_of(item)
             read.samples += map(digest, rows)
             if number:
                 costs.append(cpu + blocked)
-                read.timed, read.cpu, read.blocked = (
-                    read.timed + len(rows),
-                    read.cpu + cpu,
-                    read.blocked + blocked,
-                )
+                read.timed += len(rows)
+                read.cpu += cpu
+                read.blocked += blocked
             else:
                 before = object_snapshot(dataset, code=True) if self.again else None
                 began, first_bytes, first_seconds = time.perf_counter(), bytes_read(), cpu + blocked
-                read.sample_bytes = batch_size_in_bytes(item).total // max(1, len(rows))
-            workspace.pulse()
+                read.sample_bytes = batch_size_in_bytes(item).batch_bytes // max(1, len(rows))
+            heartbeat.beat()
         read.seconds, read.read_bytes = time.perf_counter() - began, bytes_read() - first_bytes
         if self.again and costs and before != object_snapshot(dataset, code=True) and not _is_bounded(dataset):
             share = _share_when_read_again(self._items(dataset, ReadResult()), costs[:_READ_AGAIN])
-            read.kept = share * (read.cpu + read.blocked) / read.timed if share < _CACHED_SHARE else None
-        if self.batching and costs and statistics.fmean(costs) < _SLOWEST_PROFILED:
-            with contextlib.suppress(Exception):  # if the user's code is at fault, the trials will show that
+            read.memoized = share * (read.cpu + read.blocked) / read.timed if share < _CACHED_SHARE else None
+        if self.recipe and costs and statistics.fmean(costs) < _SLOWEST_PROFILED:
+            try:
                 stream = self._items(dataset, ReadResult()) if read.complete else items
-                found = profile_loading(dataset, self.batching, stream, statistics.fmean(costs))
+                found = profile_loading(dataset, self.recipe, stream, statistics.fmean(costs))
                 read.breakdown = dataclasses.replace(found, first=main_hotspot(starting, dataset, first_seconds))
+            except Exception:  # if the user's code is at fault, the trials will show that
+                logging.getLogger("autotune").warning("Loading could not be profiled.", exc_info=True)
         return read
 
     def _items(self, dataset: Any, read: ReadResult) -> Iterator[Any]:
-        if self.keys is None:
+        """Yield the dataset's samples, and note in `read` which of the indices each is."""
+        if self.indices is None:
             yield from dataset
             return
-        order = list(range(len(self.keys)))[:: -1 if self.backwards else 1]
+        order = list(range(len(self.indices)))[:: -1 if self.backwards else 1]
         if info := get_worker_info():  # side by side, workers read different samples
             start = len(order) * info.id // info.num_workers if len(order) >= info.num_workers else info.id
             order = order[start % len(order) :] + order[: start % len(order)]
-        for position in itertools.cycle(order) if self.most > len(order) else order:
+        for position in itertools.cycle(order) if self.max_samples > len(order) else order:
             read.positions.append(position)
-            yield fetch_one(dataset, self.keys[position], self.batched)
+            yield fetch_one(dataset, self.indices[position], self.batched)
 
 
 def fetch_one(dataset: Any, key: Any, batched: bool) -> Any:
-    """As a loader would."""
+    """Read one sample as a loader would: through `__getitems__` if it batches and the dataset has that."""
     if not (fetch_many := batched and getattr(dataset, "__getitems__", None)):
         return dataset[key]
     samples = fetch_many([key])
@@ -134,6 +142,7 @@ def fetch_one(dataset: Any, key: Any, batched: bool) -> Any:
 
 
 def _share_when_read_again(items: Iterator[Any], costs: list[float]) -> float:
+    """Read the same samples again, and return the median of their times as shares of their first `costs`."""
     next(items)  # it has no entry in `costs`
     shares = []
     for cost in costs:
@@ -144,62 +153,64 @@ def _share_when_read_again(items: Iterator[Any], costs: list[float]) -> float:
 
 
 def _is_bounded(dataset: Any) -> bool:
-    """Whether its cache says that it holds less than half of the samples."""
+    """Whether the dataset's cache says that it can hold less than half of the samples."""
     caches = (value for _, value in walk_objects(dataset, code=True) if hasattr(type(value), "cache_info"))
     sizes = [cache.cache_info().maxsize or math.inf for cache in caches]
     return max(sizes, default=math.inf) < (length_of(dataset) or 0) / 2
 
 
 def seed_globals() -> None:
+    """Seed the global generators, the same in every process."""
     random.seed(0)
     np.random.seed(0)
     torch.default_generator.manual_seed(0)
 
 
 @contextlib.contextmanager
-def _dawdling(is_on: bool) -> Iterator[None]:
-    sys.setprofile(_dawdle if is_on else None)
+def _widening_races(is_on: bool) -> Iterator[None]:
+    """Pause after calls at which workers could disturb each other, so that a short check meets such races."""
+    sys.setprofile(_pause_after_racy_call if is_on else None)
     try:
         yield
     finally:
         sys.setprofile(None)
 
 
-def _dawdle(frame: Any, event: str, function: Any) -> None:
-    """Widen the gaps in which workers could disturb each other, so that a short check meets them."""
+def _pause_after_racy_call(frame: Any, event: str, function: Any) -> None:
+    """The profile function of `_widening_races`."""
     if event == "c_return" and function.__name__ in _RACY_CALLS:
         time.sleep(0.0003)
 
 
-MAP_SECONDS = 0.2
-_KEYS = 128
+MAP_SECONDS = 0.2  # for one read of a map dataset
+_MAX_SAMPLES = 128
 _UNKNOWN_BATCH = 16  # samples, where a batch sampler does not say
-_STREAM_SECONDS = 2.5
+_STREAM_SECONDS = 2.5  # for the first read of a stream
 _GLIMPSE_SECONDS = 0.7  # of a stream that was too long the first time
 
 
 class ReferenceReads(NamedTuple):
-    """Two passes in separate processes. What differs between them is random."""
+    """Two reads of the same samples in separate processes. What differs between them is random."""
 
-    keys: list[Any] | None  # None for a stream
+    indices: list[Any] | None  # None for a stream
     first: ReadResult
     second: ReadResult  # backwards over a map dataset, so that a generator of its own shows as random
 
     @property
     def may_be_random(self) -> bool:
-        return self.keys is None or self.first.samples != self.second.samples[::-1]
+        return self.indices is None or self.first.samples != self.second.samples[::-1]
 
 
 class DatasetReader:
-    """`keys(count)` gives keys of a map dataset."""
+    """Runs the checks' jobs on one loader's dataset. `indices(count)` gives indices of a map dataset."""
 
-    def __init__(self, loader: Callable[[], Any], workspace: Heartbeat, keys: Callable[[int], list[Any]]) -> None:
-        self._get_loader, self.workspace, self.keys = loader, workspace, keys
+    def __init__(self, loader: Callable[[], Any], heartbeat: Heartbeat, indices: Callable[[int], list[Any]]) -> None:
+        self._get_loader, self.heartbeat, self.indices = loader, heartbeat, indices
         self.is_stream = isinstance(self.loader.dataset, IterableDataset)
-        self.has_init = user_init_fn(self.loader.worker_init_fn) is not None
-        # The workers that read alone. torch skips the user's worker_init_fn without any, so then there is one.
-        self.alone = int(self.has_init)
-        self.is_profiled = False  # the passes also say where the time goes
+        self.has_init = WorkerInit.of(self.loader).user_fn is not None
+        # The reference is read without workers, or in one if the loader has a worker_init_fn, which needs one.
+        self.reference_workers = int(self.has_init)
+        self.is_profiled = False  # the second read also says where the time goes
 
     @property
     def loader(self) -> Any:
@@ -207,54 +218,68 @@ class DatasetReader:
 
     @contextlib.contextmanager
     def waiting_worker(self, job: Job) -> Iterator[Callable[[], Any]]:
-        """A worker that has its copy of the dataset. Gives a function that has it do the job."""
-        with start_job_workers(self.loader, self.workspace, 1, job, 0) as results:
+        """Start a worker that takes its copy of the dataset now. Provides a function that has it do the job."""
+        with start_job_workers(self.loader, self.heartbeat, 1, job, 0) as results:
             yield lambda: results()[0]
 
-    def in_workers(self, workers: int, job: Job, seed: int = 0, repair: Reseeding | None = None) -> list[Any]:
-        with start_job_workers(self.loader, self.workspace, workers, job, seed, repair) as results:
+    def in_workers(self, workers: int, job: Job, seed: int = 0, reseed: Reseeding | None = None) -> list[Any]:
+        """Run a job in each of `workers` workers, and return their results."""
+        with start_job_workers(self.loader, self.heartbeat, workers, job, seed, reseed) as results:
             return results()
 
-    def job(self, keys: list[Any] | None, seconds: float, **options: Any) -> ReadJob:
-        return ReadJob(keys, seconds, self.loader.batch_sampler is not None, **options)
+    def job(self, indices: list[Any] | None, seconds: float, **options: Any) -> ReadJob:
+        """Make a `ReadJob` for this loader."""
+        return ReadJob(indices, seconds, self.loader.batch_sampler is not None, **options)
 
     def read_alone(self, job: ReadJob, seed: int) -> ReadResult:
+        """Run a job in one process, as the reference is read."""
         try:
-            read: ReadResult = self.in_workers(self.alone, job, seed)[0]
+            read: ReadResult = self.in_workers(self.reference_workers, job, seed)[0]
         except JobFailed:
-            if self.alone:
+            if self.reference_workers:
                 raise
             read = self.in_workers(1, job, seed)[0]
-            self.alone = 1  # the dataset works only inside a worker
+            self.reference_workers = 1  # the dataset works only inside a worker
         return read
 
     @functools.cached_property
-    def passes(self) -> ReferenceReads:
+    def reference(self) -> ReferenceReads:
+        """The samples as they are without workers. They are read on first use."""
         self._state = fingerprint(self.loader)
         if self.is_stream:
             first = self.read_alone(self.job(None, _STREAM_SECONDS), 1)
             seconds = 2 * _STREAM_SECONDS if first.complete else _GLIMPSE_SECONDS
-            return ReferenceReads(None, first, self.read_alone(self.job(None, seconds, **self._second(None)), 2))
-        keys = self.keys(_KEYS)
-        first = self.read_alone(self.job(keys, MAP_SECONDS, most=len(keys), least=3), 1)
-        keys, unread = keys[: len(first.samples)], keys[len(first.samples) :]
-        job = self.job(keys, 0, most=len(keys), least=len(keys), backwards=True, **self._second(unread or keys))
-        return ReferenceReads(keys, first, self.read_alone(job, 2))
+            return ReferenceReads(
+                None, first, self.read_alone(self.job(None, seconds, **self._second_read_options(None)), 2)
+            )
+        indices = self.indices(_MAX_SAMPLES)
+        first = self.read_alone(self.job(indices, MAP_SECONDS, max_samples=len(indices), min_samples=3), 1)
+        indices, unread = indices[: len(first.samples)], indices[len(first.samples) :]
+        job = self.job(
+            indices,
+            0,
+            max_samples=len(indices),
+            min_samples=len(indices),
+            backwards=True,
+            **self._second_read_options(unread or indices),
+        )
+        return ReferenceReads(indices, first, self.read_alone(job, 2))
 
-    def _second(self, keys: list[Any] | None) -> dict[str, Any]:
-        """What the second pass does beside reading. It is the same worker, as starting one can take seconds."""
+    def _second_read_options(self, indices: list[Any] | None) -> dict[str, Any]:
+        """Return what the second read does besides. It is the same worker, as starting one can take seconds."""
         loader = self.loader
         size = None if loader.batch_sampler is None else settings_of(loader).batch_size or _UNKNOWN_BATCH
-        return {"again": True, "batching": BatchRecipe(loader.collate_fn, size, keys) if self.is_profiled else None}
+        return {"again": True, "recipe": BatchRecipe(loader.collate_fn, size, indices) if self.is_profiled else None}
 
     def forget_if_outdated(self) -> bool:
-        """Whether the script has changed the dataset since the passes. They are then read anew."""
+        """Drop the reference if the script has changed the dataset since it was read, and return whether it has."""
         if is_outdated := self._state != fingerprint(self.loader):
-            del self.passes
+            del self.reference
         return is_outdated
 
-    def reading(self) -> SampleCosts:
-        keys, first, second = self.passes
+    def sample_costs(self) -> SampleCosts:
+        """Return what a sample took in the reference reads."""
+        indices, first, second = self.reference
         count, again = max(1, first.timed), max(1, second.timed)
         return SampleCosts(
             first.cpu / count,
@@ -263,7 +288,7 @@ class DatasetReader:
             second.blocked / again,
             first.read_bytes / count,
             first.sample_bytes,
-            len(first.samples) if keys is None and first.complete else None,
-            second.kept,
+            len(first.samples) if indices is None and first.complete else None,
+            second.memoized,
             second.breakdown,
         )

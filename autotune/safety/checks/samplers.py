@@ -1,4 +1,4 @@
-"""Whether a sampler's items may be drawn sooner than the script's own loader would draw them."""
+"""Check whether a sampler's items may be drawn sooner than the script's own loader would draw them."""
 
 import dataclasses
 import itertools
@@ -22,19 +22,19 @@ def _innermost(sampler: Any) -> Any:
 
 
 def is_torch_sampler(sampler: Any) -> bool:
-    """Those take all that they need from the script at an epoch's first draw."""
+    """Whether it is one of torch's samplers, which take all that they need at an epoch's first draw."""
     return type(_innermost(sampler)).__module__.startswith("torch.utils.data.")
 
 
 def epoch_length(loader: Any) -> int | None:
-    """A sampler may find its length by drawing an epoch, which must not move the script's random numbers on."""
+    """Return the batches in an epoch, or None. If the sampler draws an epoch to count them, that is undone."""
     sampler = index_sampler(loader)
     with preserve_generators([] if is_torch_sampler(sampler) else [*global_generators(), *sampler_generators(loader)]):
         return length_of(sampler)
 
 
 def sampler_generators(loader: Any) -> list[Any]:
-    """Those that last from one epoch to the next, and that the sampler may draw from."""
+    """Return the generators that last from one epoch to the next, and that the sampler may draw from."""
     sampler = _innermost(index_sampler(loader))
     if is_torch_sampler(sampler):
         return [generator] if (generator := getattr(sampler, "generator", None)) else []
@@ -44,11 +44,11 @@ def sampler_generators(loader: Any) -> list[Any]:
 
 @dataclasses.dataclass(frozen=True)
 class LazySamplerJob:
-    """A job that tells whether an epoch's later items come from a source that outlasts the epoch."""
+    """A job that tells whether a sampler draws an epoch's later items from a source that outlasts the epoch."""
 
     sampler: Any
 
-    def __call__(self, dataset: Any, workspace: Heartbeat) -> bool:
+    def __call__(self, dataset: Any, heartbeat: Heartbeat) -> bool:
         of_dataset = {id(value) for _, value in walk_objects(dataset, code=False)}
         if any(
             isinstance(each, Iterator) and id(each) not in of_dataset

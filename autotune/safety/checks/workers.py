@@ -1,4 +1,4 @@
-"""Run a job on the dataset inside real DataLoader workers, so that the host itself never reads it."""
+"""Run a check's job on the dataset inside real DataLoader workers, so that the calling process never reads it."""
 
 import contextlib
 import dataclasses
@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from autotune.config.threads import WorkerInit, user_init_fn
-from autotune.loading.engines import Engine
+from autotune.config.settings import WorkerInit
+from autotune.loading.engines import Engine, engine_for
 from autotune.loading.fingerprints import files_being_read
-from autotune.loading.hooks import InternalLoader, engine_for
+from autotune.loading.hooks import InternalLoader
 from autotune.loading.torch_internals import exit_with_parent, hide_worker_info
 from autotune.measure.heartbeat import Heartbeat
 
@@ -22,39 +22,39 @@ Job = Callable[[Any, Heartbeat], Any]
 
 
 class JobFailed(Exception):
-    """The dataset raised. `keys` are those that it was reading, if they are known."""
+    """The dataset raised in a job. `indices` are those that it was reading, if they are known."""
 
-    def __init__(self, trace: str, keys: list[Any] | None = None) -> None:
+    def __init__(self, trace: str, indices: list[Any] | None = None) -> None:
         super().__init__(trace)
-        self.keys = keys
+        self.indices = indices
 
 
 @dataclasses.dataclass(frozen=True)
 class _JobStart:
-    """Does the whole job as the `worker_init_fn`, on the worker's own copy of the dataset."""
+    """A `worker_init_fn` that does the whole job, on the worker's own copy of the dataset."""
 
     job: Job
     init: WorkerInit
-    workspace: Heartbeat
-    hidden: bool
+    heartbeat: Heartbeat
+    hidden: bool  # the job is not to see that it runs in a worker
     answers: Any  # a queue, on which each worker first says that it is ready, and then gives its result
     go: Any  # a semaphore
 
     def __call__(self, worker_id: int) -> None:
         exit_with_parent()
-        self.workspace.report_stacks()
+        self.heartbeat.report_stacks()
         info = get_worker_info()
         assert info
         try:
             try:
                 self.init(worker_id)
             finally:
-                self.workspace.pulse()
+                self.heartbeat.beat()
                 self.answers.put((worker_id, None))
                 self.go.acquire()
             if self.hidden:
                 hide_worker_info()
-            result = self.job(info.dataset, self.workspace)
+            result = self.job(info.dataset, self.heartbeat)
         except JobFailed as error:
             result = error
         except BaseException:
@@ -64,30 +64,32 @@ class _JobStart:
 
 
 def _answers(start: _JobStart, workers: list[Any]) -> list[Any]:
+    """Wait for one answer from each worker, and return them in the workers' order."""
     answers: dict[int, Any] = {}
-    start.workspace.pulse()
+    start.heartbeat.beat()
     while len(answers) < len(workers):
         try:
             answers.update([start.answers.get(timeout=0.1)])
         except queue.Empty:
             if dead := [worker for worker in workers if not worker.is_alive()]:
                 raise RuntimeError(f"DataLoader worker (pid {dead[0].pid}) exited unexpectedly") from None
-            start.workspace.require_progress()
+            start.heartbeat.require_progress()
     return [answers[number] for number in sorted(answers)]
 
 
 @contextlib.contextmanager
 def start_job_workers(
-    loader: Any, workspace: Heartbeat, workers: int, job: Job, seed: int, repair: Callable[[], None] | None = None
+    loader: Any, heartbeat: Heartbeat, workers: int, job: Job, seed: int, reseed: Callable[[], None] | None = None
 ) -> Iterator[Callable[[], list[Any]]]:
-    """Workers that have their copy of the dataset, and wait. Zero is one process that is not told that it is one.
+    """Start workers that take their copy of the dataset, and wait.
 
-    Gives a function that lets them all go at once, and returns what the job returns in each.
+    It provides a function that lets them all do the job at once, and returns their results. Zero `workers` means one
+    process that behaves as if there were no workers.
     """
-    context, count = engine_for(loader).processes(loader), max(1, workers)
+    context, count = engine_for(loader).multiprocessing_context(loader), max(1, workers)
     # One thread everywhere, as sums differ in their last bits between thread counts.
-    init = WorkerInit(1, user_init_fn(loader.worker_init_fn) if workers else None, after=repair)
-    start = _JobStart(job, init, workspace, not workers, context.Queue(), context.Semaphore(0))
+    init = WorkerInit(1, WorkerInit.of(loader).user_fn if workers else None, reseed=reseed)
+    start = _JobStart(job, init, heartbeat, not workers, context.Queue(), context.Semaphore(0))
     engine = Engine(
         InternalLoader(
             loader.dataset,
@@ -126,7 +128,7 @@ def start_job_workers(
 
 @contextlib.contextmanager
 def preserve_file_offsets() -> Iterator[None]:
-    """Forked workers share this process's open files, and move their offsets."""
+    """Restore the offsets of this process's open files after the block. Forked workers share and move them."""
     offsets = [(file.fd, file.position) for file in files_being_read() if hasattr(file, "position")]
     try:
         yield

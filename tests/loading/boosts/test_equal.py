@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset, TensorDataset, random_split
 
 from autotune.loading.boosts import usable_boosts
-from autotune.safety.checks.batches import parts_of
+from autotune.safety.comparison import digest
 from tests.conftest import linux_only
 from tests.loading.boosts import batches
 from tests.loading.boosts.batches import LARGE, Box, Pair, Tagged, assert_same, boosted, first
@@ -65,7 +65,7 @@ def both(dataset, workers=1, size=2, boosts=batches.WORKER_BOOSTS, **arguments):
 def test_any_nesting_arrives_as_torch_would_hand_it_over(forking, samples):
     ours, theirs = both(samples, size=1, collate_fn=first)
     assert_same(ours, theirs)
-    assert list(map(parts_of, ours)) == list(map(parts_of, theirs))
+    assert list(map(strict_digest, ours)) == list(map(strict_digest, theirs))
 
 
 @settings(max_examples=12, suppress_health_check=list(HealthCheck))
@@ -195,4 +195,8 @@ def test_threads_read_a_batch_side_by_side_and_keep_its_order():
 )
 def test_the_check_tells_batches_apart(change):
     change(other := copy.deepcopy(batch := {"x": torch.zeros(2, 3, dtype=torch.bfloat16), "names": ["a"]}))
-    assert parts_of(copy.deepcopy(batch)) == parts_of(batch) != parts_of(other)
+    assert strict_digest(copy.deepcopy(batch)) == strict_digest(batch) != strict_digest(other)
+
+
+def strict_digest(batch):
+    return digest(batch, strict=True)

@@ -76,7 +76,7 @@ def test_a_kept_image_holds_only_its_own_buffer():
 
 
 def test_keeping_everything_runs_out_of_neither_descriptors_nor_mappings(monkeypatch):
-    monkeypatch.setattr(buffers, "_MOST_MAPPED", 10)
+    monkeypatch.setattr(buffers, "_MAX_MAPPED", 10)
     with few_descriptors(60):
         kept = list(boosted(Images(400, LARGE // 2)))
     assert all(is_intact(*batch) for batch in kept) and len(kept) == 200 and len(mapped()) <= 10

@@ -130,7 +130,7 @@ class Entropic(Images):
         (Entropic(), {"handover": "pooled"}, None, False),
         (Seldom(), {"fetch_threads": 4}, "draws random numbers", True),
         (Images(width=3), {"fetch_threads": 4}, None, True),
-        (batches.Nosy(), {"collector": "frozen"}, "differs, in the values of tensor 1", True),
+        (batches.Nosy(), {"collector": "frozen"}, "batch differs, in ", True),
     ],
 )
 def test_the_check_compares_the_users_own_batches(tmp_path, dataset, boosts, problem, is_whole):

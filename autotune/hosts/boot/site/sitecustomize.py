@@ -6,7 +6,7 @@ import os
 import sys
 
 
-def _follow(torch: object) -> None:
+def _install_live_run(torch: object) -> None:
     from autotune.live_run.run import install_live_run
 
     install_live_run()
@@ -24,7 +24,7 @@ def _boot() -> None:
         return
     from autotune.hosts.startup import install
 
-    install(_follow)
+    install(_install_live_run)
 
 
 _boot()
