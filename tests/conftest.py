@@ -32,37 +32,18 @@ WORKLOADS = Path(__file__).with_name("workloads.py")
 BIN = Path(sys.executable).parent
 FORK = {"batch_size": 4, "multiprocessing_context": "fork"}  # for a config whose workers must share what the host has
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+UNGUARDED = "this kernel cannot give the file guard's layer"
 
 
-WITH_BOOSTS = ("boost", "test_integrations", "test_released", "test_config", "test_gpu", "zipped", "live_run/")
-QUICK = (
-    *(
-        "test_private_names",
-        "test_diagnosis",
-        "test_epoch.",
-        "test_exports",
-        "test_config",
-        "test_machine",
-        "test_profile.",
-    ),
-    *("test_batches", "test_feed", "test_registry", "test_accelerator", "reseeded", "test_lifetimes", "test_passes"),
-    *("test_tuner", "test_boosting", "by_any_route", "test_timeline", "test_window", "test_simulated"),
-    *("one_host_serves", "an_unmodified_script", "that_fetches"),
-)
-# Whole searches of a minute or two each. With them, CI takes over half an hour on two slow cores.
-EXTRA = (
-    *("resumes[huggingface", "resumes[ddp", "a_webdataset_is_tuned", "lightning_starts_itself", "plain_order[spawn]"),
-    *("threaded_loader_is_tuned_and_run", "started_again_and_tuned[namespaces]", "twin_loaders_that_take"),
-    *("two_nodes_make_one_search", "a_search_that_srun_starts", "a_placeholder_lets_the_batch_size"),
-    *("workers_of_a_forkserver", "a_rival_gets_the_knobs", "a_stateful_loader_is_tuned", "the_quickstart_tunes"),
-    *("run_says_what_it_changed", "a_script_that_cannot_bear"),
-)
-
-
-def pytest_itemcollected(item):
-    for marker, parts in (("quick", QUICK), ("extra", EXTRA)):
-        if any(part in item.nodeid for part in parts):
-            item.add_marker(marker)
+def pytest_terminal_summary(terminalreporter):
+    """A skipped guard test leaves the first promise untested, so it must not hide among other skips."""
+    skipped = [each for each in terminalreporter.stats.get("skipped", []) if UNGUARDED in str(each.longrepr)]
+    if skipped:
+        terminalreporter.section(
+            f"THE FILE GUARD WAS NOT FULLY TESTED: {len(skipped)} tests skipped", "!", red=True, bold=True
+        )
+        for each in skipped:
+            terminalreporter.line(f"{each.nodeid}: {each.longrepr[2]}")
 
 
 def ref(name, **arguments):
@@ -70,13 +51,12 @@ def ref(name, **arguments):
 
 
 @pytest.fixture(autouse=True)
-def clean_environment(monkeypatch, request):
+def clean_environment(monkeypatch):
     before = dict(os.environ)
     for name in before:
         if name.startswith(("AUTOTUNE", "_AUTOTUNE", "SLURM")) or "WORLD_SIZE" in name:
             del os.environ[name]
-    if not any(part in request.node.nodeid for part in WITH_BOOSTS):
-        os.environ["AUTOTUNE_BOOST"] = "0"  # their trials would lengthen every search
+
     errors.warn_once.cache_clear()
     _checked.clear()
     yield

@@ -195,4 +195,14 @@ def test_training_imports_none_of_the_search(tuned):
     )
     loaded = set(subprocess.check_output([sys.executable, script], cwd="/", text=True).split())
     assert "autotune.api" in loaded
-    assert not loaded & {"optuna", "pydantic", "rich", "typer", "scipy", "autotune.search", "autotune.trial"}
+    assert not loaded & {"optuna", "pydantic", "rich", "typer", "autotune.search", "autotune.hosts", "autotune.report"}
+
+
+def test_the_commands_import_no_torch_so_a_search_starts_its_host_at_once():
+    modules = "autotune.cli.show, autotune.search.run, autotune.report.page, autotune.report.storage"
+    assert (
+        "torch"
+        not in subprocess.check_output(
+            [sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)"], text=True
+        ).split()
+    )

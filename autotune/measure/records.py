@@ -315,3 +315,6 @@ def merge_hotspots(hotspots: list[Hotspot]) -> Hotspot:
 def format_place(place: str, package: str = "") -> str:
     """Return words such as ", at data.py:12, in PIL" to end a statement with."""
     return (f", at {place}" if place else "") + (f", in {package}" if package else "")
+
+
+WHOLE_EPOCH = 2.0  # seconds; a shorter epoch is run to its end

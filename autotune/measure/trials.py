@@ -21,10 +21,10 @@ from autotune.measure import accelerator
 from autotune.measure.accelerator import SHORTEST_WINDOW, GpuMonitor
 from autotune.measure.feed_group import FeedGroup
 from autotune.measure.meter import BACKWARD, BATCH, Meter
-from autotune.measure.records import Measurement, Request
+from autotune.measure.records import WHOLE_EPOCH, Measurement, Request
 from autotune.measure.timeline import Timeline, loop_period
 from autotune.measure.usage import Usage, usage
-from autotune.measure.window import FEW_ROUNDS, WHOLE_EPOCH, TrialWindow, standard_error
+from autotune.measure.window import FEW_ROUNDS, TrialWindow, standard_error
 from autotune.measure.worker_timer import handover_delays, merge_load_times, summarize_loads
 
 _CACHED_BATCHES = 4  # batches, unless loading them takes longer than the next line says, or they fill the one after

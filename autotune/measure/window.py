@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Callable
 
-from autotune.measure.records import Measurement, Request
+from autotune.measure.records import WHOLE_EPOCH, Measurement, Request
 from autotune.measure.timeline import Timeline
 
 # Fitted to the benchmark's workloads, as the shortest windows that came within 10% of a ten-second run.
@@ -19,7 +19,6 @@ _UNKNOWN_ERROR = 0.03  # of a window that cannot be cut into parts
 _ONE_ROUND_ERROR = 0.06
 _FIRST_ROUND_ERROR = 0.15
 
-WHOLE_EPOCH = 2.0  # seconds; a shorter epoch is run to its end
 FEW_ROUNDS = 3  # so is one of no more rounds than this
 _HOPELESS = 0.5  # of the best rate so far
 _OUTRUN = 0.7  # workers that need less of the step's time than this always have a batch ready

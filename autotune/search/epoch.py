@@ -12,8 +12,16 @@ from autotune.config.settings import Settings, with_knobs
 from autotune.hosts.messages import SelectLoaders
 from autotune.hosts.runner import HostRunner
 from autotune.measure.evidence import Evidence, build_space
-from autotune.measure.records import EpochSurvey, Failure, LoaderGroup, Measurement, Record, Request, mean_rate
-from autotune.measure.window import WHOLE_EPOCH
+from autotune.measure.records import (
+    WHOLE_EPOCH,
+    EpochSurvey,
+    Failure,
+    LoaderGroup,
+    Measurement,
+    Record,
+    Request,
+    mean_rate,
+)
 from autotune.profiles.identity import LoaderInfo
 from autotune.search.decision import Recommendation
 from autotune.search.session import Session

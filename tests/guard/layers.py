@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from autotune.guard.planner import kernel_layers
+from tests.conftest import UNGUARDED
 
 WITHOUT = [sys.executable, str(Path(__file__).with_name("without.py"))]
 PREFIXES = {
@@ -20,12 +21,22 @@ _NEEDS = {"namespaces": {"traps", "namespace"}, "user": {"traps", "namespace"}, 
 
 
 def needs(layer):
+    """Skip a test where the kernel lacks the layer. `conftest.py` lists such skips at the end of the run."""
     works = sys.platform == "linux" and _NEEDS[layer] <= set(kernel_layers())
-    return pytest.mark.skipif(not works, reason=f"this kernel cannot give the layer '{layer}'")
+    return pytest.mark.skipif(not works, reason=f"{UNGUARDED} '{layer}'")
 
 
 def layers(*names):
     return pytest.mark.parametrize("layer", [pytest.param(name, marks=needs(name)) for name in names or PREFIXES])
+
+
+def fill(folder):
+    """The results of a week's training."""
+    names = "last.pt best.pt plain old/epoch-1.pt step-1.pt step-2.pt step-3.pt log.txt table.csv state.json array.npy"
+    for name in (*names.split(), "model.safetensors", "model.gz", "traced.pt"):
+        (path := folder / "out" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("precious")
+    (folder / "out/newest.pt").symlink_to("last.pt")
 
 
 def tree(folder, *ignored):

@@ -13,8 +13,7 @@ from autotune.guard.mirror import create_journal
 from autotune.guard.plan import PLAN_VARIABLE, GuardPlan
 from autotune.profiles import limits
 from tests.conftest import ROOT, linux_only
-from tests.guard import saving
-from tests.guard.layers import PREFIXES, layers, tree
+from tests.guard.layers import PREFIXES, fill, layers, tree
 
 NATIVE_CHANGES = """
 import ctypes, os, platform, struct
@@ -31,7 +30,7 @@ print("all tried")
 
 @layers("namespaces", "docker")
 def test_no_system_call_changes_a_file_outside_the_project(project, layer):
-    saving.fill(project.folder)
+    fill(project.folder)
     own = type(project)(project.folder / "code")
     own.write("train.py", f"import os; os.chdir('..')\n{NATIVE_CHANGES}")
     own.configure(command="python train.py")
@@ -68,7 +67,7 @@ def test_a_folder_of_many_files_is_read_past_the_overlay(project):
 
 
 def run_escaped(project, code, plan_file):
-    """Run `code` as srun does: with the host's environment, but not as the keeper's child."""
+    """Run `code` as srun does: with the host's environment, but not as the supervisor's child."""
     start = "from autotune.guard import inside; from autotune.hosts.startup import after_import\n"
     command = [sys.executable, "-c", f"{start}inside.install_guard(after_import)\n{code}"]
     environment = os.environ | {PLAN_VARIABLE: str(plan_file), "PYTHONPATH": str(ROOT)}

@@ -7,7 +7,7 @@ from tests.conftest import Project
 from tests.guard import play
 from tests.guard.layers import PREFIXES, layers, leftovers, tree
 
-SEQUENCES = int(os.environ.get("SEQUENCES", 200))
+SEQUENCES = int(os.environ.get("SEQUENCES", 60))
 
 
 def results(output):

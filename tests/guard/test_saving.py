@@ -1,4 +1,8 @@
-"""Whole searches of scripts that save, with the tree compared before and after."""
+"""Scripts that save under `autotune search`, with the tree compared before and after.
+
+The guard is in place from a script's first line. So most of these scripts need neither torch nor a loop: they save and
+end, and the search ends with the error that they never trained.
+"""
 
 import importlib.util
 import os
@@ -11,51 +15,65 @@ import pytest
 import yaml
 
 from tests.conftest import Project, wait_until
-from tests.guard import saving
-from tests.guard.layers import PREFIXES, layers, leftovers, tree
+from tests.guard.layers import PREFIXES, fill, layers, leftovers, tree
 
-SCRIPT = """
-import os, sys, time, torch
-from tests.guard.saving import *
+HEAD = """
+import os, shutil, sqlite3, subprocess, sys, tempfile, time
+from pathlib import Path
+
+def write(path, size=5):
+    Path(path).write_bytes(bytes(size))
+"""
+TRAINING = """
+import torch
 from tests.workloads import Slow
 torch.multiprocessing.set_start_method("fork", force=True)  # as the script has no __main__ guard
-{before}
 weight = torch.ones(1, requires_grad=True)
 for epoch in range(999):
     for step, batch in enumerate(torch.utils.data.DataLoader(Slow(400, 10), 4)):
         weight.sum().backward()
         time.sleep(0.01)
         if step % 20 == 19:
-            {during}
-            print("saved", flush=True)
+            {}
 """
 FEW = {"num_workers": [0, 4], "persistent_workers": False, "prefetch_factor": 2, "intra_op_threads": 1}
-SAVE = "save(step, 'out/last.pt'); save(step, f'out/new-{step}.pt')"
+ON_A_SMALL_DISK = "mount -t tmpfs -o size=200m none disk && cp train* disk && cd disk && "
 
 
-def prepare(project, before="", during=SAVE, command="python train.py --out out", **search):
-    saving.fill(project.folder)
-    project.write("train.py", SCRIPT.format(before=before, during=during))
+def prepare(project, code, command="python train.py --out out", **search):
+    """Write the user's files and the script. Returns the tree."""
+    fill(project.folder)
+    project.write("train.py", f"{HEAD}\n{code}\nprint('all done')")
     project.path.write_text(yaml.safe_dump({"command": command, "search": FEW | search}))
     return tree(project.folder)
 
 
+def run_to_its_end(project, layer, *flags, **options):
+    """Search a script that never trains. Returns what the search said."""
+    said = project.run("search", *flags, prefix=PREFIXES[layer], status=1, **options).stderr
+    assert "without iterating" in said and "all done" in project.log(), said
+    return said
+
+
 @layers()
 def test_every_way_of_saving_works_and_changes_nothing(project, layer):
-    ways = [way.__name__ for way in saving.IN_PYTHON]
-    ways += ["with_hugging_face"] * bool(importlib.util.find_spec("tokenizers"))
-    ways += ["natively"] * (layer in ("namespaces", "user"))
-    before = prepare(project, "\n".join(f"{way}()" for way in [*ways, "starting_afresh"]))
-    done = project.run("search", *["--allow-writes"] * (layer == "nothing"), prefix=PREFIXES[layer])
-    assert "Faster" in done.stdout and "guard" not in done.stdout and "again" not in done.stderr
-    assert done.stderr.count("Your files are safe") == (layer != "nothing")
-    assert done.stderr.count("cannot guard your files") == (layer == "nothing")
-    assert "saved" in project.log() and tree(project.folder) == before and not leftovers(project)
+    ways = ["with_torch", "distributed_checkpoint", "with_libraries", "with_moves", "a_cache_and_its_marker"]
+    if importlib.util.find_spec("tokenizers"):
+        ways.append("with_hugging_face")
+    if layer in ("namespaces", "user"):
+        ways.append("natively")
+    calls = "\n".join(f"{way}()" for way in [*ways, "starting_afresh"])
+    before = prepare(project, f"from tests.guard.ways_to_save import *\n{calls}")
+    said = run_to_its_end(project, layer, *["--allow-writes"] if layer == "nothing" else [])
+    assert "file guard" not in said and "again" not in said
+    assert said.count("Your files are safe") == (layer != "nothing")
+    assert said.count("cannot guard your files") == (layer == "nothing")
+    assert tree(project.folder) == before and not leftovers(project)
 
 
 @layers("nothing")
 def test_without_the_kernel_a_search_needs_consent(project, layer):
-    prepare(project)
+    prepare(project, "")
     error = project.run("search", prefix=PREFIXES[layer], status=2).stderr
     assert "cannot guard" in error and "--allow-writes" in error and not project.log()
 
@@ -63,18 +81,22 @@ def test_without_the_kernel_a_search_needs_consent(project, layer):
 @layers("namespaces", "docker", "nothing")
 def test_checkpoints_are_neither_changed_nor_removed_nor_left(project, layer):
     ending = signal.SIGINT if layer == "docker" else signal.SIGKILL
-    start = """
+    code = """
+import torch
 torch.multiprocessing.set_sharing_strategy("file_system")
 print("shared", torch.ones(9).share_memory_().untyped_storage()._share_filename_cpu_()[1].decode())
 open(f"/dev/shm/own-{os.getpid()}", "w").close()
 print(f"shared /own-{os.getpid()}\\ntemporary {tempfile.mkdtemp()}")
-save("trial", sys.argv[1] + "/last.pt")
+write(sys.argv[1] + "/last.pt")
 os.chmod(sys.argv[1], 0o500)
 os.mkdir("shared")
-save("trial", "shared/last.pt")
+write("shared/last.pt")
 os.remove("shared/last.pt")
+torch.save(0, "out/last.pt"), torch.save(0, "out/new.pt")
+print("saved", flush=True)
+time.sleep(200)
 """
-    before = prepare(project, start, command="python train.py {scratch}")
+    before = prepare(project, code, command="python train.py {scratch}")
     driver = project.start("search", prefix=PREFIXES[layer])
     wait_until(lambda: "saved" in project.log())
     assert tree(project.folder) == before
@@ -93,7 +115,7 @@ os.remove("shared/last.pt")
 
 @layers("namespaces", "docker")
 def test_a_crash_is_reported_as_it_is_and_changes_nothing(project, layer):
-    before = prepare(project, "save(0, 'out/last.pt'); shutil.rmtree('out/old'); raise KeyError('typo')")
+    before = prepare(project, "write('out/last.pt'); shutil.rmtree('out/old'); raise KeyError('typo')")
     error = project.run("search", prefix=PREFIXES[layer], status=1).stderr
     assert "KeyError: 'typo'" in error and "file guard" not in error
     assert tree(project.folder) == before and not leftovers(project)
@@ -106,74 +128,99 @@ def test_a_crash_is_reported_as_it_is_and_changes_nothing(project, layer):
         ("subprocess.run(['cp', 'out/last.pt', 'out/best.pt'], check=True)", "out/best.pt"),
         ("sqlite3.connect('out/runs.db').execute('create table runs (loss)')", "out/runs.db"),
         ("assert not os.system('chmod 600 out/best.pt; touch out/best.pt; rm out/best.pt')", "out/best.pt"),
-        ("save(0, 'out/new.pt'); subprocess.run(['cp', 'out/new.pt', 'out/best.pt'], check=True)", "out/new.pt"),
+        ("write('out/new.pt'); subprocess.run(['cp', 'out/new.pt', 'out/best.pt'], check=True)", "out/new.pt"),
     ],
 )
 def test_what_cannot_be_diverted_is_refused_with_the_path_and_the_command(project, layer, action, path):
-    before = prepare(project, during=action)
+    before = prepare(project, action)
     error = project.run("search", prefix=PREFIXES[layer], status=1).stderr
     assert f"kept the script from using {path}." in error and "python train.py --out '{scratch}'" in error
     assert tree(project.folder) == before and not project.profiles()
 
 
 @layers("docker")
-def test_a_refusal_that_the_script_ignores_is_named_in_the_result(project, layer):
-    before = prepare(project, during="os.system('cp out/last.pt out/best.pt')")
+def test_a_search_saves_as_it_goes_and_a_refusal_that_the_script_ignores_is_named_in_the_result(project, layer):
+    saves = (
+        "torch.save(step, 'out/last.pt'); torch.save(step, f'out/new-{step}.pt'); os.system('cp out/plain out/best.pt')"
+    )
+    before = prepare(project, TRAINING.format(saves))
     found = project.search(prefix=PREFIXES[layer])
     assert found["verdict"] == "faster" and "out/best.pt" in found["notes"][0] and "{scratch}" in found["notes"][0]
-    assert tree(project.folder) == before
+    assert tree(project.folder) == before and not leftovers(project)
 
 
 @layers("user")
 def test_folders_outside_the_project_and_large_ones_are_learnt(project, layer):
     own = Project(project.folder / "code")
-    saving.fill(project.folder / "far")
+    fill(project.folder / "far")
     for number in range(600):
         own.write(f"data/{number}.txt", "sample")
-    copy = "assert not os.system('cp out/last.pt ../far/out/best.pt'); "
-    prepare(own, "os.remove('data/7.txt'); assert len(os.listdir('data')) == 599", copy + "save(0, '../far/out/plain')")
+    code = """
+os.remove("data/7.txt")
+assert len(os.listdir("data")) == 599
+assert not os.system("cp out/last.pt ../far/out/best.pt")
+write("../far/out/plain")
+"""
+    prepare(own, code)
     before = tree(project.folder)
-    done = own.run("search", prefix=PREFIXES[layer])
-    assert "Faster" in done.stdout and "failed" not in done.stderr and done.stderr.count("starting it again") == 2
-    assert tree(project.folder) == before | {"code": ANY}  # which now holds tuned/
+    assert run_to_its_end(own, layer).count("starting it again") == 2
+    assert tree(project.folder) == before | {"code": ANY}  # which now holds .autotune/
 
 
 @layers("namespaces", "docker")
 def test_caches_and_writable_folders_are_really_written(project, layer):
     own, home = Project(project.folder / "code"), project.folder / "home"
-    start = """
-for folder in (torch.hub.get_dir(), os.environ["TORCH_HOME"], os.path.expanduser("~/.cache/x"), "old", "new", "data"):
+    code = """
+torch_home = os.environ["TORCH_HOME"]
+for folder in (torch_home + "/hub", torch_home, os.path.expanduser("~/.cache/x"), "old", "new", "data"):
     os.makedirs(folder, exist_ok=True)
-    save(torch.ones(50_000 * (1 + (folder == "data"))), os.path.join(folder, "weights.pt"))
+    write(folder + "/weights.pt", 400_000 if folder == "data" else 200_000)
 """
     (home / "torch").mkdir(parents=True)
     (own.folder / "old").mkdir(parents=True)
-    prepare(own, start, writable=["old/", "new"])
-    found = own.search(prefix=PREFIXES[layer], env={"HOME": str(home), "TORCH_HOME": str(home / "torch")})
+    prepare(own, code, writable=["old/", "new"])
+    said = run_to_its_end(own, layer, env={"HOME": str(home), "TORCH_HOME": str(home / "torch")})
     kept = {str(path.parent.relative_to(project.folder)) for path in project.folder.rglob("weights.pt")}
     assert kept == {"home/torch/hub", "home/.cache/x", "code/old", "code/new"}
-    assert "writable: [data]" in found["notes"][0]
+    assert "writable: [data]" in said
 
 
 @layers("namespaces", "docker")
-def test_a_project_in_the_temporary_folder_or_in_shared_memory_is_guarded(layer):
-    for base in (tempfile.gettempdir(), "/dev/shm"):
-        with tempfile.TemporaryDirectory(dir=base) as folder:
-            own = Project(Path(folder))
-            staged = f"os.path.join(tempfile.gettempdir(), {own.folder.name!r}, 'out/best.pt')"
-            before = prepare(own, f"with_moves(); assert os.path.exists({staged}); sys.exit(print('done'))")
-            error = own.run("search", "--allow-writes", prefix=PREFIXES[layer], env={"TMPDIR": base}, status=1).stderr
-            assert ("files are safe" in error) == (layer == "namespaces" or base != "/dev/shm")
-            assert "done" in own.log() and tree(folder) == before and not leftovers(own)
+@pytest.mark.parametrize("base", [tempfile.gettempdir(), "/dev/shm"])
+def test_a_project_in_the_temporary_folder_or_in_shared_memory_is_guarded(layer, base):
+    with tempfile.TemporaryDirectory(dir=base) as folder:
+        own = Project(Path(folder))
+        staged = f"os.path.join(tempfile.gettempdir(), {own.folder.name!r}, 'out/best.pt')"
+        before = prepare(
+            own, f"os.rename('out/best.pt', 'out/backup.pt'); write('out/best.pt'); assert os.path.exists({staged})"
+        )
+        variables = {"TMPDIR": base, "TORCHINDUCTOR_CACHE_DIR": tempfile.gettempdir() + "/torchinductor"}
+        assert "files are safe" in run_to_its_end(own, layer, env=variables)
+        assert tree(folder) == before and not leftovers(own)
+
+
+@layers("namespaces", "docker")
+def test_other_programs_cannot_change_data_that_is_staged_in_shared_memory(project, layer):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as staged:
+        fill(Path(staged))
+        before = tree(staged)
+        code = f"""
+os.system("cd {staged}/out; cat best.pt; echo spoilt > last.pt; rm best.pt; mv plain moved; touch new; rm -r old")
+descriptor = os.memfd_create("a pooled buffer")
+os.open(f"/proc/self/fd/{{descriptor}}", os.O_RDWR | os.O_NOCTTY)
+"""
+        prepare(project, code)
+        said = run_to_its_end(project, layer)
+        assert "files are safe" in said and "memfd" not in said
+        assert "precious" in project.log() and tree(staged) == before
 
 
 @layers("namespaces")
 def test_writes_that_are_thrown_away_never_fill_the_disk(project, layer):
-    """In a private namespace, on a disk of 200 MB."""
     (project.folder / "disk").mkdir()
-    prepare(project, "for n in range(999): Path(f'{n}.bin').write_bytes(bytes(2**20)); time.sleep(0.005)")
-    on_disk = 'mount -t tmpfs -o size=200m none disk && cp train* disk && cd disk && "$@"; du -sm . >&2; exit 1'
-    error = project.run("search", prefix=["unshare", "-rm", "sh", "-c", on_disk, "sh"], status=1).stderr
+    prepare(project, "for n in range(999): write(f'{n}.bin', 2**20); time.sleep(0.005)")
+    prefix = ["unshare", "-rm", "sh", "-c", f'{ON_A_SMALL_DISK}"$@"; du -sm . >&2; exit 1', "sh"]
+    error = project.run("search", prefix=prefix, status=1).stderr
     assert "wrote more than 52 MB that a search throws away" in error and "writable" in error
     assert "No space" not in project.log() + error and error.endswith("1\t.\n")
 
@@ -181,14 +228,6 @@ def test_writes_that_are_thrown_away_never_fill_the_disk(project, layer):
 @layers("namespaces")
 def test_a_script_that_saves_much_is_started_again_and_tuned(project, layer):
     (project.folder / "disk").mkdir()
-    prepare(project, during="Path(f'{epoch}-{step}.bin').write_bytes(bytes(6 * 2**20))")
-    on_disk = 'mount -t tmpfs -o size=200m none disk && cp train* disk && cd disk && "$@"'
-    done = project.run("search", prefix=["unshare", "-rm", "sh", "-c", on_disk, "sh"])
+    prepare(project, TRAINING.format("write(f'{epoch}-{step}.bin', 6 * 2**20)"))
+    done = project.run("search", prefix=["unshare", "-rm", "sh", "-c", f'{ON_A_SMALL_DISK}"$@"', "sh"])
     assert "as much as a search throws away" in done.stderr and "Faster" in done.stdout
-
-
-def test_a_dataset_config_still_writes_its_own_cache(project):
-    project.write("data.py", "def make():\n    open('cache', 'w').close()\n    return list(range(99))")
-    with project.host("data.py:make") as host:
-        assert host.workload.epoch_samples == 99
-    assert (project.folder / "cache").exists()

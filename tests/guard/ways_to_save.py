@@ -19,16 +19,6 @@ import torch
 from torch import load, save
 
 
-def fill(folder):
-    """The results of a week's training."""
-    for name in ("last.pt", "best.pt", "plain", "old/epoch-1.pt", "step-1.pt", "step-2.pt", "step-3.pt"):
-        (path := folder / "out" / name).parent.mkdir(parents=True, exist_ok=True)
-        save("precious", path)
-    for name in ("log.txt", "table.csv", "state.json", "array.npy", "model.safetensors", "model.gz", "traced.pt"):
-        (folder / "out" / name).write_text("precious\n")
-    (folder / "out/newest.pt").symlink_to("last.pt")
-
-
 def with_torch():
     save("trial", "out/last.pt")
     assert load("out/last.pt") == load("out/newest.pt") == "trial"
@@ -66,9 +56,9 @@ def with_libraries():
     with open("out/table.csv", "a", newline="") as table, open("out/state.json", "w") as state:
         csv.writer(table).writerow([1, 2])
         json.dump({}, state)
-    assert Path("out/table.csv").read_text() == "precious\n1,2\n" and Path("out/state.json").read_text() == "{}"
+    assert Path("out/table.csv").read_text() == "precious1,2\n" and Path("out/state.json").read_text() == "{}"
     logging.FileHandler("out/log.txt").emit(logging.makeLogRecord({"msg": "trial"}))
-    assert Path("out/log.txt").read_text() == "precious\ntrial\n"
+    assert Path("out/log.txt").read_text() == "precioustrial\n"
 
 
 def with_hugging_face():
@@ -84,7 +74,7 @@ def with_hugging_face():
 def with_moves():
     shutil.move("out/best.pt", "out/backup.pt")
     save("trial", "out/best.pt")
-    assert (load("out/backup.pt"), load("out/best.pt")) == ("precious", "trial")
+    assert (Path("out/backup.pt").read_text(), load("out/best.pt")) == ("precious", "trial")
     descriptor, draft = tempfile.mkstemp(".pt", dir="out")
     with os.fdopen(descriptor, "wb") as file:
         save("draft", file)
@@ -97,7 +87,7 @@ def with_moves():
     assert sorted(glob.glob("out/step-*.pt")) == [f"out/step-{number}.pt" for number in (2, 3, 9)]
     os.rename("out/old", "out/older")
     os.symlink("older", "out/latest")
-    assert load("out/latest/epoch-1.pt") == "precious" and not os.path.exists("out/old")
+    assert Path("out/latest/epoch-1.pt").read_text() == "precious" and not os.path.exists("out/old")
 
 
 def a_cache_and_its_marker():
