@@ -14,7 +14,6 @@ import numpy as np
 from autotune.config.knobs import KNOBS
 from autotune.config.settings import Settings, with_knobs
 from autotune.measure.evidence import Evidence, build_space
-from autotune.measure.meter import BATCH, END, START, Event
 from autotune.measure.records import (
     DataCheck,
     Failure,
@@ -26,7 +25,7 @@ from autotune.measure.records import (
     SampleCosts,
     Workload,
 )
-from autotune.measure.timeline import Timeline
+from autotune.measure.timeline import BATCH, END, START, Event, Timeline
 from autotune.measure.window import TrialWindow
 from autotune.profiles.machine import Machine
 from autotune.search.decision import Decision

@@ -13,7 +13,6 @@ from pathlib import Path
 
 from autotune.guard import traps
 from autotune.guard.landlock import restrict
-from autotune.guard.layout import can_cover, file_system
 from autotune.guard.mirror import create_journal
 from autotune.guard.overlays import (
     cover,
@@ -35,6 +34,7 @@ from autotune.guard.plan import (
     is_within,
     path_under,
 )
+from autotune.guard.planner import can_cover, file_system
 from autotune.profiles.limits import SystemMemory
 
 _QUOTA_SHARE = 4  # one part in so many, of the space that is free

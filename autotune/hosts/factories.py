@@ -21,8 +21,8 @@ from autotune.loading.building import accepted_knobs, build_dataset, configured_
 from autotune.loading.engines import Engine, template_of
 from autotune.measure.failures import failure_from
 from autotune.measure.feed import FeedContext
-from autotune.measure.meter import Meter
 from autotune.measure.records import Request
+from autotune.measure.timeline import Meter
 from autotune.safety.seeding import global_generators, seed_with
 
 _EMPTY = "dataset: is empty. Check the path or the filter that it uses."

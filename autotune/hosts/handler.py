@@ -9,8 +9,8 @@ from autotune.loading.fingerprints import loading_state
 from autotune.measure.failures import failure_from
 from autotune.measure.feed import Feed
 from autotune.measure.feed_group import FeedGroup
-from autotune.measure.meter import Meter
 from autotune.measure.records import Failure, Record, Request, SampleCosts
+from autotune.measure.timeline import Meter
 from autotune.measure.trials import TrialTimer
 from autotune.safety.changes import ScriptChanges
 from autotune.safety.checks.batches import read_first_batches

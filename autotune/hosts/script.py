@@ -33,8 +33,8 @@ from autotune.loading.hooks import Layer, in_training_process, register
 from autotune.measure.failures import failure_from
 from autotune.measure.feed import Feed, FeedContext, FeedIterator
 from autotune.measure.feed_group import FeedGroup
-from autotune.measure.meter import Meter
 from autotune.measure.records import LoaderGroup, Request
+from autotune.measure.timeline import Meter
 from autotune.profiles.resolver import asked_in_search
 
 

@@ -18,9 +18,8 @@ from autotune.loading.fingerprints import loading_state
 from autotune.loading.registry import LoaderRegistry, shuffles
 from autotune.measure.feed import Feed, FeedContext, FeedIterator
 from autotune.measure.feed_group import FeedGroup
-from autotune.measure.meter import Meter
 from autotune.measure.records import EpochSurvey, Failure, LoaderGroup, Record, Request
-from autotune.measure.timeline import PEEK_BATCHES, other_loader_groups, seconds_between_epochs
+from autotune.measure.timeline import PEEK_BATCHES, Meter, other_loader_groups, seconds_between_epochs
 from autotune.profiles import machine
 from autotune.profiles.identity import LoaderId, LoaderInfo
 from autotune.profiles.machine import world_size

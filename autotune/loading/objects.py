@@ -1,4 +1,4 @@
-"""Walk through the objects that a dataset holds, and tell the user's code from that of libraries."""
+"""Look inside a dataset: the objects that it holds, its wrappers, and which of its code is the user's."""
 
 import collections
 import contextlib
@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Subset
 
 from autotune.config.files import AUTOTUNE_FOLDER
 
@@ -150,3 +151,23 @@ def definition_line(function: Any) -> str:
     code = getattr(function, "__code__", None)
     is_users = code and not (is_autotune_file(code.co_filename) or package_of(code.co_filename))
     return source_line(code.co_filename, code.co_firstlineno) if code and is_users else ""
+
+
+def reads_as(dataset: Any, kind: type) -> bool:
+    """Whether the dataset is of the class `kind`, and does not override how that class reads samples."""
+    names = ("__getitem__", "__getitems__")
+    return isinstance(dataset, kind) and all(getattr(type(dataset), n, None) is getattr(kind, n, None) for n in names)
+
+
+def is_checkpointed(dataset: Any) -> bool:
+    """Whether a stateful loader would ask the dataset for its state, which a stand-in could not give."""
+    return hasattr(dataset, "state_dict")
+
+
+def unwrap_subsets(dataset: Any) -> tuple[list[Subset[Any]], Any]:
+    """Return the `Subset` wrappers around a dataset, outermost first, and the dataset inside them."""
+    subsets = []
+    while reads_as(dataset, Subset):
+        subsets.append(dataset)
+        dataset = dataset.dataset
+    return subsets, dataset

@@ -23,8 +23,8 @@ from autotune.loading.engines import Build, Engine, engine_for
 from autotune.loading.objects import definition_line
 from autotune.loading.torch_internals import index_sampler, indices_of
 from autotune.measure.heartbeat import Heartbeat
-from autotune.measure.meter import BATCH, END, RESTART, START, Meter
 from autotune.measure.records import SamplerTimes
+from autotune.measure.timeline import BATCH, END, RESTART, START, Meter
 from autotune.measure.worker_timer import LoadLog, TimedInit
 
 _LONG_SHUFFLE = 500_000  # samples

@@ -20,9 +20,8 @@ from autotune.loading.engines import engine_for
 from autotune.measure import accelerator
 from autotune.measure.accelerator import SHORTEST_WINDOW, GpuMonitor
 from autotune.measure.feed_group import FeedGroup
-from autotune.measure.meter import BACKWARD, BATCH, Meter
 from autotune.measure.records import WHOLE_EPOCH, Measurement, Request
-from autotune.measure.timeline import Timeline, loop_period
+from autotune.measure.timeline import BACKWARD, BATCH, Meter, Timeline, loop_period
 from autotune.measure.usage import Usage, usage
 from autotune.measure.window import FEW_ROUNDS, TrialWindow, standard_error
 from autotune.measure.worker_timer import handover_delays, merge_load_times, summarize_loads

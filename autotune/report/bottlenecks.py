@@ -6,9 +6,8 @@ from collections.abc import Iterator
 
 from autotune.config.settings import with_knobs
 from autotune.measure.records import format_place
-from autotune.report.analysis import RunAnalysis
+from autotune.report.analysis import RunAnalysis, batch_times, gain_from
 from autotune.report.findings import Finding, format_bytes, format_seconds, format_workers
-from autotune.report.gains import batch_times, gain_from
 from autotune.report.time_breakdown import scaled_hotspots
 
 _ENOUGH = 0.8  # of the cores

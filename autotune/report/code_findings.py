@@ -16,9 +16,8 @@ from autotune.measure.records import (
     hotspots_by_stage,
     merge_hotspots,
 )
-from autotune.report.analysis import RunAnalysis
+from autotune.report.analysis import BatchTimes, RunAnalysis, batch_times, gain_from
 from autotune.report.findings import Finding, format_bytes, format_seconds
-from autotune.report.gains import BatchTimes, batch_times, gain_from
 from autotune.report.time_breakdown import scaled_hotspots
 
 WORTH_ADVICE = 1.1  # the least gain for which the user's code gets advice

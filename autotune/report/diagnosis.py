@@ -7,12 +7,11 @@ the cause, or in `bottlenecks.py` if the machine or the settings are.
 import dataclasses
 from collections.abc import Iterator
 
-from autotune.report.analysis import RunAnalysis
+from autotune.report.analysis import RunAnalysis, overall_gain
 from autotune.report.bottlenecks import bottleneck_findings
 from autotune.report.code_findings import WORTH_ADVICE, loading_findings, loop_findings, start_findings
 from autotune.report.doubts import fewer_cpus
 from autotune.report.findings import Finding, format_duration
-from autotune.report.gains import overall_gain
 from autotune.search.epoch import WholeEpoch
 
 _EXPLAINS = 1.2  # a cause whose fix gains this much is said before the cores that it fills

@@ -26,8 +26,8 @@ from autotune.loading.engines import kill_workers_on_error
 from autotune.measure.evidence import Evidence, build_space
 from autotune.measure.feed import FeedContext
 from autotune.measure.heartbeat import Heartbeat
-from autotune.measure.meter import Meter
 from autotune.measure.records import Record, Request
+from autotune.measure.timeline import Meter
 from autotune.safety.in_training import HANG_SECONDS
 from autotune.safety.safeguards import retune_safely
 from autotune.safety.seeding import global_generators, held_generators, preserve_generators

@@ -21,8 +21,7 @@ from autotune.config.files import display_path
 from autotune.config.settings import Settings, with_knobs
 from autotune.config.train_config import Config
 from autotune.guard.planner import are_files_safe, is_guard_off
-from autotune.hosts.manager import HostManager
-from autotune.hosts.runner import HostRunner
+from autotune.hosts.runner import HostManager, HostRunner
 from autotune.measure.evidence import Evidence, build_space
 from autotune.measure.records import Failure, Workload
 from autotune.profiles.builder import profile_path, require_writable

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from autotune.guard.layout import Layout, choose_layout
 from autotune.guard.mirror import create_journal
 from autotune.guard.plan import PLAN_VARIABLE, GuardPlan
+from autotune.guard.planner import Layout, choose_layout
 from autotune.profiles import limits
 from tests.conftest import ROOT, linux_only
 from tests.guard.layers import PREFIXES, fill, layers, tree

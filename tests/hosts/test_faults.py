@@ -1,5 +1,10 @@
+import socket
+import threading
+
 import pytest
 
+from autotune.hosts.messages import HostSetup
+from autotune.hosts.process import HostProcess
 from autotune.hosts.supervisor import LOG_LIMIT
 from autotune.hosts.watchdog import HangLimits, HostWatchdog
 from autotune.profiles import limits
@@ -76,3 +81,15 @@ def test_patience_grows_with_busy_cpus_and_with_the_work_seen():
     assert seconds_until_hang(HangLimits(), "first step", cores=0) == 30.5
     assert seconds_until_hang(HangLimits(), "first step", cores=1) == 600
     assert seconds_until_hang(HangLimits(), "starting workers", cores=1) == 600
+
+
+@linux_only
+def test_a_host_is_closed_while_a_rank_is_still_being_admitted(project):
+    config = project.configure(command=["python", "-c", "import time; time.sleep(200)"])
+    host = HostProcess(config, project.write("output.log", ""), HostSetup(), HangLimits())
+    with socket.socket(socket.AF_UNIX) as rank:
+        rank.connect(host._listener.address)
+        assert rank.recv(99)  # the challenge, which this rank never answers
+        (closing := threading.Thread(target=host.close, daemon=True)).start()
+        closing.join(60)
+    assert not closing.is_alive()

@@ -1,7 +1,9 @@
 """`live()`, in the test's own process."""
 
+import dataclasses
 import functools
 import itertools
+import multiprocessing
 import pickle
 import random
 import time
@@ -16,9 +18,10 @@ from autotune.config.train_config import optional_config
 from autotune.live_run.run import _run_for
 from autotune.profiles import limits
 from autotune.profiles.machine import Machine
-from autotune.profiles.storage import all_profiles
+from autotune.profiles.storage import all_profiles, write_profile
 from tests.live_run.loaders import Episodes, Fragile, Numbered, draws, seed_all, telling
 from tests.safety import datasets
+from tests.workloads import crowd
 
 pytestmark = pytest.mark.usefixtures("runs")
 
@@ -46,7 +49,8 @@ def profiles():
 
 def test_a_move_whose_boosts_are_not_allowed_costs_no_check(project, tuned, monkeypatch):
     monkeypatch.setenv("AUTOTUNE_BOOST", "0")
-    next(iter(autotune.live(telling(Numbered(40), 4, num_workers=1))))
+    loader = autotune.live(telling(Numbered(40), 4, num_workers=1))
+    next(iter(loader))
     own, safety = tuned().baseline, tuned().safety
     assert safety.permit(with_knobs(own, worker_threads=1, handover="pooled"), own) is None and not safety.seconds
 
@@ -206,3 +210,70 @@ def test_a_stream_gets_a_worker_between_epochs_and_stays_the_same():
     batches = until(autotune.live(telling(Stream(), 4)), lambda batch: batch[1][0] and batch[0][-1] == 239, 0.008)
     assert [int(index) for batch in batches for index in batch[0]] == [*range(240)] * (len(batches) // 60)
     assert [int(batch[1]) for batch in batches[-61:]] == [0, *[1] * 60]
+
+
+def test_a_profile_is_taken_back_when_its_settings_fail(project, tuned, runs, capsys):
+    breaks = torch.zeros(1).share_memory_()
+
+    class Breaking(Numbered):
+        def __getitem__(self, index):
+            return 1 / 0 if breaks.item() and crowd()[1] > 1 else super().__getitem__(index)
+
+    def is_taken_back(batch):
+        if profiles():
+            breaks.fill_(1)
+        return breaks.item() and not profiles()
+
+    batches = until(autotune.live(telling(Breaking(40_000, ms=5), 4, num_workers=1)), is_taken_back)
+    assert [int(index) for batch in batches for index in batch[0]] == [*range(4 * len(batches))]
+    runs[0].report()
+    assert "failed later, and were taken out again" in capsys.readouterr().err
+
+
+def test_a_gain_in_validation_alone_claims_none_for_training(project):
+    training = autotune.live(telling(Numbered(ms=0), 4, shuffle=True))
+    validation = autotune.live(telling(Numbered(40_000, ms=5), 4))
+    batches = itertools.count()
+    until(training, lambda batch: next(batches) > 200)
+    with torch.no_grad():
+        until(validation, lambda batch: profiles())
+    [profile] = profiles()
+    assert profile.measured.speedup_interval is None and profile.measured.baseline_samples_per_sec is None
+    assert profile.workload["loaders"][1]["settings"]["num_workers"] > 1 and not profile.searched
+
+
+def test_a_loader_counts_as_checked_only_while_nothing_has_spoken_against_it(project, tuned, runs):
+    until(autotune.live(telling(Numbered(40_000, ms=5), 4, shuffle=True)), lambda batch: profiles())
+    assert profiles()[0].workload["loaders"][0]["checked"] is True
+    tuned().feed.stop_reason = "A later check has failed"
+    runs[0].save_profile()
+    assert profiles()[0].workload["loaders"][0]["checked"] is False
+
+
+def test_another_machines_check_does_not_cover_its_scaled_workers(project, tuned):
+    dataset = datasets.make(datasets.Traits(handle=True, ms=0))
+    project.configure()
+    profile = project.profile(machine=Machine("Other", limits.allowed_cpus() / 2, None, 1), num_workers=1)
+    entry = {"name": f"{type(dataset).__name__}, shuffled, no. 1", "num_workers": 0, "tuned": True, "checked": True}
+    write_profile(dataclasses.replace(profile, workload=profile.workload | {"loaders": [entry]}))
+    next(iter(autotune.live(DataLoader(dataset, 4, shuffle=True))))
+    assert tuned().feed.wanted.num_workers == 0 and tuned().safety.seconds > 0
+
+
+@pytest.mark.parametrize(("listed", "after"), [([1, 2, 8], 2), ([1, 7, 8], None)])
+def test_backing_off_keeps_to_the_listed_counts_below_the_one_that_failed(project, tuned, listed, after):
+    project.configure(loader={}, search={"num_workers": listed, "boost": False, "persistent_workers": False})
+    loader = autotune.live(telling(Numbered(), 4, num_workers=1))
+    next(iter(loader))
+    own, safety = tuned().baseline, tuned().safety
+    safety.note_failure(failed := with_knobs(own, num_workers=8), "a worker died", is_memory=False)
+    permitted = safety.permit(failed, own)
+    assert (permitted and permitted.num_workers) == after
+
+
+def test_a_stream_that_can_be_read_only_once_gets_no_deeper_prefetch(project, tuned):
+    (stream := Stream()).source = multiprocessing.Queue()
+    loader = autotune.live(telling(stream, 4, num_workers=1))
+    next(iter(loader))
+    own = tuned().baseline
+    assert tuned().safety.permit(with_knobs(own, prefetch_factor=8), own) is None and "away" in tuned().reasons[0]

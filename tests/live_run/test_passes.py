@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 import multiprocessing.pool
 import os
 import signal
@@ -13,14 +14,14 @@ import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
 from autotune import AutotuneWarning
 from autotune.live_run import feed as feed_module
-from autotune.live_run.watchdog import SHORT_OF_MEMORY
+from autotune.live_run.watchdog import SHORT_OF_MEMORY, watchdog
 from autotune.profiles.limits import SystemMemory
 from autotune.safety import seeding
-from tests.conftest import linux_only
+from tests.conftest import linux_only, wait_until
 from tests.live_run.loaders import ByHand, Fragile, Numbered, Shuffling, Tracing, draws, seed_all
 
 pytestmark = pytest.mark.usefixtures("forking")
@@ -245,3 +246,25 @@ def test_changes_of_settings_leak_no_process_thread_or_descriptor():
     before = held()
     change(30)
     assert held() == before
+
+
+def test_a_stream_that_may_not_repeat_is_waited_for_and_never_started_again(monkeypatch):
+    class Stalling(IterableDataset):
+        def __iter__(self):
+            for index in range(6):
+                time.sleep(1.5 if index == 3 else 0)
+                yield index, os.getpid()
+
+    monkeypatch.setattr(feed_module, "_MIN_HANG_SECONDS", 0.3)
+    steered = ByHand(DataLoader(Stalling(), None, num_workers=1))
+    steered.feed.is_repeatable = False
+    steered.want(prefetch_factor=8)
+    indices, workers = zip(*steered, strict=True)
+    assert indices == (*range(6),) and len(set(workers)) == 1 and not steered.feed.failures
+
+
+def test_an_error_in_the_watchdog_is_logged_and_it_goes_on(monkeypatch, caplog):
+    caplog.set_level(logging.DEBUG, "autotune")
+    monkeypatch.setattr("autotune.live_run.watchdog.WorkerWatchdog._look", lambda self: 1 / 0)
+    watchdog(os.getpid())
+    wait_until(lambda: caplog.text.count("ZeroDivisionError") > 1)

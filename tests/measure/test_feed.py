@@ -15,8 +15,8 @@ from autotune.hosts.local_runner import LocalRunner
 from autotune.loading.batches import CachedBatch
 from autotune.measure.feed import Feed, FeedContext
 from autotune.measure.heartbeat import Heartbeat
-from autotune.measure.meter import Meter
 from autotune.measure.records import Request
+from autotune.measure.timeline import Meter
 from tests.workloads import SizedStream, Slow, labels
 
 SETTINGS = st.builds(

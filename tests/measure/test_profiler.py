@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.profiler import BatchRecipe, profile_loading
+from autotune.safety.checks.reading import ReadJob
 
 
 class Transformed(torch.utils.data.Dataset):
@@ -54,3 +56,10 @@ def test_opencv_is_named_though_it_has_no_python_frames():
     content = cv2.imencode(".jpg", np.random.default_rng(0).integers(0, 256, (400, 400, 3), np.uint8))[1]
     spot = dearest(Transformed(lambda each: cv2.imdecode(each, 1), content))
     assert (spot.stage, spot.package) == ("decoding", "cv2")
+
+
+def test_an_error_of_the_profiler_is_logged_and_the_samples_are_still_read(monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr("autotune.safety.checks.reading.profile_loading", lambda *arguments: 1 / 0)
+    job = ReadJob([0, 1, 2], 1.0, batched=True, max_samples=3, recipe=BatchRecipe(list, 2, [0, 1]))
+    read = job([7, 8, 9], Heartbeat(tmp_path))
+    assert len(read.samples) == 3 and read.breakdown is None and "ZeroDivisionError" in caplog.text

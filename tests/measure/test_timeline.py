@@ -2,8 +2,18 @@
 
 import pytest
 
-from autotune.measure.meter import BACKWARD, BATCH, END, START, UPDATE, Event
-from autotune.measure.timeline import Timeline, loop_period, other_loader_groups, seconds_between_epochs
+from autotune.measure.timeline import (
+    BACKWARD,
+    BATCH,
+    END,
+    START,
+    UPDATE,
+    Event,
+    Timeline,
+    loop_period,
+    other_loader_groups,
+    seconds_between_epochs,
+)
 from autotune.profiles.identity import LoaderInfo
 
 KINDS = {"(": START, "": BATCH, ")": END, "]": END}

@@ -3,9 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune.config.settings import Settings
-from autotune.measure.meter import BATCH, START, Event
 from autotune.measure.records import Request
-from autotune.measure.timeline import Timeline
+from autotune.measure.timeline import BATCH, START, Event, Timeline
 from autotune.measure.window import TrialWindow
 
 

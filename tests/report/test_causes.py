@@ -9,7 +9,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.report.gains import overall_gain
+from autotune.report.analysis import overall_gain
 from autotune.report.time_breakdown import StageTime, largest_stages
 
 DATA = """

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import importlib
 import itertools
+import multiprocessing
 import os
 import random
 import resource
@@ -22,8 +23,8 @@ from autotune import AutotuneWarning, WorkloadError, load_tuned_loader, tuned_se
 from autotune.hosts.local_runner import LocalRunner
 from autotune.measure.feed import FeedContext
 from autotune.measure.heartbeat import Heartbeat
-from autotune.measure.meter import Meter
 from autotune.measure.records import Request
+from autotune.measure.timeline import Meter
 from autotune.safety.checks.reading import ReadResult
 from autotune.safety.checks.streams import _compare_reads
 from autotune.safety.in_training import _checked
@@ -312,3 +313,17 @@ def test_a_sample_that_raises_is_named_with_its_traceback(project):
 def test_an_error_that_comes_at_random_is_no_fault_of_the_settings(project):
     with pytest.raises(WorkloadError, match=r"(?s)whatever the settings.*in decode_it.*The batch's samples: \["):
         search(project, datasets.OneBad(flaky=True), 1)
+
+
+def test_a_dataset_that_deadlocks_after_a_fork_only_delays_training(project, forking, monkeypatch):
+    class Deadlocking(Slow):
+        def __getitem__(self, index):
+            time.sleep(600 if torch.utils.data.get_worker_info() else 0)
+            return super().__getitem__(index)
+
+    monkeypatch.setattr("autotune.safety.in_training.HANG_SECONDS", 1.0)
+    tuned(project)
+    loader = load_tuned_loader(Deadlocking(12, ms=0), train=False)
+    with pytest.warns(AutotuneWarning):
+        assert len(list(loader)) == 3
+    assert loader.num_workers == 0 and not multiprocessing.active_children()

@@ -9,7 +9,7 @@ from autotune.hosts.local_runner import LocalRunner
 from autotune.measure.evidence import Evidence, build_space
 from autotune.measure.feed import FeedContext
 from autotune.measure.heartbeat import Heartbeat
-from autotune.measure.meter import Meter
+from autotune.measure.timeline import Meter
 from autotune.profiles.storage import write_profile
 from autotune.search.session import Session
 from autotune.search.study import Study

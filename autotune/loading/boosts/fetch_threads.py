@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from autotune.loading.boosts.datasets import is_checkpointed, unwrap_subsets
+from autotune.loading.objects import is_checkpointed, unwrap_subsets
 from autotune.loading.torch_internals import Fetcher
 
 _pool = functools.cache(ThreadPoolExecutor)  # a persistent worker keeps its threads, and their connections

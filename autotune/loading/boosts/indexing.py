@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from autotune.loading.batches import is_dense_tensor
-from autotune.loading.boosts.datasets import is_checkpointed, reads_as, unwrap_subsets
+from autotune.loading.objects import is_checkpointed, reads_as, unwrap_subsets
 from autotune.loading.torch_internals import Fetcher
 
 

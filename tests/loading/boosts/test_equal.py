@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset, TensorDataset, random_split
 
-from autotune.loading.boosts import usable_boosts
+from autotune.loading.boosts import handover, usable_boosts
 from autotune.safety.comparison import digest
 from tests.conftest import linux_only
 from tests.loading.boosts import batches
@@ -200,3 +200,8 @@ def test_the_check_tells_batches_apart(change):
 
 def strict_digest(batch):
     return digest(batch, strict=True)
+
+
+def test_a_batch_that_cannot_be_packed_goes_torchs_way_and_that_is_logged(monkeypatch, caplog):
+    monkeypatch.setattr(handover._Sender, "_pack", lambda self, batch: 1 / 0)
+    assert handover._Sender().fetch(list, "ab") == ["a", "b"] and "ZeroDivisionError" in caplog.text
