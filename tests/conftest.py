@@ -1,27 +1,39 @@
 import contextlib
 import json
+import math
 import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 import yaml
 from hypothesis import settings
 
 from autotune.config import errors
 from autotune.config.settings import Settings, with_knobs
 from autotune.config.train_config import HASH_VERSION, load_config
+from autotune.hosts.factories import build_runner
+from autotune.hosts.messages import HostSetup
+from autotune.measure.evidence import Evidence, build_space
+from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.records import Request
+from autotune.measure.timeline import Meter
 from autotune.profiles.machine import detect
 from autotune.profiles.storage import Measured, Profile, profile_folder, write_profile
+from autotune.report.outcome import conclude
 from autotune.safety.in_training import _checked
+from autotune.search.boosts import BoostSearch
+from autotune.search.result import SearchResult
 from autotune.search.run import SearchOptions, hosted, wait_for_workload
-from autotune.search.session import Progress
+from autotune.search.session import Progress, Session
+from autotune.search.study import Study
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -31,8 +43,44 @@ ROOT = Path(__file__).parent.parent
 WORKLOADS = Path(__file__).with_name("workloads.py")
 BIN = Path(sys.executable).parent
 FORK = {"batch_size": 4, "multiprocessing_context": "fork"}  # for a config whose workers must share what the host has
+# For a search that is not about the knobs: it only has to find that more workers are faster.
+FEW_KNOBS = {
+    "num_workers": [0, 4],
+    "persistent_workers": False,
+    "prefetch_factor": 2,
+    "intra_op_threads": 1,
+    "worker_threads": 1,
+}
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 UNGUARDED = "this kernel cannot give the file guard's layer"
+# `-m quick`: the tests whose id has one of these parts. They start few processes, or show that the parts fit together.
+QUICK = (
+    "tests/config/",
+    "tests/profiles/",
+    "tests/measure/test_feed",
+    "tests/measure/test_timeline",
+    "tests/measure/test_window",
+    "tests/measure/test_accelerator",
+    "tests/loading/test_",
+    "tests/guard/test_guard",
+    "tests/search/test_simulated",
+    "tests/search/test_boosting",
+    "tests/search/test_combinations",
+    "tests/report/test_diagnosis",
+    "tests/report/test_epoch",
+    "tests/report/test_exports",
+    "tests/live_run/test_tuner",
+    "tests/test_released",
+    "is_reseeded",
+    "one_host_serves",
+    "an_unmodified_script",
+    "it_gains_keeps_the_order",
+)
+
+
+def pytest_itemcollected(item):
+    if any(part in item.nodeid for part in QUICK):
+        item.add_marker("quick")
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -48,6 +96,11 @@ def pytest_terminal_summary(terminalreporter):
 
 def ref(name, **arguments):
     return {"_target_": f"{WORKLOADS}:{name}", **arguments}
+
+
+def outcome_of(config, decision):
+    """The outcome of a search that ends after its knobs."""
+    return conclude(SearchResult(config, BoostSearch(decision, {}), decision.recommendation))
 
 
 @pytest.fixture(autouse=True)
@@ -136,13 +189,33 @@ class Project:
 
     @contextlib.contextmanager
     def host(self, dataset=None, ranks=1, **keys):
-        with hosted(self.configure(dataset, **keys), SearchOptions(ranks=ranks), Progress()) as (runner, _):
-            yield Host(runner)
+        """Answer requests in a host process, as a search does."""
+        config = self.configure(dataset, **keys)
+        with hosted(config, SearchOptions(ranks=ranks), Progress()) as (runner, _):
+            yield Host(config, runner, wait_for_workload(runner, 200, time.monotonic() + 200))
+
+    @contextlib.contextmanager
+    def local(self, dataset=None, **keys):
+        """Answer requests in this process, which spares the import of torch. Nothing ends a hang here."""
+        config, meter, threads = self.configure(dataset, **keys), Meter(), torch.get_num_threads()
+        with tempfile.TemporaryDirectory() as folder, meter.watching():
+            runner = build_runner(config, HostSetup(), meter, Heartbeat(folder), lambda phase: None, False)
+            try:
+                yield Host(config, runner, runner.start())
+            finally:
+                runner.close()
+                torch.set_num_threads(threads)
 
 
 class Host:
-    def __init__(self, runner):
-        self.runner, self.workload = runner, wait_for_workload(runner, 200, time.monotonic() + 200)
+    def __init__(self, config, runner, workload):
+        self.config, self.runner, self.workload = config, runner, workload
+
+    def search_knobs(self):
+        """Search the knobs alone, and return the outcome."""
+        evidence = Evidence(self.workload, build_space(self.config.candidates, self.workload))
+        session = Session(self.runner, Study(evidence.space, 0), math.inf, math.inf)
+        return outcome_of(self.config, session.search_knobs(evidence))
 
     def ask(self, kind, seconds=0.2, **knobs):
         return self.runner.run(Request(kind, with_knobs(self.workload.baseline, **knobs), seconds=seconds))

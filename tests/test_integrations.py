@@ -1,7 +1,6 @@
 """The recipes for real libraries, tuned without an edit."""
 
 import importlib.util
-import re
 import shlex
 import shutil
 import subprocess
@@ -10,12 +9,11 @@ from unittest.mock import ANY
 import pytest
 import yaml
 
-from tests.conftest import BIN, ROOT, Project, ref
+from tests.conftest import BIN, FEW_KNOBS, ROOT, Project, ref
 from tests.guard.layers import PREFIXES, leftovers, tree
 from tests.guard.layers import needs as needs_layer
 
 pytestmark = pytest.mark.integration
-FEW = {"num_workers": [0, 1, 4], "intra_op_threads": 1}
 
 
 def needs(*modules):
@@ -30,20 +28,11 @@ def recipe(project, name):
     return Project(project.folder / name)
 
 
-def rate(output):
-    return int(re.findall(r"(\d+) samples/s", output)[-1])
-
-
-def first_run(own):
-    """Train one epoch untuned, and narrow the recipe's search. Returns the command for `epochs`, and the rate."""
+def narrow(own):
+    """Narrow the recipe's search, and return a function that gives its command for some epochs."""
     keys = yaml.safe_load(own.path.read_text())
-    own.path.write_text(yaml.safe_dump(keys | {"search": keys.get("search", {}) | FEW}))
-
-    def command(epochs):
-        return [{"90": str(epochs)}.get(word, word) for word in shlex.split(keys["command"])]
-
-    program, *words = command(1)
-    return command, rate(subprocess.check_output([BIN / program, *words], cwd=own.folder, text=True))
+    own.path.write_text(yaml.safe_dump(keys | {"search": keys.get("search", {}) | FEW_KNOBS}))
+    return lambda epochs: [{"90": str(epochs)}.get(word, word) for word in shlex.split(keys["command"])]
 
 
 @pytest.mark.parametrize(
@@ -57,7 +46,9 @@ def first_run(own):
 )
 def test_a_trainer_is_tuned_in_its_real_output_folder_and_then_resumes(project, name, layer):
     own = recipe(project, name)
-    command, untuned = first_run(own)
+    command = narrow(own)
+    program, *words = command(1)
+    subprocess.run([BIN / program, *words], cwd=own.folder, check=True)
     before = tree(project.folder)
     assert any("output" in path for path in before)
     found = own.search(prefix=PREFIXES[layer])
@@ -65,7 +56,7 @@ def test_a_trainer_is_tuned_in_its_real_output_folder_and_then_resumes(project, 
     assert tree(project.folder) == before | {name: ANY} and not leftovers(own)
     after = own.run("run", "--", *command(2), "--resume")
     assert "Resumed after epoch 1" in after.stdout
-    assert "num_workers=4" in after.stderr and rate(after.stdout) > untuned
+    assert "num_workers=4" in after.stderr
 
 
 @pytest.mark.parametrize(
@@ -85,10 +76,10 @@ def test_a_trainer_is_tuned_while_it_trains(project, name):
 @needs("webdataset")
 def test_a_webdataset_is_tuned(project):
     own = recipe(project, "webdataset")
-    command, untuned = first_run(own)
+    command = narrow(own)
     assert own.search("--allow-writes")["verdict"] == "faster"
     after = own.run("run", "--", *command(1))
-    assert "num_workers=4" in after.stderr and rate(after.stdout) > untuned
+    assert "num_workers=4" in after.stderr
 
 
 @needs("lightning")

@@ -9,6 +9,9 @@ import torch
 from torch.utils.data import TensorDataset
 
 import autotune
+from autotune.config.train_config import load_config
+from autotune.report.storage import latest_result
+from autotune.report.terminal import outcome_document
 from tests.interface import interface
 
 RELEASED = Path(__file__).with_name("released")
@@ -89,12 +92,10 @@ def test_show_prints_every_json_key(project, release, name):
 
 
 @pytest.mark.parametrize(("release", "name"), [(FIRST, "script"), (SECOND, "choices")])
-def test_search_prints_every_json_key(project, release, name):
+def test_a_searchs_json_has_every_key(project, release, name):
     unpack(project, release)
-    shutil.rmtree(project.folder / "tuned")
-    released = keys(json.loads((project.folder / "search.json").read_text()))
-    # Whether boosts win here is a matter of chance.
-    assert {key for key in released if not key.startswith(".boost.")} <= keys(project.search(f"{name}.yaml"))
+    printed = json.dumps(outcome_document(latest_result(load_config(f"{name}.yaml"))))
+    assert keys(json.loads((project.folder / "search.json").read_text())) <= keys(json.loads(printed))
 
 
 def test_every_name_argument_command_and_flag_is_still_there():

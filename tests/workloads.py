@@ -81,6 +81,15 @@ class Faulty(Slow):
         return super().__getitem__(index)
 
 
+class FaultyAsTold(Slow):
+    """Fails with three workers or more, in the way that the file `fault` names."""
+
+    def __getitem__(self, index):
+        if crowd()[1] >= 3:
+            misbehave(Path("fault").read_text())
+        return super().__getitem__(index)
+
+
 def misbehave(fault):
     if fault == "raise":
         raise ValueError("this sample is cursed")

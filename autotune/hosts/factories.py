@@ -16,11 +16,13 @@ from autotune.config.settings import Settings, with_knobs
 from autotune.config.train_config import Config, load_config
 from autotune.hosts.channel import DriverConnection, RankChannel
 from autotune.hosts.local_runner import LocalRunner
+from autotune.hosts.messages import HostSetup
 from autotune.loading.batches import length_of
 from autotune.loading.building import accepted_knobs, build_dataset, configured_loader, loader_factory
 from autotune.loading.engines import Engine, template_of
 from autotune.measure.failures import failure_from
 from autotune.measure.feed import FeedContext
+from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.records import Request
 from autotune.measure.timeline import Meter
 from autotune.safety.seeding import global_generators, seed_with
@@ -36,7 +38,9 @@ def main(*, distributed: bool) -> None:
     try:
         config = load_config(connection.launch.config).with_choices(connection.setup.combination)
         with meter.watching():
-            runner = _set_up(config, connection, meter, distributed)
+            runner = build_runner(
+                config, connection.setup, meter, connection.heartbeat, connection.set_phase, distributed
+            )
             if (workload := runner.start()).epoch_samples == 0:
                 raise ConfigError(f"{config.display_path}: {_EMPTY}")
             channel, where = RankChannel(connection), "step"
@@ -63,15 +67,22 @@ def _serve(config: Config, runner: LocalRunner, channel: RankChannel) -> None:
         runner.close()
 
 
-def _set_up(config: Config, connection: DriverConnection, meter: Meter, distributed: bool) -> LocalRunner:
+def build_runner(
+    config: Config,
+    setup: HostSetup,
+    meter: Meter,
+    heartbeat: Heartbeat,
+    set_phase: Callable[[str], None],
+    distributed: bool,
+) -> LocalRunner:
     """Build the config's dataset, loader and step, and return a runner for them."""
-    torch.manual_seed(connection.setup.seed)
-    seed_for_choices(config, connection.setup.seed)
+    torch.manual_seed(setup.seed)
+    seed_for_choices(config, setup.seed)
     if distributed:
         _join_process_group()
     dataset = build_dataset(config)
     _check_dataset(config, dataset)
-    torch.manual_seed(connection.setup.seed + connection.setup.samples_read)
+    torch.manual_seed(setup.seed + setup.samples_read)
     # A sampler is built once, and is the same for every trial.
     passed = config.build_arguments(dataset, set())
     if distributed and not isinstance(dataset, IterableDataset):
@@ -89,13 +100,9 @@ def _set_up(config: Config, connection: DriverConnection, meter: Meter, distribu
     tunable = accepted_knobs(factory) | set(THREAD_KNOBS)
     if "batch_sampler" in passed or template.batch_sampler is None:
         tunable.discard("batch_size")
-    context = FeedContext(
-        meter, connection.heartbeat, sample_counter(config), samples_read=connection.setup.samples_read
-    )
+    context = FeedContext(meter, heartbeat, sample_counter(config), samples_read=setup.samples_read)
     given = stated_knobs(config)
-    return LocalRunner(
-        template, _step(config), context, build=build, tunable=tunable, given=given, set_phase=connection.set_phase
-    )
+    return LocalRunner(template, _step(config), context, build=build, tunable=tunable, given=given, set_phase=set_phase)
 
 
 def seed_for_choices(config: Config, seed: int) -> None:

@@ -49,7 +49,7 @@ class LocalRunner:
         self._feed.postponed = context.samples_read
         self._epoch = self._feed.begin(idle=True)
         self.group = FeedGroup([self._feed], LoaderGroup((info,)), tunable, given)
-        self._bench = RequestHandler(self.group, context.meter, set_phase, may_shorten=True, own_loop=True)
+        self._handler = RequestHandler(self.group, context.meter, set_phase, may_shorten=True, own_loop=True)
         self.steps = 0
 
     def start(self) -> Workload:
@@ -58,7 +58,7 @@ class LocalRunner:
 
     def run(self, request: Request, until: float | None = None) -> Record:
         """Answer a request. The workers go on running until the next request or `close`."""
-        began, answer = time.monotonic(), self._bench.answer(request)
+        began, answer = time.monotonic(), self._handler.answer(request)
         record = _resume(answer)
         while record is None:
             if until is not None and time.monotonic() > until:

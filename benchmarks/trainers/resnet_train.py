@@ -75,6 +75,8 @@ def main() -> None:
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        if options.tiny:
+            time.sleep(0.02)  # stands in for the accelerator
         if not step:
             torch.save(model.state_dict(), "last.pt")
         # Whole rounds, once the queue that filled during the first step is used up.

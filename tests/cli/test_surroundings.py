@@ -2,13 +2,11 @@
 
 import os
 
-import pytest
-
-from tests.conftest import linux_only, ref
+from tests.conftest import FEW_KNOBS, linux_only
 from tests.guard.layers import layers
 
 pytestmark = linux_only
-QUICK = {"num_workers": [0, 2], "persistent_workers": False, "prefetch_factor": 2, "intra_op_threads": 1}
+QUICK = FEW_KNOBS | {"num_workers": [0, 2], "boost": False}
 ASCII = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
 ODD = os.fsdecode(b"caf\xe9")
 
@@ -20,11 +18,17 @@ def on_a_full_disk(then):
     return ["unshare", "-rm", "sh", "-c", f"{fill}; {then}", "sh"]
 
 
+def search_unread(project, redirection, prefix=(), **options):
+    """Search with output that nobody reads. The search must go on all the same."""
+    done = project.run("search", prefix=[*prefix, "bash", "-o", "pipefail", "-c", redirection, "bash"], **options)
+    assert "Error" not in done.stderr and "verdict: faster" in project.profiles()[0].read_text()
+
+
 def test_a_project_whose_folder_name_is_not_utf8_is_tuned_and_reported(project):
     own = type(project)(project.folder / ODD)
     own.folder.mkdir()
     own.configure(search=QUICK)
-    assert own.search()["verdict"] == "faster"
+    search_unread(own, '"$@" | true')
     own.run("report", "-o", "page.html")
     assert "Faster" in (own.folder / "page.html").read_text()
 
@@ -41,7 +45,7 @@ def test_an_error_about_a_name_that_is_not_utf8_is_shown(project):
 
 def test_a_name_that_the_locale_cannot_encode_gives_the_same_folder(project):
     project.configure(name="Zo\u00eb", search=QUICK)
-    assert "Faster" in project.run("search", env=ASCII).stdout
+    search_unread(project, '"$@" 2>&1 | true', env=ASCII)
     assert os.listdir(b"tuned") == ["Zo\u00eb".encode()]
     project.run("check", env=ASCII)
 
@@ -58,17 +62,10 @@ def test_a_temporary_folder_too_long_for_sockets_is_passed_over(project):
 @layers("namespaces")
 def test_a_full_temporary_folder_is_passed_over(project, layer):
     project.configure(search=QUICK)
-    assert project.search(prefix=on_a_full_disk('TMPDIR=$PWD/full "$@"'))["verdict"] == "faster"
+    search_unread(project, '"$@" >&-', on_a_full_disk('TMPDIR=$PWD/full "$@"'))
 
 
 @layers("namespaces")
 def test_init_on_a_full_disk_says_so_and_leaves_no_file(project, layer):
     done = project.run("init", prefix=on_a_full_disk('cd full; "$@"; echo $? *'))
     assert done.stdout == "2 zeros\n" and "No space left" in done.stderr and "Traceback" not in done.stderr
-
-
-@pytest.mark.parametrize("redirection", ['"$@" | true', '"$@" >&-', '"$@" 2>&1 | true'])
-def test_a_search_goes_on_when_nobody_reads_its_output(project, redirection):
-    project.configure(ref("Slow"), search=QUICK)
-    done = project.run("search", prefix=["bash", "-o", "pipefail", "-c", redirection, "bash"])
-    assert project.profiles() and "Error" not in done.stderr

@@ -14,7 +14,7 @@ from unittest.mock import ANY
 import pytest
 import yaml
 
-from tests.conftest import Project, wait_until
+from tests.conftest import FEW_KNOBS, Project, wait_until
 from tests.guard.layers import PREFIXES, fill, layers, leftovers, tree
 
 HEAD = """
@@ -36,7 +36,7 @@ for epoch in range(999):
         if step % 20 == 19:
             {}
 """
-FEW = {"num_workers": [0, 4], "persistent_workers": False, "prefetch_factor": 2, "intra_op_threads": 1}
+
 ON_A_SMALL_DISK = "mount -t tmpfs -o size=200m none disk && cp train* disk && cd disk && "
 
 
@@ -44,7 +44,7 @@ def prepare(project, code, command="python train.py --out out", **search):
     """Write the user's files and the script. Returns the tree."""
     fill(project.folder)
     project.write("train.py", f"{HEAD}\n{code}\nprint('all done')")
-    project.path.write_text(yaml.safe_dump({"command": command, "search": FEW | search}))
+    project.path.write_text(yaml.safe_dump({"command": command, "search": FEW_KNOBS | search}))
     return tree(project.folder)
 
 
@@ -228,6 +228,6 @@ def test_writes_that_are_thrown_away_never_fill_the_disk(project, layer):
 @layers("namespaces")
 def test_a_script_that_saves_much_is_started_again_and_tuned(project, layer):
     (project.folder / "disk").mkdir()
-    prepare(project, TRAINING.format("write(f'{epoch}-{step}.bin', 6 * 2**20)"))
+    prepare(project, TRAINING.format("write(f'{epoch}-{step}.bin', 3 * 2**20)"), boost=False)
     done = project.run("search", prefix=["unshare", "-rm", "sh", "-c", f'{ON_A_SMALL_DISK}"$@"', "sh"])
     assert "as much as a search throws away" in done.stderr and "Faster" in done.stdout

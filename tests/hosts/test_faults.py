@@ -12,24 +12,21 @@ from tests.conftest import linux_only, ref
 from tests.profiles.test_machine import V2
 
 
-@pytest.mark.parametrize(
-    ("fault", "kind", "words"),
-    [
-        ("raise", "error", "ValueError: this sample is cursed"),
-        ("segfault", "crash", "DataLoader worker (pid"),
-        ("kill", "host_memory", "DataLoader worker (pid"),
-        ("exit", "crash", "exited unexpectedly"),
-        ("stdin", "error", "EOFError"),
-        ("deadlock", "hang", "no progress"),
-    ],
-)
-def test_a_failing_worker_is_recorded_and_the_next_trial_runs(project, fault, kind, words):
-    with project.host(ref("Faulty", fault=fault)) as host:
-        record = host.ask("trial", num_workers=3)
-        assert host.ask("trial", num_workers=1).measurement
-    assert record.failure.kind == kind and words in record.failure.message
-    if fault == "deadlock":
-        assert "in misbehave" in project.log()
+def test_a_failing_worker_is_recorded_and_the_next_trial_runs(project):
+    with project.host(ref("FaultyAsTold", ms=4)) as host:
+        for fault, kind, words in [
+            ("raise", "error", "ValueError: this sample is cursed"),
+            ("segfault", "crash", "DataLoader worker (pid"),
+            ("kill", "host_memory", "DataLoader worker (pid"),
+            ("exit", "crash", "exited unexpectedly"),
+            ("stdin", "error", "EOFError"),
+            ("deadlock", "hang", "no progress"),
+        ]:
+            project.write("fault", fault)
+            failure = host.ask("trial", num_workers=3).failure
+            assert (failure.kind, words in failure.message) == (kind, True), fault
+            assert host.ask("trial", num_workers=1).measurement, fault
+    assert "in misbehave" in project.log()
 
 
 @pytest.mark.parametrize(

@@ -29,19 +29,19 @@ def test_every_trial_sets_both_thread_knobs(project, context):
 
 def test_samples_are_counted_from_the_indices_or_by_the_configs_function(project):
     loader = {"batch_size": 4, "collate_fn": f"{WORKLOADS}:time_major"}
-    with project.host(loader=loader) as host:
+    with project.local(loader=loader) as host:
         assert host.measure().batch_samples == 4
-    with project.host(loader=loader, count_samples=f"{WORKLOADS}:count_tokens") as host:
+    with project.local(loader=loader, count_samples=f"{WORKLOADS}:count_tokens") as host:
         assert host.measure().batch_samples == 200
 
 
 def test_a_step_that_spoils_its_batch_can_be_replayed(project):
-    with project.host(step=ref("spoiling_step"), loader={"collate_fn": f"{WORKLOADS}:as_mapping"}) as host:
+    with project.local(step=ref("spoiling_step"), loader={"collate_fn": f"{WORKLOADS}:as_mapping"}) as host:
         assert host.measure("probe", num_workers=1).samples_per_sec > 0
 
 
 def test_persistence_is_measured_from_the_second_epoch(project):
-    with project.host(ref("Epochal", start_ms=800)) as host:
+    with project.local(ref("Epochal", start_ms=800)) as host:
         fresh, kept = (host.measure(num_workers=2, persistent_workers=each) for each in (False, True))
     assert fresh.epoch_start > 0.8 > kept.epoch_start
     assert kept.samples_per_sec > 1.5 * fresh.samples_per_sec
@@ -49,7 +49,7 @@ def test_persistence_is_measured_from_the_second_epoch(project):
 
 def test_short_and_endless_streams_are_measured(project):
     for length in (30, None):
-        with project.host(ref("Stream", split="good", length=length, ms=2)) as host:
+        with project.local(ref("Stream", split="good", length=length, ms=2)) as host:
             for persistent in (False, True):
                 assert 3 < host.measure(num_workers=2, persistent_workers=persistent).batch_samples <= 4
 
@@ -85,36 +85,31 @@ def test_workers_that_copy_a_python_list_are_seen_to_grow(project):
 
 
 def test_only_the_knobs_that_a_factory_takes_are_tunable(project):
-    with project.host(loader={"_target_": f"{WORKLOADS}:Wrapper", "batch_size": 4}) as host:
+    with project.local(loader={"_target_": f"{WORKLOADS}:Wrapper", "batch_size": 4}) as host:
         assert set(host.workload.tunable) == {"batch_size", "num_workers", "intra_op_threads", "worker_threads"}
         assert host.measure(num_workers=2).loads.count > 0
 
 
 @pytest.mark.parametrize(
-    ("dataset", "loader", "words"),
+    ("where", "dataset", "loader", "words"),
     [
-        (ref("Slow", length=0), {}, "dataset: is empty"),
-        (ref("Slow", length=3), {"batch_size": 4, "drop_last": True}, "no batches"),
-        (ref("Stream", split="good"), {"shuffle": True}, "loader.shuffle"),
-        ("no_such_package.data:make", {}, "no module"),
+        ("local", ref("Slow", length=0), {}, "dataset: is empty"),
+        ("host", ref("Slow", length=3), {"batch_size": 4, "drop_last": True}, "no batches"),
+        ("local", ref("Stream", split="good"), {"shuffle": True}, "loader.shuffle"),
+        ("host", "no_such_package.data:make", {}, "no module"),
     ],
 )
-def test_faults_that_only_the_host_can_see_are_config_faults(project, dataset, loader, words):
-    with pytest.raises(ConfigError, match=words), project.host(dataset, loader=loader) as host:
+def test_faults_that_show_only_once_the_code_runs_are_config_faults(project, where, dataset, loader, words):
+    with pytest.raises(ConfigError, match=words), getattr(project, where)(dataset, loader=loader) as host:
         host.ask("trial")
 
 
-def test_ranks_run_in_step_on_their_own_shards(project):
-    with project.host(ref("Noting", ms=1), ranks=2, step=ref("reducing_step")) as host:
+def test_ranks_run_in_step_on_their_own_shards_and_ones_failure_ends_the_trial_for_all(project):
+    with project.host(ref("Noting", ms=1), ranks=2, step=ref("reducing_step", failing_rank=1)) as host:
+        assert "only this rank fails" in host.ask("trial", batch_size=8).failure.message
         found = host.measure(num_workers=1)
         assert (host.workload.world, host.workload.machine.ranks_per_node) == (2, 2)
     period = found.step_seconds / (1 - found.data_wait)
     assert found.samples_per_sec == pytest.approx(2 * 4 / period, rel=0.2)
     reads = [tuple(map(int, line.split())) for line in project.marks("reads")]
     assert {(rank, index % 2) for rank, index in reads} == {(0, 0), (1, 1)}
-
-
-def test_one_ranks_failure_ends_the_trial_for_all(project):
-    with project.host(ranks=2, step=ref("reducing_step", failing_rank=1)) as host:
-        assert "only this rank fails" in host.ask("trial", batch_size=8).failure.message
-        assert host.ask("trial").measurement

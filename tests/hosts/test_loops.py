@@ -181,7 +181,8 @@ def test_a_script_that_cannot_bear_a_shortened_epoch_gets_whole_ones(project, sc
 
 
 def test_the_budget_ends_a_script_that_never_comes_back(project, script):
-    script("for batch in DataLoader(Slow(ms=0), 4):\n  step(batch)\n  while model.bias.grad > 9: pass")
+    loop = "for batch in DataLoader(Slow(ms=0), 4):\n  step(batch)\n  while model.bias.grad > 9: time.sleep(1)"
+    script(loop, FRESH | {"timeout": 100})
     err = project.run("search", "--budget", "20s", status=1).stderr
     assert "try --budget" in err and not project.processes()
 
@@ -226,7 +227,7 @@ def test_workers_of_a_forkserver_are_checked_and_their_cpu_time_counts(project, 
 @pytest.mark.integration
 @needs("monai")
 @pytest.mark.parametrize("threads", [False, True])
-def test_a_threaded_loader_is_tuned_and_run(project, script, threads):
+def test_a_threaded_loader_is_measured_and_gets_its_profile(project, script, threads):
     script(f"""
         from monai.data import ThreadDataLoader
         options = dict(batch_size=4, shuffle=True, num_workers=1, use_thread_workers={threads})
@@ -235,8 +236,12 @@ def test_a_threaded_loader_is_tuned_and_run(project, script, threads):
             step(batch)
         print(loader.num_workers)
     """)
-    found = project.search()
-    assert found["verdict"] == "faster" and found["measured"]["samples_per_sec"] < 4 / 0.02
+    with host(project) as running:
+        ceiling = running.measure("probe", num_workers=1)
+        one, four = (running.measure(num_workers=count, seconds=1) for count in (1, 4))
+        assert running.check(4).problem is None
+    assert one.samples_per_sec < four.samples_per_sec and max(four.samples_per_sec, ceiling.samples_per_sec) < 4 / 0.02
+    project.profile(num_workers=4)
     assert run(project).stdout == "4\n"
 
 
@@ -257,7 +262,10 @@ def test_a_stateful_loader_is_tuned_and_its_checkpoint_still_resumes(project, sc
         (project.folder / "train.py").read_text() + "torch.save(state, 'state.pt')\n"
     )
     project.run("run", "--", "python", "save.py", "1")
-    assert project.search()["verdict"] == "faster"
+    with host(project) as running:
+        one, four = (running.measure(num_workers=count, seconds=1) for count in (1, 4))
+        assert running.check(4).problem is None and one.samples_per_sec < four.samples_per_sec
+    project.profile(num_workers=4)
     assert run(project).stdout == "4\n"
     resumed = run(project, "resume")
     assert resumed.stdout == "1\n" and "its checkpoint needs num_workers=1" in resumed.stderr

@@ -98,7 +98,7 @@ def test_the_configs_limits_hold(project):
 
 def test_the_memory_budget_holds_before_anything_is_widened(project, monkeypatch, tuned):
     monkeypatch.setenv("AUTOTUNE_BOOST", "0")  # the pooled hand-over needs no /dev/shm
-    monkeypatch.setattr(limits, "shared_memory_free", lambda: 0)
+    monkeypatch.setattr("autotune.measure.usage.shared_memory_free", lambda: 0)
     batches = until(autotune.live(telling(Numbered(ms=5), 4)), lambda batch: tuned().reasons)
     assert "--shm-size" in tuned().reasons[0] and not any(batch[1].any() for batch in batches)
 
@@ -181,7 +181,9 @@ def test_what_is_no_loader_is_refused():
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_workers_that_are_not_forked_are_tuned_in_the_plain_order(method):
+def test_workers_that_are_not_forked_are_tuned_in_the_plain_order(project, method):
+    project.configure(loader={}, search={"num_workers": [1, 2], "boost": False})  # each worker imports torch
+
     def loader(ms, **options):
         seed_all()
         return telling(Numbered(40_000, ms=ms), 4, shuffle=True, **options)

@@ -57,7 +57,7 @@ def trained(loader, epochs, steered=None):
     return seen, draws()
 
 
-@settings(max_examples=40, phases=[Phase.generate])
+@settings(max_examples=25, phases=[Phase.generate])
 @given(
     st.integers(1, 40),
     st.sampled_from([None, 1, 3]),

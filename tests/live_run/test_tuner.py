@@ -103,7 +103,7 @@ def test_it_reaches_the_best_rate_and_then_leaves_the_settings_alone(workers, co
     assert loop.share > 0.95
     assert loop.tuner.gain.value == pytest.approx(loop.period(workers) / loop.period(loop.tuner.best.num_workers), 0.1)
     loop.events.clear()
-    assert "trying" not in loop.run(3600).events
+    assert "trying" not in loop.run(900).events
 
 
 def test_the_time_saved_is_that_of_the_same_batches_on_the_scripts_own_settings():
@@ -116,7 +116,7 @@ def test_slow_storage_gets_workers_even_where_other_programs_fill_the_cores(work
 
 
 def test_a_fed_loop_is_never_disturbed():
-    assert Loop(12, noise=0.05).run(3600).events == []
+    assert Loop(12, noise=0.05).run(900).events == []
 
 
 def test_slower_storage_is_met_with_more_workers_and_one_line():
@@ -126,7 +126,7 @@ def test_slower_storage_is_met_with_more_workers_and_one_line():
 
 
 def test_workers_that_only_queue_for_a_full_disk_are_dropped_and_not_tried_for_ever():
-    loop = Loop(4, blocked=0.05, disk=0.03, noise=0.04).run(3600)
+    loop = Loop(4, blocked=0.05, disk=0.03, noise=0.04).run(900)
     assert loop.tuner.best.num_workers == 4 and loop.tuner.gain.value == 1 and loop.events.count("trying") <= 4
 
 

@@ -93,13 +93,20 @@ def configure(project, kind, collate=None, length=100_000, loader=(), **keys):
         {"collate_fn": f"data.py:{collate}"} if collate else {}
     )
     dataset = {"_target_": "data.py:Data", "kind": kind, "length": length}
-    fixed = {"num_workers": 1, "prefetch_factor": 2, "worker_threads": 1, "persistent_workers": False}
+    fixed = {
+        "num_workers": 1,
+        "prefetch_factor": 2,
+        "worker_threads": 1,
+        "persistent_workers": False,
+        "intra_op_threads": 1,
+        "boost": False,
+    }
     fixed |= {knob: value for knob, value in loader.items() if knob in fixed}
     return {"loader": loader, "search": fixed, "step": {"sleep_ms": 3}, "dataset": dataset} | keys
 
 
 def breakdown(project, *arguments, **options):
-    with project.host(**configure(project, *arguments, **options)) as host:
+    with project.local(**configure(project, *arguments, **options)) as host:
         return host.ask("inspect").sample_costs.breakdown
 
 
@@ -156,11 +163,11 @@ def test_a_collection_in_every_step_is_named_in_a_short_result(project):
 
 def test_a_slow_sampler_is_named_and_counts_in_the_rate_of_a_long_epoch(project):
     loader = {"sampler": "data.py:Counting", "persistent_workers": True}
-    project.configure(**configure(project, "plain", length=16 * 400, loader=loader, step={"sleep_ms": 10}))
-    found = project.search()
-    (stall,) = (each for each in found["findings"] if (each["kind"], each["about"]) == ("startup", "tuned"))
-    assert stall["place"] == line_of("samples") and "workers" not in stall["evidence"]
-    assert found["measured"]["samples_per_sec"] < 16 * 400 / (1.5 + 400 * 0.01)
+    with project.local(**configure(project, "plain", length=16 * 400, loader=loader, step={"sleep_ms": 10})) as host:
+        found = host.search_knobs()
+    (stall,) = (each for each in found.findings if (each.kind, each.about) == ("startup", "tuned"))
+    assert stall.place == line_of("samples") and "workers" not in stall.evidence
+    assert found.measured.samples_per_sec < 16 * 400 / (1.5 + 400 * 0.01)
 
 
 @given(st.lists(st.floats(1e-6, 10), min_size=1, max_size=30), st.integers(2, 8))

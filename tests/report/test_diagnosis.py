@@ -9,7 +9,8 @@ from autotune.report.page import render
 from autotune.search.decision import Decision
 from benchmarks.simulated import SimulatedHost
 from benchmarks.simulator import World, true_rate
-from tests.search.test_simulated import BASELINE, FED, LATENT, MB, Meddling, outcome_of, run
+from tests.conftest import outcome_of
+from tests.search.test_simulated import BASELINE, FED, LATENT, MB, Meddling, run
 
 CPU = World(cores=4, cpu=0.003)
 DISK = World(cpu=0.0002, latency=0.001, disk_rate=900, jitter=0.02)

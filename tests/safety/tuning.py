@@ -1,19 +1,15 @@
 """A whole search in the test's own process, which spares the start of a host."""
 
-import math
 import time
 
 from torch.utils.data import DataLoader
 
 from autotune.hosts.local_runner import LocalRunner
-from autotune.measure.evidence import Evidence, build_space
 from autotune.measure.feed import FeedContext
 from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.timeline import Meter
 from autotune.profiles.storage import write_profile
-from autotune.search.session import Session
-from autotune.search.study import Study
-from tests.search.test_simulated import outcome_of
+from tests.conftest import Host
 
 
 def search(project, dataset, workers=0, step=lambda batch: time.sleep(0.004), **knobs):
@@ -24,10 +20,9 @@ def search(project, dataset, workers=0, step=lambda batch: time.sleep(0.004), **
     config = project.configure(
         loader={"batch_size": 4, "num_workers": workers}, search={"num_workers": sorted({workers, 3})} | knobs
     )
-    evidence = Evidence(workload := runner.start(), build_space(config.candidates, workload))
     try:
-        decision = Session(runner, Study(evidence.space, 0), math.inf, math.inf).search_knobs(evidence)
+        outcome = Host(config, runner, runner.start()).search_knobs()
     finally:
         runner.close()
-    write_profile((outcome := outcome_of(config, decision)).profile)
+    write_profile(outcome.profile)
     return outcome

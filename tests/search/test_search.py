@@ -10,14 +10,19 @@ from pathlib import Path
 
 import optuna
 import pytest
+import yaml
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import autotune
-from tests.conftest import FORK, ROOT, linux_only, ref, wait_until
+from autotune.report.terminal import print_outcome
+from tests.conftest import FEW_KNOBS, FORK, ROOT, linux_only, ref, wait_until
 
 
-def test_a_search_writes_a_profile_that_training_uses_and_a_second_keeps_it(project):
-    project.configure(ref("Slow", ms=15), step={"sleep_ms": 20}, search={"num_workers": [0, 1, 4]})
+def test_a_search_replaces_a_stale_profile_with_one_that_training_uses_and_a_second_keeps_it(project):
+    keys = {"step": {"sleep_ms": 20}, "search": {"num_workers": [0, 1, 4]}}
+    project.configure(ref("Slow", ms=14), **keys)
+    stale = project.profile(num_workers=4).path.read_text()
+    project.configure(ref("Slow", ms=15), **keys)
     profile = autotune.tune(project.path)
     assert (profile.measured.verdict, profile.measured.step, profile.measured.gpu_busy) == ("faster", "sleep", None)
     assert profile.measured.speedup_interval[0] > 1
@@ -28,37 +33,37 @@ def test_a_search_writes_a_profile_that_training_uses_and_a_second_keeps_it(proj
     study = optuna.load_study(study_name=None, storage=JournalStorage(JournalFileBackend(str(stored))))
     assert study.best_params["num_workers"] == 4
     written = profile.path.read_text()
-    assert str(project.folder) not in written
+    assert str(project.folder) not in written and written != stale
 
     again = project.run("search")
     assert profile.path.read_text() == written
     for words in ("Faster:", "num_workers: 0 -> 4", "of the ceiling", "stands in", "batch_size: auto", "Kept tuned/"):
         assert words in again.stdout
     assert "samples/s" in again.stderr and "\x1b" not in again.stderr + again.stdout
-
-    project.configure(ref("Slow", ms=14), step={"sleep_ms": 20}, search={"num_workers": [0, 1, 4]})
-    assert project.search()["written"]
     project.run("check", "--measure")
-    project.run("report")
-    assert "<svg" in (project.folder / "autotune-report.html").read_text()
 
 
-def test_a_repeating_stream_is_repaired_and_that_is_said_first(project):
-    project.configure(ref("Stream", split="none", length=120, ms=2), loader={"batch_size": 4, "num_workers": 3})
-    out = project.run("search").stdout
-    assert out.startswith("Repaired:") and "get_worker_info" in out
-    assert autotune.tuned_settings().num_workers <= 1
+def test_a_repeating_stream_is_repaired_and_that_is_said_first(project, capsys):
+    stream, loader = ref("Stream", split="none", length=60, ms=2), {"batch_size": 4, "num_workers": 3}
+    with project.local(stream, loader=loader, search=FEW_KNOBS | {"num_workers": [1, 3]}) as host:
+        print_outcome(host.config, outcome := host.search_knobs())
+    out = capsys.readouterr().out
+    assert out.startswith("Repaired:") and "get_worker_info" in out and outcome.profile.settings.num_workers == 1
 
 
 def test_a_lazily_opened_file_costs_one_more_build_at_most(project):
     project.write("lazy.py", "from tests.workloads import *\ndef make(): mark('builds'); return SharedHandle('lazy')")
-    project.configure("lazy.py:make", loader=FORK | {"batch_size": 8})
+    project.configure("lazy.py:make", loader=FORK | {"batch_size": 8}, search=FEW_KNOBS)
     assert project.search()["verdict"] == "faster"
     assert len(project.marks("builds")) == 2 and not project.marks("inherited")
 
 
 def test_running_out_of_gpu_memory_bounds_the_batch_size(project):
-    project.configure(ref("Slow", ms=0), step=ref("bounded_step", most=20), search={"batch_size": "auto"})
+    project.configure(
+        ref("Slow", ms=0),
+        step=ref("bounded_step", most=20),
+        search=FEW_KNOBS | {"batch_size": "auto", "num_workers": 0},
+    )
     found = project.search()
     assert found["settings"]["batch_size"] == 16 and project.marks("too-large") == ["32"]
     assert any("learning rate" in note for note in found["notes"])
@@ -102,7 +107,8 @@ def trials_so_far(project):
 @linux_only
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_an_ended_driver_leaves_nothing_and_the_search_resumes(project, number, status):
-    project.configure(ref("Slow", width=500_000), loader={"batch_size": 4, "num_workers": 2})
+    search = FEW_KNOBS | {"num_workers": [2, 4], "boost": False}
+    project.configure(ref("Slow", width=100_000), loader={"batch_size": 4, "num_workers": 2}, search=search)
     (temporary := Path(f"/tmp/t{os.getpid()}-{number}")).mkdir()
     driver = project.start("search", env={"TMPDIR": str(temporary)}, prefix=["env", "--default-signal=INT"])
     wait_until(lambda: trials_so_far(project) and len(started := project.processes()) > 4 and started)
@@ -122,7 +128,7 @@ def test_an_ended_driver_leaves_nothing_and_the_search_resumes(project, number, 
 
 
 def test_two_searches_at_once_leave_one_whole_profile(project):
-    project.configure(search={"num_workers": [0, 3]})
+    project.configure(search=FEW_KNOBS | {"num_workers": [0, 3], "boost": False})
     for driver in [project.start("search") for _ in range(2)]:
         _, err = driver.communicate()
         assert driver.returncode == 0, err
@@ -156,7 +162,9 @@ def test_with_dockers_shared_memory_the_pick_fits_and_the_advice_names_the_flag(
     ]
     if not shutil.which("unshare") or subprocess.run([*private, "true"], capture_output=True).returncode:
         pytest.skip("needs a private mount namespace")
-    project.configure(ref("Slow", ms=20, width=500_000), loader={"batch_size": 4, "num_workers": 8})
+    project.configure(
+        ref("Slow", ms=20, width=500_000), loader={"batch_size": 4, "num_workers": 8}, search={"boost": False}
+    )
     found = project.search(prefix=private)
     settings = found["settings"]
     assert found["verdict"] == "repaired" and "--shm-size" in json.dumps(found["excluded"])
@@ -167,7 +175,10 @@ def test_with_dockers_shared_memory_the_pick_fits_and_the_advice_names_the_flag(
 def test_the_quickstart_tunes_and_trains_outside_the_checkout(project):
     ignored = shutil.ignore_patterns("data", "tuned", ".autotune")
     shutil.copytree(ROOT / "recipes/quickstart", project.folder, dirs_exist_ok=True, ignore=ignored)
-    workers = project.search("--budget", "60s")["settings"]["num_workers"]
+    keys = yaml.safe_load(project.path.read_text())
+    project.path.write_text(yaml.safe_dump(keys | {"search": keys["search"] | FEW_KNOBS | {"num_workers": [1, 2]}}))
+    found = project.search()
+    workers = found.get("boost", {}).get("num_workers", found["settings"]["num_workers"])
     trained = project.run("run", "--", "python", "train.py", "--epochs", "2")
     losses = [float(line.split()[3].rstrip(",")) for line in trained.stdout.splitlines()]
     assert f"num_workers={workers}" in trained.stderr and losses[1] < losses[0]

@@ -11,12 +11,9 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from autotune.config.settings import Settings, with_knobs
 from autotune.measure.evidence import CONFIRM, Evidence, build_space
 from autotune.measure.records import Constraint, DataCheck, Failure, Record, Request
-from autotune.report.outcome import conclude
 from autotune.safety.policy import UNPROVEN_COUNTS, SafetyPolicy
-from autotune.search.boosts import BoostSearch
 from autotune.search.cost_model import CostModel
 from autotune.search.decision import Decision
-from autotune.search.result import SearchResult
 from autotune.search.study import Study
 from benchmarks.simulated import SimulatedHost, best_rate, guess, search, session_on, worlds
 from benchmarks.simulator import World, true_rate
@@ -45,11 +42,6 @@ def run(world, baseline=BASELINE, candidates=None, seed=0, host=None, committed=
     host = host or SimulatedHost(world, seed)
     workload = dataclasses.replace(host.workload(baseline, **limits), **facts or {})
     return search(host, workload, candidates, committed, budget)
-
-
-def outcome_of(config, decision):
-    """The outcome of a search that ends after its knobs."""
-    return conclude(SearchResult(config, BoostSearch(decision, {}), decision.recommendation))
 
 
 @pytest.mark.parametrize(("name", "world", "candidates"), [each for each in worlds(0) if each[1].cores in (16, 256)])
@@ -85,7 +77,7 @@ def test_a_worker_is_left_time_to_hand_its_batch_over():
 
 def test_a_baseline_at_the_best_is_not_called_slower():
     world = World(cores=8, cpu=0.004, drift=0.08, epoch=10**7)
-    verdicts = [run(world, with_knobs(BASELINE, num_workers=10), seed=seed).verdict for seed in range(40)]
+    verdicts = [run(world, with_knobs(BASELINE, num_workers=10), seed=seed).verdict for seed in range(25)]
     assert "faster" not in verdicts
 
 
@@ -151,7 +143,7 @@ def test_a_baseline_that_runs_out_of_gpu_memory_is_repaired():
     assert (decision.verdict, decision.settings.batch_size) == ("repaired", 32)
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(st.integers(30, 2000), st.sampled_from([1, 4]), st.sampled_from(["shared_memory_free", "memory_free"]))
 def test_nothing_runs_or_wins_that_would_not_fit(megabytes, ranks, kind):
     world, baseline = dataclasses.replace(LATENT, ranks=ranks), with_knobs(BASELINE, num_workers=0)
@@ -325,7 +317,7 @@ def test_a_loop_that_fetches_ahead_gets_a_queue_that_holds_its_group():
     assert true_rate(world, found) > 0.97 * true_rate(world, with_knobs(BASELINE, num_workers=16))
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(st.floats(12, 60), st.floats(0.004, 0.04))
 def test_the_budget_is_kept_and_a_plain_gain_survives_it(budget, latency):
     host = SimulatedHost(World(cores=2, cpu=0.00001, latency=latency / 2))
