@@ -58,32 +58,32 @@ def load_tuned_loader(
     persistence is inherited, and the process's threads are left alone. A missing or stale profile warns, or raises
     ProfileError with `strict=True`.
     """
-    found = resolve(config_of_profiles(config), passed=kwargs, train=train, strict=strict)
+    resolution = resolve(config_of_profiles(config), passed=kwargs, train=train, strict=strict)
     if train:
         if dataset is not None and not _has_read_choices:
-            _warn_of_lost_choices(found.config)
-        _warn_of_lost_arguments(found, kwargs)
+            _warn_of_lost_choices(resolution.config)
+        _warn_of_lost_arguments(resolution, kwargs)
     passed = {knob: kwargs[knob] for knob in KNOBS if knob in kwargs}
     forced = passed if train else {"persistent_workers": False} | passed
-    plain = with_knobs(Settings(), **found.config.baseline | found.knobs | forced)
-    settings = with_boosts(plain, found, passed) if train else plain
+    plain = with_knobs(Settings(), **resolution.config.baseline | resolution.knobs | forced)
+    settings = with_boosts(plain, resolution, passed) if train else plain
     if dataset is None:
-        dataset = build_dataset(found.config)
-    loader = configured_loader(found.config, dataset, settings, kwargs, train=train, loader_cls=loader_cls)
+        dataset = build_dataset(resolution.config)
+    loader = configured_loader(resolution.config, dataset, settings, kwargs, train=train, loader_cls=loader_cls)
     if (inner := inner_loader(loader)) is not None:
-        inner.worker_init_fn = _safeguarded(inner.worker_init_fn, found, forced, plain, settings)
+        inner.worker_init_fn = _safeguarded(inner.worker_init_fn, resolution, forced, plain, settings)
     if train:
         settings.apply_threads()
     own = f"; {', '.join(passed)} from the call" if passed else ""
-    _log.info("%s (from %s%s)", describe_knobs(knob_values(settings) | dict(settings.boosts)), found.source, own)
+    _log.info("%s (from %s%s)", describe_knobs(knob_values(settings) | dict(settings.boosts)), resolution.source, own)
     return loader
 
 
 def tuned_settings(config: _ConfigPath = None, *, strict: bool = False) -> Settings:
     """Return this machine's tuned settings, for code that builds its own loader."""
-    found = resolve(config_of_profiles(config), strict=strict)
-    settings = with_knobs(Settings(), **found.config.baseline | found.knobs)
-    return _ResolvedSettings(**knob_values(settings), _found=found)
+    resolution = resolve(config_of_profiles(config), strict=strict)
+    settings = with_knobs(Settings(), **resolution.config.baseline | resolution.knobs)
+    return _ResolvedSettings(**knob_values(settings), _resolution=resolution)
 
 
 def live(loader: _Loader, *, config: _ConfigPath = None) -> _Loader:
@@ -144,19 +144,22 @@ def search_and_save(config: Config, options: SearchOptions, progress: Progress) 
 class _ResolvedSettings(Settings):
     """What `tuned_settings()` returns. Its methods also apply the config's other arguments and the profile's boosts."""
 
-    _found: dataclasses.InitVar[Resolution | None] = None  # not a field, so that `dataclasses.asdict` has only knobs
+    _resolution: dataclasses.InitVar[Resolution | None] = (
+        None  # not a field, so that `dataclasses.asdict` has only knobs
+    )
 
-    def __post_init__(self, _found: Resolution | None) -> None:
-        vars(self)["_found"] = _found
+    def __post_init__(self, _resolution: Resolution | None) -> None:
+        vars(self)["_resolution"] = _resolution
 
     @property
     def choices(self) -> Mapping[str, Any]:
         global _has_read_choices
-        _has_read_choices, found = True, vars(self)["_found"]
+        _has_read_choices, found = True, vars(self)["_resolution"]
         return choice_values(found.config.choices, found.config.combination) if found else {}
 
     def loader_kwargs(self, **overrides: Any) -> dict[str, Any]:
-        if not (found := vars(self)["_found"]):
+        """Return the DataLoader's arguments, with the config's other arguments, the boosts and the safeguards."""
+        if not (found := vars(self)["_resolution"]):
             return Settings.loader_kwargs(self, **overrides)
         try:
             inherited = found.config.build_arguments(overrides.get("dataset"), overridden_arguments(overrides))
@@ -173,7 +176,7 @@ class _ResolvedSettings(Settings):
         return arguments
 
     def apply_threads(self) -> None:
-        found = vars(self)["_found"]
+        found = vars(self)["_resolution"]
         Settings.apply_threads(with_boosts(self, found) if found else self)
 
     def __eq__(self, other: object) -> bool:
@@ -186,15 +189,15 @@ class _ResolvedSettings(Settings):
 
 
 def _safeguarded(
-    init: WorkerInit, found: Resolution, passed: dict[str, Any], plain: Settings, tuned: Settings
+    init: WorkerInit, resolution: Resolution, passed: dict[str, Any], plain: Settings, tuned: Settings
 ) -> WorkerInit:
     """Mark a loader's `worker_init_fn` for the safeguards. In a search it needs none, as the search sets the knobs."""
-    baseline = with_knobs(Settings(), **found.config.baseline | passed)
+    baseline = with_knobs(Settings(), **resolution.config.baseline | passed)
     if os.environ.get(TRIAL_VARIABLE) or not (has_other_workers(baseline, tuned) or tuned.boosts):
         return init
     from autotune.safety.safeguards import with_safeguards
 
-    return with_safeguards(init, found.tuning_info(baseline, plain), tuned)
+    return with_safeguards(init, resolution.tuning_info(baseline, plain), tuned)
 
 
 def _warn_of_lost_choices(config: Config) -> None:
@@ -205,9 +208,12 @@ def _warn_of_lost_choices(config: Config) -> None:
         )
 
 
-def _warn_of_lost_arguments(found: Resolution, passed: Mapping[str, Any]) -> None:
+def _warn_of_lost_arguments(resolution: Resolution, passed: Mapping[str, Any]) -> None:
     """Warn if the call does not repeat the batch size or the shuffling of the script's loader. No config has them."""
-    given, recorded = {*passed, *found.config.baseline, *found.config.arguments, *found.knobs}, found.recorded
+    given, recorded = (
+        {*passed, *resolution.config.baseline, *resolution.config.arguments, *resolution.knobs},
+        resolution.recorded,
+    )
     if not recorded or "batch_sampler" in given:
         return
     lost = []

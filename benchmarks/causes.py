@@ -163,8 +163,8 @@ def diagnosis(seed: int, names: list[str]) -> Iterator[str]:
             doubts = [f["title"] for f in found["findings"] if f["about"] == "measurement"]
             line = f"{each.name}: {'right' if is_right else 'WRONG'}"
             if each.has_fix:
-                _, mended = stack.enter_context(tuners.searched(each.config(True)))
-                rates = [[_in_a_fresh_process(at, each.whole_epochs) for at in (folder, mended)] for _ in range(2)]
+                _, fixed = stack.enter_context(tuners.searched(each.config(True)))
+                rates = [[_in_a_fresh_process(at, each.whole_epochs) for at in (folder, fixed)] for _ in range(2)]
                 gain, predicted = statistics.geometric_mean(new / old for old, new in rates), first["gain"] or 1
                 line += f", predicted {predicted:.2f}x, gave {gain:.2f}x ({predicted / gain - 1:+.0%})"
             yield f"{line}\n    {text}" + f"\n    Doubts: {doubts}" * bool(doubts)

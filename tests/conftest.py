@@ -78,6 +78,14 @@ QUICK = (
 )
 
 
+# These have the longest tests. Started first, they leave no core idle at the end.
+LONGEST = ("tests/test_gpu_benchmark", "tests/test_integrations", "tests/hosts/", "tests/search/", "tests/safety/")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [*map(item.nodeid.startswith, LONGEST), True].index(True))
+
+
 def pytest_itemcollected(item):
     if any(part in item.nodeid for part in QUICK):
         item.add_marker("quick")

@@ -50,6 +50,7 @@ def parse_choices(section: object) -> dict[str, Choice]:
 
 
 def _choice(given: dict[str, Any]) -> Choice:
+    """Validate one entry under `search.choices`."""
     options = values.section(given, _OPTIONS)
     if not isinstance(listed := options.get("values"), list) or not 0 < len(listed) <= _MAX_VALUES:
         raise values.expected(

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+DEFAULT_PREFETCH = 2  # torch's
 _MAX_WORKERS = 512
 _MIN_WORKER_LIMIT = 256  # workers that wait for an object store need no core each
 _MAX_BATCH_SIZE = 2**16
@@ -26,7 +27,7 @@ class KnobBounds:
 
 @dataclasses.dataclass(frozen=True)
 class Knob:
-    """One setting that a search may vary. `Settings` has a field of the same name."""
+    """One setting that a search may vary: a flag or a whole number. `Settings` has a field of the same name."""
 
     name: str
     heading: str  # in tables
@@ -39,7 +40,7 @@ class Knob:
     needs_workers: bool = False
     needs_accelerator: bool = False
     on_request: bool = False  # searched only if the config names it
-    options: Mapping[str, str] = dataclasses.field(default_factory=dict)  # its flag in other tools, for `export`
+    export_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)  # its flag in other tools
     variables: tuple[str, ...] = ()  # the environment variables that set it in libraries, for `export`
 
 
@@ -69,7 +70,7 @@ _ROWS = (
         lambda count, _: count,
         rank=1,
         minimum=0,
-        options={"hf": "--dataloader_num_workers", "timm": "--workers"},
+        export_flags={"hf": "--dataloader_num_workers", "timm": "--workers"},
     ),
     Knob(
         "batch_size",
@@ -78,17 +79,17 @@ _ROWS = (
         lambda size, _: size or 0,
         rank=0,
         on_request=True,
-        options={"hf": "--per_device_train_batch_size", "timm": "--batch-size"},
+        export_flags={"hf": "--per_device_train_batch_size", "timm": "--batch-size"},
     ),
     Knob(
         "prefetch_factor",
         "prefetch",
         lambda _: (1, 2, 4, 8, 16, 32),
-        # One batch for each worker leaves nothing for a hiccup, so it comes after two.
+        # A depth of 1 has no slack for a slow batch, so it counts as dearer than 2.
         lambda depth, _: 2.5 if depth == 1 else depth or 0,
         rank=3,
         needs_workers=True,
-        options={"hf": "--dataloader_prefetch_factor"},
+        export_flags={"hf": "--dataloader_prefetch_factor"},
     ),
     Knob(
         "pin_memory",
@@ -98,7 +99,7 @@ _ROWS = (
         rank=4,
         is_flag=True,
         needs_accelerator=True,
-        options={"hf": "--dataloader_pin_memory", "timm": "--pin-mem"},
+        export_flags={"hf": "--dataloader_pin_memory", "timm": "--pin-mem"},
     ),
     Knob(
         "persistent_workers",
@@ -108,7 +109,7 @@ _ROWS = (
         rank=2,
         is_flag=True,
         needs_workers=True,
-        options={"hf": "--dataloader_persistent_workers"},
+        export_flags={"hf": "--dataloader_persistent_workers"},
     ),
     Knob(
         "intra_op_threads",
@@ -135,6 +136,9 @@ KNOBS = {knob.name: knob for knob in _ROWS}
 LOADER_KNOBS = tuple(knob.name for knob in _ROWS if knob.is_loader_argument)
 THREAD_KNOBS = tuple(knob.name for knob in _ROWS if not knob.is_loader_argument)
 WORKER_KNOBS = tuple(knob.name for knob in _ROWS if knob.needs_workers)
+WORKER_ARGUMENTS = tuple(knob for knob in WORKER_KNOBS if knob in LOADER_KNOBS)  # torch refuses these without workers
+# The cost model and Optuna choose these. Settings that differ in no other knob are one family.
+WORKER_SIZING_KNOBS = ("num_workers", "prefetch_factor", "worker_threads")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,7 +149,7 @@ class Boost:
     """
 
     name: str
-    on: str | None  # the word that turns it on in a profile. None if its value is a count
+    on: str | None  # the word that turns it on in a profile. None if its value is a count, which must be `on_request`
     needs_workers: bool = True
     on_request: bool = False  # used only if the config names it
 

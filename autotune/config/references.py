@@ -128,6 +128,7 @@ def instantiate(spec: Any, folder: Path, dataset: Any = None) -> Any:
 
 
 def _file(where: str, folder: Path) -> Path:
+    """Return the absolute path of a Python file that a reference names, or suggest a similar one."""
     path = folder / where
     if not path.is_file():
         nearby = suggest(path.name, [file.name for file in path.parent.glob("*.py")])
@@ -136,6 +137,7 @@ def _file(where: str, folder: Path) -> Path:
 
 
 def _import(name: str) -> ModuleType:
+    """Import a module that a reference names. If it is missing, blame the config."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

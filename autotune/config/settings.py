@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from autotune.config import values
-from autotune.config.knobs import BOOSTS, KNOBS, Boosts
+from autotune.config.knobs import BOOSTS, DEFAULT_PREFETCH, KNOBS, WORKER_ARGUMENTS, WORKER_SIZING_KNOBS, Boosts
 from autotune.config.threads import set_process_threads, set_worker_threads
 
 
@@ -73,6 +73,9 @@ class WorkerInit:
     tuning: TuningInfo | None = None
     reseed: Callable[[], None] | None = None
     boosts: Boosts = ()
+    # The user's arguments of these names. torch refuses them without workers, and a loader may get workers back.
+    timeout: float = 0
+    multiprocessing_context: Any = None
 
     @staticmethod
     def of(loader: Any) -> WorkerInit:
@@ -107,14 +110,19 @@ def with_knobs(settings: Settings, **knobs: Any) -> Settings:
     """
     merged: dict[str, Any] = knob_values(settings) | dict(settings.boosts) | knobs
     if workers := merged["num_workers"]:
-        merged["prefetch_factor"] = merged["prefetch_factor"] or 2
+        merged["prefetch_factor"] = merged["prefetch_factor"] or DEFAULT_PREFETCH
     else:
-        merged |= {"prefetch_factor": None, "persistent_workers": False}
+        merged |= {knob: getattr(Settings, knob) for knob in WORKER_ARGUMENTS}
     boosts = []
     for name, boost in BOOSTS.items():
         if (value := merged.pop(name, None)) and (workers or not boost.needs_workers):
             boosts.append((name, value))
     return Settings(**merged, boosts=tuple(boosts))
+
+
+def family_of(settings: Settings) -> tuple[Any, ...]:
+    """Return a key that is equal for settings that differ only in the number, queue and threads of their workers."""
+    return tuple(getattr(settings, knob) for knob in KNOBS if knob not in WORKER_SIZING_KNOBS)
 
 
 def restarts_workers(settings: Settings) -> bool:
@@ -132,8 +140,8 @@ def queued_batches(settings: Settings) -> int:
     return settings.num_workers * (settings.prefetch_factor or 0)
 
 
-def loading_knobs(settings: Settings) -> Settings:
-    """Leave out the training process's threads, the one knob that can change without new workers."""
+def without_step_threads(settings: Settings) -> Settings:
+    """Return the settings without `intra_op_threads`, the one knob that can change without new workers."""
     return dataclasses.replace(settings, intra_op_threads=None)
 
 
@@ -186,12 +194,13 @@ def loader_arguments(
     del merged["intra_op_threads"]
     fixed = frozenset(passed).intersection(KNOBS)
     threads, own = merged.pop("worker_threads"), merged.get("worker_init_fn")
-    merged["worker_init_fn"] = WorkerInit(threads, own, fixed, train, boosts=settings.boosts)
-    dropped = []
+    dropped, kept_aside = [], {}
     if not merged["num_workers"]:
-        dropped += ["prefetch_factor", "persistent_workers", "multiprocessing_context", "timeout"]
+        kept_aside = {name: merged[name] for name in ("timeout", "multiprocessing_context") if name in merged}
+        dropped += [*WORKER_ARGUMENTS, *kept_aside]
     elif merged["prefetch_factor"] is None:
         dropped.append("prefetch_factor")
+    merged["worker_init_fn"] = WorkerInit(threads, own, fixed, train, boosts=settings.boosts, **kept_aside)
     if merged.get("batch_sampler") is not None:
         dropped.append("batch_size")
     elif merged["batch_size"] is None:

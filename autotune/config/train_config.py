@@ -23,7 +23,7 @@ from autotune.config.choices import (
 )
 from autotune.config.errors import ConfigError
 from autotune.config.files import display_path
-from autotune.config.knobs import BOOSTS, KNOBS
+from autotune.config.knobs import BOOSTS, KNOBS, WORKER_ARGUMENTS
 from autotune.config.settings import parse_knob
 from autotune.config.values import Invalid, under
 from autotune.config.yaml_files import read_yaml
@@ -234,6 +234,7 @@ def _as_config_error(path: Path) -> Iterator[None]:
 
 
 def _parse(path: Path, document: Any) -> Config:
+    """Validate the YAML document of the config at `path`."""
     # A key that starts so holds anchors, as in Compose and GitLab files.
     top = {key: value for key, value in values.section(document).items() if not key.startswith(("x-", ".", "_"))}
     for key in top:
@@ -305,6 +306,7 @@ def _reference(spec: Any) -> Any:
 
 
 def _step(spec: Any) -> Any:
+    """Validate the `step` key: a reference, or the milliseconds under `sleep_ms`."""
     if isinstance(spec, dict) and "_target_" not in spec:
         milliseconds = values.section(spec, ("sleep_ms", "_target_")).get("sleep_ms")
         with under("sleep_ms"):
@@ -313,6 +315,7 @@ def _step(spec: Any) -> Any:
 
 
 def _command(value: object) -> list[str]:
+    """Split the `command` key into words, and refuse what only a shell would understand."""
     if isinstance(value, list):
         words = [word if isinstance(word, str) else values.text(word) for word in value]
     else:
@@ -330,6 +333,7 @@ def _command(value: object) -> list[str]:
 
 
 def _loader(value: object) -> dict[str, Any]:
+    """Validate the `loader` section. A knob with a `${...}` reference is left for the caller to expand."""
     custom = isinstance(value, dict) and "_target_" in value
     loader = values.section(value, None if custom else (*KNOBS, *_SIMPLE_ARGUMENTS, *_REFERENCE_ARGUMENTS))
     for key, item in list(loader.items()):
@@ -397,7 +401,7 @@ def _check_combinations(config: Config) -> None:
         (
             config.has_placeholder("batch_size") and not (baseline.get("batch_size") or config.fixed.get("batch_size")),
             "loader.batch_size",
-            "is missing. Give today's value, which fills {batch_size} in the baseline.",
+            "is missing. Give the value that you use now, which fills {batch_size} in the baseline.",
         ),
         (
             arguments.get("multiprocessing_context", "fork") not in ("fork", "spawn", "forkserver"),
@@ -405,7 +409,7 @@ def _check_combinations(config: Config) -> None:
             "expected fork, spawn or forkserver.",
         ),
     ]
-    for knob in ("persistent_workers", "prefetch_factor"):
+    for knob in WORKER_ARGUMENTS:
         idle = baseline.get("num_workers") == 0 and baseline.get(knob)
         faults.append((idle, f"loader.{knob}", "needs workers. Remove it, or raise num_workers."))
         idle = config.fixed.get("num_workers") == 0 and config.fixed.get(knob)

@@ -110,6 +110,7 @@ def with_scratch(config: Config, path: str) -> str:
 
 
 def _advice(config: Config, path: str) -> str:
+    """Say how to get past a refused write to `path`."""
     if missing := [each for each in config.writable if is_within(path, [os.path.realpath(each)])]:
         return f"{_shown(missing[0])} is under search.writable, but only Python can create it here. Create it first."
     return (
@@ -124,6 +125,7 @@ def _describe_refusal(config: Config, path: str) -> str:
 
 
 def _describe_excess(report: GuardReport) -> str:
+    """Say that the script wrote more than the guard has room to throw away, and what to do."""
     largest = f", most of it to {_shown(next(iter(report.prepared)))}" if report.prepared else ""
     return (
         f"The script wrote more than {(report.exceeded or 0) / 10**6:,.0f} MB that a search throws away{largest}. "

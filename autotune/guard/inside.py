@@ -42,8 +42,8 @@ def install_guard(after_import: AfterImport) -> None:
         os._exit(1)
     # Landlock hides the supervisor from its children. A process that a daemon started, as under srun, is not one.
     if "landlock" in plan.layers and os.path.exists(f"/proc/{plan.supervisor}/cwd"):
-        landlock.restrict(plan.free)
-        plan = dataclasses.replace(plan, covered=[], layers=["mirror"])
+        landlock.restrict(plan.writable)
+        plan = dataclasses.replace(plan, overlaid=[], layers=["mirror"])
     if "mirror" not in plan.layers:
         replace_everywhere({real: functools.partial(rename_anywhere, real) for real in (os.rename, os.replace)})
         return

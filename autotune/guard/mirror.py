@@ -164,6 +164,7 @@ class Mirror:
         return real + [name for name in sorted(owned) if self._mode(os.path.join(folder, name))]
 
     def for_opening(self, path: str, flags: int) -> str:
+        """Return the path to open in place of `path` for writing with these flags, copying the file if need be."""
         mode = self._mode(path)
         if mode and flags & os.O_CREAT and flags & os.O_EXCL:
             raise _os_error(errno.EEXIST)
@@ -185,6 +186,7 @@ class Mirror:
         return stored
 
     def for_hard_linking(self, source: str, target: str) -> tuple[str, str]:
+        """Return the source and the target to give to `os.link`, both in the mirror."""
         mode = os.lstat(self.stored(source)).st_mode
         stored = self.for_making(target)
         if stat.S_ISDIR(mode):
@@ -207,6 +209,7 @@ class Mirror:
         return self._own(path, needs=os.path.dirname(path), content=False)
 
     def _check_removable(self, path: str, *, folder: bool) -> None:
+        """Raise the error that the kernel would, if this file or folder could not be removed."""
         if not (mode := self._mode(path)):
             raise _os_error(errno.ENOENT)
         if stat.S_ISDIR(mode) != folder:
@@ -243,7 +246,7 @@ class Mirror:
         if not self._owns(path):
             if not os.access(self.stored(needs), os.W_OK):
                 raise _os_error(errno.EACCES)
-            if any(is_within(free, [path]) for free in (*self._plan.free, *self._plan.covered)):
+            if any(is_within(writable, [path]) for writable in (*self._plan.writable, *self._plan.overlaid)):
                 raise _os_error(errno.EACCES)  # it holds a folder that is really written
             os.makedirs(path_under(self._root, os.path.dirname(path)), exist_ok=True)
             self._copy(path, content)
@@ -254,6 +257,7 @@ class Mirror:
         return path_under(self._root, path)
 
     def _copy(self, path: str, content: bool) -> None:
+        """Copy a file, link or folder into the mirror. Without `content`, files are left empty."""
         mode, copy = self._mode(path), path_under(self._root, path)
         if not mode or self._owns(path):
             return

@@ -43,10 +43,10 @@ class GuardPlan:
 
     scratch: str  # holds all that is thrown away
     folder: str  # the host's own small folder, which holds its TMPDIR
-    free: list[str]  # really written
-    later: list[str]  # `writable` paths that do not exist yet; they are moved into place when the script stops
-    covered: list[str]  # by an overlay
-    left_out: list[str]  # inside covered folders, but read directly and not written
+    writable: list[str]  # what is written here stays
+    writable_later: list[str]  # those of `search.writable` that do not exist yet. They are moved into place at the end
+    overlaid: list[str]  # folders under an overlay, whose changes are thrown away
+    bypassed: list[str]  # inside overlaid folders, but read directly and not written
     layers: list[str]  # of "landlock", "traps", "namespace" and "mirror"
     supervisor: int = 0  # its process id
 
@@ -55,8 +55,8 @@ class GuardPlan:
         return os.path.join(self.scratch, "mirror")
 
     def may_change(self, path: str) -> bool:
-        """Whether a change to `path` can go ahead as it is."""
-        return is_within(path, self.free) or (is_within(path, self.covered) and not is_within(path, self.left_out))
+        """Whether `path` may be written directly, because it is really writable or lies under an overlay."""
+        return is_within(path, self.writable) or (is_within(path, self.overlaid) and not is_within(path, self.bypassed))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,8 +45,8 @@ _VARIABLES = (
 class Layout:
     """The folders that get an overlay."""
 
-    covered: list[str]
-    left_out: list[str]  # inside covered folders: read directly, and not written
+    overlaid: list[str]
+    bypassed: list[str]  # inside overlaid folders: read directly, and not written
 
 
 def mounts() -> dict[str, str]:
@@ -81,21 +81,21 @@ def cover_for(path: str) -> str | None:
     return next(filter(can_cover, (existing_folder(os.path.dirname(path)), existing_folder(path))), None)
 
 
-def choose_layout(working: str, named: Sequence[str], written: Sequence[str], free: Sequence[str]) -> Layout:
+def choose_layout(working: str, named: Sequence[str], written: Sequence[str], writable: Sequence[str]) -> Layout:
     """Choose the overlays for a script in the `working` folder.
 
-    `named` are the paths in its command, `written` those that it is known to write, and `free` those that need no help.
+    `named` are the paths in its command, and `written` those that it is known to write. `writable` ones need none.
     """
-    named = [path for path in named if not is_within(path, free) and not _read_directly(path)]
+    named = [path for path in named if not is_within(path, writable) and not _read_directly(path)]
     wanted = [cover_for(path) for path in (*named, *written) if not is_within(os.path.dirname(path), [working])]
     inside = [path for path in written if is_within(path, [working])]
     if can_cover(working) and (inside or not _is_flat_data(working)):
         wanted.append(working)
     else:
         wanted += [cover_for(path) for path in (*named, *inside) if path != working]
-    covered = outermost(folder for folder in wanted if folder and not is_within(folder, free))
+    overlaid = outermost(folder for folder in wanted if folder and not is_within(folder, writable))
     kept = [working, *named, *written]
-    return Layout(covered, [path for folder in covered for path in _left_out(folder, kept, free)])
+    return Layout(overlaid, [path for folder in overlaid for path in _bypassing(folder, kept, writable)])
 
 
 def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
@@ -126,16 +126,16 @@ def _read_directly(folder: str) -> bool:
     return False
 
 
-def _left_out(folder: str, kept: Sequence[str], free: Sequence[str]) -> Iterator[str]:
-    """Yield the entries of a covered folder that bypass its overlay, except those on the way to `kept` paths."""
+def _bypassing(folder: str, kept: Sequence[str], writable: Sequence[str]) -> Iterator[str]:
+    """Yield the entries of an overlaid folder that bypass its overlay, except those on the way to `kept` paths."""
     for entry in _entries(folder):
-        if is_within(entry.path, free):
+        if is_within(entry.path, writable):
             continue
         if _is_special(entry):
             yield entry.path
         elif entry.is_dir(follow_symlinks=False):
             if any(is_within(path, [entry.path]) for path in kept):
-                yield from _left_out(entry.path, kept, free)
+                yield from _bypassing(entry.path, kept, writable)
             elif _read_directly(entry.path):
                 yield entry.path
 
@@ -212,18 +212,20 @@ class GuardPlanner:
         temporary = _private_temporary(folder, environment.get("TMPDIR") or tempfile.gettempdir())
         real_scratch = os.path.realpath(scratch)
         own = [os.path.join(real_scratch, "output"), os.path.join(real_scratch, "mirror"), str(folder)]
-        free = outermost([*own, *self._caches, *filter(os.path.exists, self._writable)])
-        later = [path for path in self._writable if not is_within(path, free)]
-        chosen = self._layout(free, later)
-        mirrors = "landlock" not in self._layers or not is_within(self._working, [*chosen.covered, *free])
+        writable = outermost([*own, *self._caches, *filter(os.path.exists, self._writable)])
+        writable_later = [path for path in self._writable if not is_within(path, writable)]
+        chosen = self._layout(writable, writable_later)
+        mirrors = "landlock" not in self._layers or not is_within(self._working, [*chosen.overlaid, *writable])
         layers = [*self._layers, "mirror"] if mirrors and "mirror" not in self._layers else list(self._layers)
-        self._plan = GuardPlan(real_scratch, str(folder), free, later, chosen.covered, chosen.left_out, layers)
+        self._plan = GuardPlan(
+            real_scratch, str(folder), writable, writable_later, chosen.overlaid, chosen.bypassed, layers
+        )
         return self._plan, environment | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), temporary)
 
-    def _layout(self, free: list[str], later: list[str]) -> Layout:
+    def _layout(self, writable: list[str], writable_later: list[str]) -> Layout:
         if "namespace" not in self._layers:
             return Layout([], [])
-        return choose_layout(self._working, self._named, [*self._written, *later], free)
+        return choose_layout(self._working, self._named, [*self._written, *writable_later], writable)
 
     def _usable(self, candidates: list[str]) -> list[str]:
         """Keep the cache folders that hold nothing of the user's, as far as is known. Missing ones are created."""
@@ -237,7 +239,7 @@ class GuardPlanner:
 
     def is_free(self, path: str) -> bool:
         """Whether the last plan let the script really write to `path`."""
-        return bool(self._plan and is_within(path, [*self._plan.free, self._plan.scratch]))
+        return bool(self._plan and is_within(path, [*self._plan.writable, self._plan.scratch]))
 
     def widen(self, refused: list[str]) -> bool:
         """Take the next step that may let these writes succeed. Returns False if there is none."""
@@ -245,12 +247,12 @@ class GuardPlanner:
         plan = self._plan
         if "namespace" in self._layers and (new := [path for path in refused if path not in self._written]):
             self._written += new
-            if self._layout(plan.free, plan.later) != Layout(plan.covered, plan.left_out):
+            if self._layout(plan.writable, plan.writable_later) != Layout(plan.overlaid, plan.bypassed):
                 return True
         if "mirror" not in plan.layers and not all(map(plan.may_change, refused)):
             self._layers.append("mirror")
             return True
-        if "namespace" in self._layers and any(is_within(path, plan.covered) for path in refused):
+        if "namespace" in self._layers and any(is_within(path, plan.overlaid) for path in refused):
             self._layers.remove("namespace")  # the overlay itself is in the way, as with another user's files
             return True
         return False

@@ -77,7 +77,7 @@ _getcwd = os.getcwd  # the real one
 
 
 class Redirect:
-    """Wraps `open` and the file functions of `os`. Each private method makes the wrapper for one kind of them."""
+    """Wraps `open` and the file functions of `os`, so that they change the mirror and not the user's files."""
 
     def __init__(self, plan: GuardPlan) -> None:
         self._journal = MirrorJournal(plan.folder)
@@ -123,6 +123,7 @@ class Redirect:
             self._thread.busy = False
 
     def _resolve(self, path: Any, folder: int | None = None, follow: bool = True) -> str:
+        """Return the real, absolute path of a path or descriptor, which may be relative to the descriptor `folder`."""
         path = _path_of(path) if isinstance(path, int) else os.fsdecode(path)
         if not path:
             os.stat(path)  # raises
@@ -144,7 +145,9 @@ class Redirect:
         with self._working(path, changes=True):
             return self._mirror.for_opening(self._resolve(path), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
 
-    def _reader(self, real: Function, follows: bool = True) -> Function:
+    def _wrap_reader(self, real: Function, follows: bool = True) -> Function:
+        """Wrap a function that only reads a path, such as `os.stat`, so that it sees the mirror's copy."""
+
         def read(path: Any, *arguments: Any, **options: Any) -> Any:
             if self.is_untouched(path) or self._busy():
                 return real(path, *arguments, **options)
@@ -155,8 +158,9 @@ class Redirect:
 
         return read
 
-    def _access(self, real: Function) -> Function:
-        read = self._reader(real)
+    def _wrap_access(self, real: Function) -> Function:
+        """Wrap `os.access`, which returns False where other readers raise."""
+        read = self._wrap_reader(real)
 
         def access(path: Any, *arguments: Any, **options: Any) -> Any:
             with contextlib.suppress(OSError):
@@ -165,7 +169,9 @@ class Redirect:
 
         return access
 
-    def _changer(self, real: Function, prepare: Callable[[str], str], follows: bool = False) -> Function:
+    def _wrap_changer(self, real: Function, prepare: Callable[[str], str], follows: bool = False) -> Function:
+        """Wrap a function that changes one path, so that it acts on the copy that `prepare` returns."""
+
         def change(path: Any, *arguments: Any, **options: Any) -> Any:
             if isinstance(path, int) or self._busy():
                 return real(path, *arguments, **options)
@@ -175,7 +181,9 @@ class Redirect:
 
         return change
 
-    def _open_descriptor(self, real: Function) -> Function:
+    def _wrap_os_open(self, real: Function) -> Function:
+        """Wrap `os.open`, so that it writes to the mirror and reads what was written there."""
+
         def open_descriptor(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
             writes = bool(flags & _WRITING)
             if self._busy() or (not writes and self.is_untouched(path)):
@@ -188,7 +196,8 @@ class Redirect:
 
         return open_descriptor
 
-    def _open(self, real: Function) -> Function:
+    def _wrap_open(self, real: Function) -> Function:
+        """Wrap `open`, so that it goes through the wrapped `os.open` unless it reads an untouched file."""
         is_untouched = self.is_untouched
 
         def opener(path: Any, flags: int) -> int:
@@ -203,16 +212,20 @@ class Redirect:
 
         return open_file
 
-    def _symlink(self, real: Function) -> Function:
+    def _wrap_symlink(self, real: Function) -> Function:
+        """Wrap `os.symlink`, so that the link is made in the mirror."""
+
         def symlink(src: Any, dst: Any, *arguments: Any, **options: Any) -> Any:
             def make(path: Any, **rest: Any) -> Any:
                 return real(src, path, *arguments, **rest)
 
-            return self._changer(make, self._mirror.for_linking)(dst, **options)
+            return self._wrap_changer(make, self._mirror.for_linking)(dst, **options)
 
         return symlink
 
-    def _pair(self, real: Function, carry_out: Callable[[Function, str, str], None]) -> Function:
+    def _wrap_pair(self, real: Function, carry_out: Callable[[Function, str, str], None]) -> Function:
+        """Wrap a function of a source and a target, such as `os.rename`, which `carry_out` does in the mirror."""
+
         def change(src: Any, dst: Any, **options: Any) -> Any:
             if self._busy():
                 return real(src, dst, **options)
@@ -230,7 +243,9 @@ class Redirect:
     def _link(self, real: Function, source: str, target: str) -> None:
         real(*self._mirror.for_hard_linking(source, target), follow_symlinks=False)
 
-    def _lister(self, real: Function, scans: bool) -> Function:
+    def _wrap_lister(self, real: Function, scans: bool) -> Function:
+        """Wrap `os.listdir`, or with `scans` `os.scandir`, so that it lists the mirror's changes too."""
+
         def list_folder(path: Any = None) -> Any:
             if self._busy():
                 return real(path)
@@ -245,8 +260,9 @@ class Redirect:
 
         return list_folder
 
-    def _chdir(self, real: Function) -> Function:
-        read = self._reader(real)
+    def _wrap_chdir(self, real: Function) -> Function:
+        """Wrap `os.chdir`, so that it can enter a folder that exists only in the mirror."""
+        read = self._wrap_reader(real)
 
         def chdir(path: Any) -> None:
             read(path)
@@ -258,26 +274,26 @@ class Redirect:
         """Put the wrappers in place of the real functions."""
         mirror, partial = self._mirror, functools.partial
         wrappers: dict[tuple[str, ...], Callable[[Function], Function]] = {
-            ("stat", "statvfs", "getxattr", "listxattr"): self._reader,
-            ("lstat", "readlink"): partial(self._reader, follows=False),
-            ("access",): self._access,
-            ("open",): self._open_descriptor,
-            ("listdir",): partial(self._lister, scans=False),
-            ("scandir",): partial(self._lister, scans=True),
-            ("chdir",): self._chdir,
+            ("stat", "statvfs", "getxattr", "listxattr"): self._wrap_reader,
+            ("lstat", "readlink"): partial(self._wrap_reader, follows=False),
+            ("access",): self._wrap_access,
+            ("open",): self._wrap_os_open,
+            ("listdir",): partial(self._wrap_lister, scans=False),
+            ("scandir",): partial(self._wrap_lister, scans=True),
+            ("chdir",): self._wrap_chdir,
             ("getcwd",): lambda real: lambda: mirror.logical(real()),
-            ("mkdir", "mkfifo"): partial(self._changer, prepare=mirror.for_making),
-            ("symlink",): self._symlink,
-            ("link",): partial(self._pair, carry_out=self._link),
-            ("rename", "replace"): partial(self._pair, carry_out=self._rename),
-            ("unlink", "remove"): partial(self._changer, prepare=partial(mirror.for_removing, folder=False)),
-            ("rmdir",): partial(self._changer, prepare=partial(mirror.for_removing, folder=True)),
+            ("mkdir", "mkfifo"): partial(self._wrap_changer, prepare=mirror.for_making),
+            ("symlink",): self._wrap_symlink,
+            ("link",): partial(self._wrap_pair, carry_out=self._link),
+            ("rename", "replace"): partial(self._wrap_pair, carry_out=self._rename),
+            ("unlink", "remove"): partial(self._wrap_changer, prepare=partial(mirror.for_removing, folder=False)),
+            ("rmdir",): partial(self._wrap_changer, prepare=partial(mirror.for_removing, folder=True)),
             ("chmod", "chown", "utime", "truncate", "setxattr", "removexattr", "chflags"): partial(
-                self._changer, prepare=mirror.for_altering, follows=True
+                self._wrap_changer, prepare=mirror.for_altering, follows=True
             ),
         }
         reals = {getattr(os, name): wrap for names, wrap in wrappers.items() for name in names if hasattr(os, name)}
-        replace_everywhere({real: wrap(real) for real, wrap in (reals | {open: self._open}).items()})
+        replace_everywhere({real: wrap(real) for real, wrap in (reals | {open: self._wrap_open}).items()})
 
 
 def _path_of(descriptor: int) -> str:

@@ -145,23 +145,23 @@ class Sandbox:
             mount_tmpfs(spare, SystemMemory().free())
             stores.append(stable_path(spare))
         self._layers = stores[0] if stores else stable_path(hidden)
-        sources = {path: stable_path(path) for path in (*plan.left_out, *plan.free) if os.path.exists(path)}
-        free = [*plan.free, SHARED_MEMORY]
+        sources = {path: stable_path(path) for path in (*plan.bypassed, *plan.writable) if os.path.exists(path)}
+        writable = [*plan.writable, SHARED_MEMORY]
         replace_shared_memory()
-        covered = []
-        for folder in plan.covered:
+        overlaid = []
+        for folder in plan.overlaid:
             with contextlib.suppress(OSError):  # the mirror stands in
                 cover(folder, self._layers)
-                covered.append(folder)
+                overlaid.append(folder)
         if stores:
             detach(self._layers)  # it lives on in the overlays, and its folder can be removed
         for path, source in sources.items():
-            if is_within(path, [*covered, SHARED_MEMORY]):
-                show_again(source, path, writable=path in plan.free)
-        if is_within(hidden, covered):
+            if is_within(path, [*overlaid, SHARED_MEMORY]):
+                show_again(source, path, writable=path in plan.writable)
+        if is_within(hidden, overlaid):
             hide(hidden)  # an overlay fails to list its own upper folder
-        missing = [] if covered == plan.covered else ["mirror"]
-        self._plan = dataclasses.replace(plan, free=free, covered=covered, layers=plan.layers + missing)
+        missing = [] if overlaid == plan.overlaid else ["mirror"]
+        self._plan = dataclasses.replace(plan, writable=writable, overlaid=overlaid, layers=plan.layers + missing)
         return stores
 
     def starter(self) -> contextlib.AbstractContextManager[ThreadPoolExecutor]:
@@ -171,9 +171,10 @@ class Sandbox:
             return ThreadPoolExecutor(1)
         if "traps" in plan.layers:
             rules = traps.Rules(lambda path: plan.may_change(path) or is_device(path), self._note_refusal, self._staged)
-        return restricted([*plan.free, *plan.covered], rules)
+        return restricted([*plan.writable, *plan.overlaid], rules)
 
     def _note_refusal(self, path: str) -> None:
+        """Remember when a write to `path` was refused. Only the latest paths are kept."""
         if is_within(path, [SHARED_MEMORY]) and not is_within(path, self._staged):  # new files may be made there
             return
         self._refused.pop(path, None)
@@ -188,7 +189,7 @@ class Sandbox:
         """
         plan = self._plan
         upper, mirrored = os.path.join(self._layers, "upper"), self._real(plan.mirror)
-        for path in plan.later:
+        for path in plan.writable_later:
             for root in (upper, mirrored):
                 if os.path.lexists(source := path_under(root, path)) and not os.path.lexists(self._real(path)):
                     os.makedirs(os.path.dirname(self._real(path)), exist_ok=True)

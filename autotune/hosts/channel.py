@@ -190,6 +190,7 @@ class RankChannel:
         self._reported.set()
 
     def _merged_workload(self, workloads: list[Workload]) -> Workload:
+        """Describe the job as one workload, from each rank's description of its own."""
         own, loader_group, self._readers = resources(self._ranks_here), workloads[0].loader_group, len(workloads)
         assert loader_group
         return dataclasses.replace(

@@ -19,7 +19,7 @@ from autotune.hosts.local_runner import LocalRunner
 from autotune.hosts.messages import HostSetup
 from autotune.loading.batches import length_of
 from autotune.loading.building import accepted_knobs, build_dataset, configured_loader, loader_factory
-from autotune.loading.engines import Engine, template_of
+from autotune.loading.engines import engine_for, template_of
 from autotune.measure.failures import failure_from
 from autotune.measure.feed import FeedContext
 from autotune.measure.heartbeat import Heartbeat
@@ -96,7 +96,7 @@ def build_runner(
     if template is None:
         raise ConfigError(f"{config.display_path}: loader._target_: gives no DataLoader, nor an object that holds one.")
     if not template.num_workers and (method := passed.get("multiprocessing_context")):
-        Engine.set_start_method(template, method)  # for the checks and the watchdog
+        engine_for(template).set_start_method(template, method)  # for the checks and the watchdog
     tunable = accepted_knobs(factory) | set(THREAD_KNOBS)
     if "batch_sampler" in passed or template.batch_sampler is None:
         tunable.discard("batch_size")

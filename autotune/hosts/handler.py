@@ -122,7 +122,7 @@ class RequestHandler:
 
 
 def _checker(feed: Feed, baseline: Settings) -> DataChecker:
-    return DataChecker(lambda: feed.loader, feed.heartbeat, feed.unread_indices, baseline)
+    return DataChecker(lambda: feed.loader, feed.heartbeat, feed.take_unread_indices, baseline)
 
 
 def _interleave(all_costs: tuple[list[dict[str, Any]], ...]) -> list[dict[str, Any]]:
@@ -132,8 +132,8 @@ def _interleave(all_costs: tuple[list[dict[str, Any]], ...]) -> list[dict[str, A
 
 def _sum_costs(all_costs: list[SampleCosts]) -> SampleCosts:
     """Add up the costs of loaders that are read together."""
-    costs = ("cpu", "blocked", "cached_cpu", "cached_blocked", "read_bytes", "sample_bytes")
-    sums = {name: sum(getattr(costs, name) for costs in all_costs) for name in costs}
+    fields = ("cpu", "blocked", "cached_cpu", "cached_blocked", "read_bytes", "sample_bytes")
+    sums = {name: sum(getattr(costs, name) for costs in all_costs) for name in fields}
     profiled = sorted((each for each in all_costs if each.breakdown), key=lambda costs: -costs.cpu)
     breakdowns = [each.breakdown for each in profiled if each.breakdown]
     hotspots = tuple(spot for each in breakdowns for spot in each.hotspots)

@@ -45,7 +45,7 @@ def script_command(
 
 
 def _refuse_shell_text(words: Sequence[str], placeholders: Mapping[str, object]) -> None:
-    """Raise ConfigError if a placeholder stands after `sh -c`, where the shell would interpret its value."""
+    """Raise ConfigError if a value that needs shell quoting would be put into the text after `sh -c`."""
     shells = (at for at, word in enumerate(words) if os.path.basename(word) in _SHELLS)
     texts = [text for at in shells for flag, text in itertools.pairwise(words[at:]) if re.fullmatch(r"-\w*c", flag)]
     for name, value in placeholders.items():

@@ -133,9 +133,9 @@ class HostRunner:
     def start(self, until: float | None = None) -> Workload | Failure:
         """Wait for the first host's workload, at most until the monotonic time `until`."""
         self.hosts.until = until
-        if isinstance(found := self._wait_for_workload(), Workload):
-            self._baseline_size, self._nodes = found.baseline.batch_size, found.nodes
-        return found
+        if isinstance(answer := self._wait_for_workload(), Workload):
+            self._baseline_size, self._nodes = answer.baseline.batch_size, answer.nodes
+        return answer
 
     def select(self, selection: SelectLoaders, until: float) -> Workload | Failure:
         """Make later requests be about other loaders of the script."""
@@ -145,8 +145,8 @@ class HostRunner:
         if hosts.workload:
             hosts.launch().send(selection)
             hosts.workload = None
-            if isinstance(found := self._wait_for_workload(), Workload) or found.kind != "ended":
-                return found
+            if isinstance(answer := self._wait_for_workload(), Workload) or answer.kind != "ended":
+                return answer
         return self._wait_for_workload()
 
     def choose(self, combination: Combination, until: float) -> Workload | Failure:
@@ -209,8 +209,8 @@ class HostRunner:
         hosts, failures = self.hosts, 0
         hosts.until = max(hosts.until or 0, time.monotonic()) + 2 * GRACE
         while True:
-            if isinstance(found := hosts.wait_for_workload(), Failure):
-                raise workload_error("The node that leads the search has stopped", found)
+            if isinstance(answer := hosts.wait_for_workload(), Failure):
+                raise workload_error("The node that leads the search has stopped", answer)
             topic, content = hosts.receive("finished", "relaunch", "record")
             if topic == "finished":
                 hosts.receive()  # the leader ends the job, once it knows that this node has the result
@@ -232,10 +232,10 @@ class HostRunner:
 
     def _wait_for_workload(self) -> Workload | Failure:
         is_new = self.hosts.workload is None
-        found = self.hosts.wait_for_workload()
-        if is_new and isinstance(found, Workload):
-            self._has_loading_state = found.has_loading_state
-        return found
+        answer = self.hosts.wait_for_workload()
+        if is_new and isinstance(answer, Workload):
+            self._has_loading_state = answer.has_loading_state
+        return answer
 
     def _should_retry(self, request: Request, failure: Failure) -> bool:
         """Whether a script's failure is worth another start. Raises WorkloadError after its second crash."""
@@ -266,8 +266,8 @@ class HostRunner:
             size = request.settings.batch_size
             hosts.batch_size = hosts.batch_size and size if size == self._baseline_size else size
         for _ in range(_TRIES):
-            if isinstance(found := self._wait_for_workload(), Failure):
-                return Record(request, failure=found)
+            if isinstance(answer := self._wait_for_workload(), Failure):
+                return Record(request, failure=answer)
             wanted = hosts.batch_size or self._baseline_size
             if all((size or self._baseline_size) == wanted for size in hosts.sizes_in_job):
                 break

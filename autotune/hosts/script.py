@@ -88,6 +88,7 @@ class _RequestServer:
                 self.channel.turns += 1
 
     def _resume(self, handler: RequestHandler, error: Exception | None) -> None:
+        """Let the request's generator go on after a batch or an error, and post its answer if it has one."""
         assert self._answer
         try:
             self._answer.throw(error) if error else next(self._answer)
@@ -167,7 +168,7 @@ class _Script:
             except StopIteration:
                 if not is_selected:
                     self._skipper.note_end(epoch)
-                self._pause()
+                self._report_between_passes()
                 raise
             except Exception as raised:
                 if not is_selected:
@@ -185,7 +186,7 @@ class _Script:
         self._phase, self._between = phase, False
         self._connection.set_phase(phase)
 
-    def _pause(self) -> None:
+    def _report_between_passes(self) -> None:
         """Tell the watchdog that the script is between two passes, where it may take long."""
         if self._server and not self._between:
             self._between = True
@@ -232,7 +233,7 @@ class _Script:
         self._selection, self._finder.wanted, self._skipper.fed_at = selection, selection.loader_group, 0.0
         for name, feed in self._loaders.feeds.items():
             feed.switch(selection.settled.get(name))
-        self._pause()
+        self._report_between_passes()
 
     def on_backward(self) -> None:
         """Note a training step. A script that trains for long without any loader is reported."""
@@ -308,6 +309,7 @@ class _ScriptIterator:
 
 
 def _iterate(loader: Any, real: Callable[[], Any]) -> Any:
+    """Handle `iter(loader)` in a searched script. A nested call, by autotune itself, goes straight to torch."""
     if getattr(_thread, "inside", False):
         return real()
     _thread.inside = True

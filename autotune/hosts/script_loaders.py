@@ -28,7 +28,7 @@ _RESTARTS = 3  # passes of one batch in a row, which show that it is a habit
 RESTARTS_FOR_EACH_BATCH = Failure(
     "error",
     "the script starts its loader anew for every batch, as next(iter(loader)) does. That starts the workers and "
-    "shuffles at each step, and no setting can mend it. Make the iterator once, outside the loop",
+    "shuffles at each step, and no setting can fix it. Make the iterator once, outside the loop",
     where="setup",
 )
 
@@ -242,6 +242,7 @@ class EpochSkipper:
         return Record(request, survey=self._make_survey(group, goes_on))
 
     def _make_survey(self, group: FeedGroup, went_on: bool) -> EpochSurvey:
+        """Sum up the other loaders that the script read after the training loader's pass, and its other time."""
         assert self.since
         events, before = self._meter.events[self.since[0] :], self.since[1]
         groups = [

@@ -67,33 +67,42 @@ class _TunedRun:
             return real()
         if not self._is_wanted(info):
             return real()
-        found = self._resolve(info)
-        recorded = found.recorded
+        resolution = self._resolve(info)
+        recorded = resolution.recorded
         self._has_told |= recorded is None or recorded.tuned
         if self._config.command and recorded and recorded.num_workers and not loader.num_workers:
             self._say(f"changed nothing for {info.id.label}: the script now asks for no workers, as for debugging")
         else:
-            self._say(apply_resolution(loader, info, found))
+            self._say(apply_resolution(loader, info, resolution))
         iterator = real()
-        if recorded and recorded.shape and found.is_trusted:
-            on_batches(iterator, functools.partial(_compare_first_shape, recorded, found.source, itertools.count()))
+        if recorded and recorded.shape and resolution.is_trusted:
+            on_batches(
+                iterator, functools.partial(_compare_first_shape, recorded, resolution.source, itertools.count())
+            )
         return iterator
 
     def _resolve(self, info: LoaderInfo) -> Resolution:
+        """Find this loader's settings. Raise if the command's `{batch_size}` was filled from another profile."""
         filled = self._launch.batch_size
-        found = resolve(self._config, info, passed={} if filled else {"batch_size": info.batch_size or 1})
-        size = (self._config.baseline | found.knobs).get("batch_size")
-        if filled and found.is_trusted and (found.recorded is None or found.recorded.tuned) and filled != size:
+        resolution = resolve(self._config, info, passed={} if filled else {"batch_size": info.batch_size or 1})
+        size = (self._config.baseline | resolution.knobs).get("batch_size")
+        if (
+            filled
+            and resolution.is_trusted
+            and (resolution.recorded is None or resolution.recorded.tuned)
+            and filled != size
+        ):
             raise ProfileError(
-                f"{{batch_size}} was filled with {filled}, but {found.source} has {size} for this job. "
+                f"{{batch_size}} was filled with {filled}, but {resolution.source} has {size} for this job. "
                 "Set AUTOTUNE_RANKS to the number of ranks per node."
             )
-        return found
+        return resolution
 
     def note_training(self) -> None:
         self.has_trained = True
 
     def warn_if_nothing_was_tuned(self) -> None:
+        """Warn if the script has built loaders or trained, and the profile was for none of its loaders."""
         is_live = is_registered(Layer.LIVE_RUN)  # the script has called live(), which takes its loader first
         if self._has_told or is_live or not (self._registry.ids or self.has_trained):
             return

@@ -76,6 +76,7 @@ class HostWatchdog:
         return self._memory_failure() or self._hang()
 
     def _memory_failure(self) -> Failure | None:
+        """Return a failure if the machine is about to run out of memory."""
         before, self._free = self._free, self._memory.free()
         # The next look could be too late if memory keeps going at this rate.
         if self._free - 2 * max(0, before - self._free) < self._reserve:
@@ -83,6 +84,7 @@ class HostWatchdog:
         return None
 
     def _hang(self) -> Failure | None:
+        """Return a failure if the host has made no progress for too long. A busy CPU earns it a longer limit."""
         now = self._clock()
         if now - self._sampled >= 1:
             work = self._activity()

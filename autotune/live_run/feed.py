@@ -15,7 +15,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from autotune.config.settings import Settings, loading_knobs, queued_batches
+from autotune.config.settings import Settings, queued_batches, without_step_threads
 from autotune.live_run.watchdog import watchdog
 from autotune.loading.batches import SharedTensorLimiter
 from autotune.loading.live_engine import (
@@ -76,6 +76,7 @@ class PersistentState(IteratorStandIn):
         return persistent
 
     def end_workers(self) -> None:
+        """Close the pass in progress, and stop the persistent workers."""
         if (iterator := self.iterator()) is not None:
             iterator.close()
         if self.pool:
@@ -156,7 +157,9 @@ class LiveFeed:
 
     def can_start_again(self, settings: Settings) -> bool:
         """Whether batches can be loaded anew if workers with these settings fail. A stream is read again for that."""
-        return loading_knobs(settings) != loading_knobs(self.fallback) and (self.is_repeatable or not self.is_stream)
+        return without_step_threads(settings) != without_step_threads(self.fallback) and (
+            self.is_repeatable or not self.is_stream
+        )
 
     def watch(self, pool: WorkerPool) -> None:
         """Hand a pool to the watchdog. Workers that nothing could replace may take as long as they like."""

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from autotune.config.settings import Settings, loading_knobs
+from autotune.config.settings import Settings, without_step_threads
 from autotune.live_run.feed import LiveFeed, PersistentState, WorkerPool
 from autotune.loading.fingerprints import changed_paths, fingerprint, paths_read_by
 from autotune.loading.live_engine import IteratorStandIn, WorkersLost, begin_epoch
@@ -68,7 +68,9 @@ class LiveIterator(IteratorStandIn):
         """Return the last epoch's persistent workers if they fit the settings and the dataset's state, or new ones."""
         feed, pool, self._persistent.pool = self._feed, self._persistent.pool, None
         is_current = pool and (feed.baseline.persistent_workers or pool.state == state)
-        if pool and (pool.engine.fault or not is_current or loading_knobs(pool.settings) != loading_knobs(settings)):
+        if pool and (
+            pool.engine.fault or not is_current or without_step_threads(pool.settings) != without_step_threads(settings)
+        ):
             pool.engine.stop()
             pool = None
         with as_internal_error():
@@ -154,6 +156,7 @@ class StreamIterator(LiveIterator):
         self._start()
 
     def _start(self) -> None:
+        """Start workers with the wanted settings, and skip the batches that the loop has had already."""
         self._wanted = self._feed.wanted
         try:
             self._pools.append(pool := self._pool_for(self._wanted, self._state))
@@ -174,6 +177,7 @@ class StreamIterator(LiveIterator):
         self._start()
 
     def _fetch(self) -> Any:
+        """Return the stream's next batch. An error is left to `_start_again`."""
         while True:
             try:
                 batch = next(self._pools[0].engine)

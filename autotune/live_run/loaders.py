@@ -89,6 +89,7 @@ class WatchedLoader:
         return iterator
 
     def _on_interval(self, batch: Any) -> None:
+        """Take in the intervals that the timer has closed, and at the first call the size of a batch."""
         with self._run.surviving_errors():
             if not self.batch_samples:
                 self.batch_samples = count_samples(batch, self.baseline.batch_size) or 1
@@ -180,7 +181,7 @@ class LiveLoader(WatchedLoader):
         Each would take the other's gain as its own.
         """
         others = (each for each in self._run.loaders if each is not self and isinstance(each, LiveLoader))
-        return any(each.tuner.trial and each.timer.is_open and not each.feed.stop_reason for each in others)
+        return any(each.tuner.trial and each.timer.is_being_read and not each.feed.stop_reason for each in others)
 
     @property
     def has_gain(self) -> bool:
@@ -193,6 +194,7 @@ class LiveLoader(WatchedLoader):
         return [f"{stop_reason.rstrip('.')}."] if stop_reason else list(self.safety.reasons.values())
 
     def _see(self, settings: Settings | None, stats: IntervalStats) -> None:
+        """Give the tuner an interval and any failures, and apply the settings that it then wants."""
         feed = self.feed
         while feed.failures:
             self._learn_from_failure(*feed.failures.pop(0))
@@ -207,6 +209,7 @@ class LiveLoader(WatchedLoader):
         self.feed.wanted = self._applied = settings
 
     def _learn_from_failure(self, failed: Settings, why: str) -> None:
+        """Go back to the script's own settings after ours have failed, and rule those out."""
         feed, is_memory = self.feed, why == SHORT_OF_MEMORY
         # Settings that had been working get a second chance: storage may have stalled, or someone killed a worker.
         if self._failures or failed != self.tuner.best or is_memory:

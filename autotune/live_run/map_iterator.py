@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from autotune.config.settings import loading_knobs, queued_batches
+from autotune.config.settings import queued_batches, without_step_threads
 from autotune.live_run.feed import LiveFeed
 from autotune.live_run.iterators import LiveIterator
 from autotune.loading.live_engine import WorkersLost, was_raised_in_worker
@@ -65,6 +65,7 @@ class EpochIndices:
         return self._drawn[number - self.delivered]
 
     def _draw(self, rest: Iterator[Any]) -> None:
+        """Draw the sampler's next item. If that is ahead of the script's loader, note the generators' states."""
         if is_early := bool(self._generators) and self._draws >= self._due:
             self._before_early.append(list(map(generator_state, self._generators)))
         began = 0.0 if self._draws else time.perf_counter()
@@ -160,7 +161,7 @@ class MapIterator(LiveIterator):
 
     @property
     def _dataset_state(self) -> dict[str, object]:
-        return {path: token for path, token in self._detector.known.items() if not _is_of_sampler(path)}
+        return {path: token for path, token in self._detector.known.items() if not _is_sampler_attribute(path)}
 
     def _remember(self) -> None:
         self._carefully(lambda: self._detector.remember(self._loader), list[str]())
@@ -168,7 +169,7 @@ class MapIterator(LiveIterator):
     def _changes(self) -> list[str]:
         """Return what the script has changed in this epoch. A sampler that has ended may count its epochs freely."""
         paths: list[str] = self._carefully(lambda: self._detector.look(self._loader), [])
-        return [path for path in paths if not (self._indices.is_exhausted and _is_of_sampler(path))]
+        return [path for path in paths if not (self._indices.is_exhausted and _is_sampler_attribute(path))]
 
     def _start(self) -> None:
         """Start the epoch's first workers, or new ones after an interrupt."""
@@ -217,18 +218,18 @@ class MapIterator(LiveIterator):
         """Act on new wanted settings."""
         feed, last = self._feed, self._pools[-1]
         self._wanted = feed.wanted
-        if loading_knobs(feed.wanted) == loading_knobs(last.settings):
+        if without_step_threads(feed.wanted) == without_step_threads(last.settings):
             last.settings = feed.wanted
             feed.timer.set_settings(feed.wanted if len(self._pools) == 1 else None, last.log)
             return
         paths = self._changes()
-        if of_sampler := list(filter(_is_of_sampler, paths)):
+        if of_sampler := list(filter(_is_sampler_attribute, paths)):
             self._keep_baseline(of_sampler[0])
         elif paths and feed.baseline.num_workers:
             return  # the script's workers would not see that change before the next epoch, so the switch waits for it
         if not last.settings.num_workers:  # loading without workers may have changed the dataset
             self._remember()
-        if loading_knobs(feed.wanted) == loading_knobs(last.settings):
+        if without_step_threads(feed.wanted) == without_step_threads(last.settings):
             self._wanted = feed.wanted
             return
         self._sources[-1].is_open = False
@@ -242,11 +243,14 @@ class MapIterator(LiveIterator):
     def _look(self) -> None:
         """Fall back after a change that the script's own loader would have seen at once."""
         self._looks = (self._looks or 0) + 1
-        if paths := [path for path in self._changes() if not self._feed.baseline.num_workers or _is_of_sampler(path)]:
+        if paths := [
+            path for path in self._changes() if not self._feed.baseline.num_workers or _is_sampler_attribute(path)
+        ]:
             self._keep_baseline(paths[0])
             self._replace_pools()
 
     def _fetch(self) -> Any:
+        """Return the epoch's next batch, after starting or switching workers if the tuner wants others."""
         feed, indices = self._feed, self._indices
         if not indices.ask():
             self.close()
@@ -310,5 +314,6 @@ class MapIterator(LiveIterator):
         self._sources.clear()
 
 
-def _is_of_sampler(path: str) -> bool:
+def _is_sampler_attribute(path: str) -> bool:
+    """Whether a chain of attributes from `ChangeDetector`, such as `sampler.epoch`, starts at the sampler."""
     return path.startswith("sampler")

@@ -42,6 +42,7 @@ class ProfileWriter:
             self.message = f"No profile was written: {error}"
 
     def _withdraw(self, path: Path) -> None:
+        """Take back the profile that this run wrote: put back the earlier one, or delete it."""
         if self._earlier:
             write_atomically(path, self._earlier_text)
         else:
@@ -49,6 +50,7 @@ class ProfileWriter:
         self._path, self.message = None, f"The settings in {display_path(path)} failed later, and were taken out again."
 
     def _write(self, loaders: list[LiveLoader]) -> None:
+        """Write the profile, and keep the earlier one's text so that it can be put back."""
         path = profile_path(self._config, self._here)
         if not self._path and path.exists():
             earlier = read_profile(path)
@@ -61,6 +63,7 @@ class ProfileWriter:
         self._path, self.message = path, f"Wrote {display_path(path)}. Commit it."
 
     def _build(self, loaders: list[LiveLoader]) -> Profile:
+        """Make a profile of each loader's best settings. The earlier profile's other loaders and choices stay."""
         first, earlier = loaders[0], self._earlier
         plain, tuned = dataclasses.replace(first.plain, boosts=()), first.tuner.best
         searched = list(_knobs(first)) if tuned != first.baseline else []
@@ -115,13 +118,13 @@ def _measured(tuner: LiveTuner) -> Measured:
     gain = tuner.gain if tuner.gain.value > 1 else None
     if not (latest := tuner.latest):
         return Measured("faster", step="real", live=True)
-    rate, plain = machine.world_size() * latest.found.samples_per_sec, tuner.latest_plain
+    rate, plain = machine.world_size() * latest.measurement.samples_per_sec, tuner.latest_plain
     return Measured(
         "faster",
         samples_per_sec=rounded(rate),
         baseline_samples_per_sec=rounded(rate / gain.value) if gain else None,
         speedup_interval=(round(gain.low, 2), round(gain.high, 2)) if gain else None,
-        data_wait=round(latest.found.data_wait, 2),
+        data_wait=round(latest.measurement.data_wait, 2),
         bottleneck=latest.analysis().bottleneck,
         step="real",
         plain_samples_per_sec=rounded(rate * latest.period / plain.period) if plain else None,

@@ -61,7 +61,7 @@ class LiveRun:
 
     @property
     def loaders(self) -> list[WatchedLoader]:
-        """Those that have given a batch, the training loader first."""
+        """The loaders that have given a batch, the training loader first."""
         read = [each for each in self._loaders.values() if each.batch_samples]
         most = max((each.timer.total.batches for each in read if each.trains), default=0)
         return sorted(read, key=lambda each: (not each.trains, each.timer.total.batches < most / 2))
@@ -90,6 +90,7 @@ class LiveRun:
         return followed.begin(loader, real) if followed else real()
 
     def _find_or_add(self, loader: Any) -> WatchedLoader | None:
+        """Return the entry that follows this loader, which it shares with earlier ones of its name and settings."""
         known = next((each for each in self._loaders.values() if each.follows(loader)), None)
         if self._has_failed or len(self._loaders) >= _MAX_LOADERS:
             return known
@@ -117,15 +118,16 @@ class LiveRun:
             tuned = with_knobs(_settings(loader), intra_op_threads=baseline.intra_op_threads, **dict(init.boosts))
             is_checked = bool(init.tuning.checked) and init.tuning.is_about(loader.dataset)
             live.start_with(tuned, "its profile", is_checked=is_checked)
-        elif (found := self._resolve(info)) and (found.profile or (found.knobs and live.trains)):
-            plain = with_knobs(baseline, **found.knobs | {"batch_size": baseline.batch_size})
-            is_checked = bool(found.tuning_info(baseline, plain).checked)
-            source = found.source if found.profile else self.config.display_path
-            gain = _stored_gain(found) if is_checked else None
-            live.start_with(with_boosts(plain, found), source, is_checked=is_checked, gain=gain)
+        elif (resolution := self._resolve(info)) and (resolution.profile or (resolution.knobs and live.trains)):
+            plain = with_knobs(baseline, **resolution.knobs | {"batch_size": baseline.batch_size})
+            is_checked = bool(resolution.tuning_info(baseline, plain).checked)
+            source = resolution.source if resolution.profile else self.config.display_path
+            gain = _stored_gain(resolution) if is_checked else None
+            live.start_with(with_boosts(plain, resolution), source, is_checked=is_checked, gain=gain)
         return live
 
     def _resolve(self, info: LoaderInfo) -> Resolution | None:
+        """Find this loader's settings in the profile. A broken profile only gets a warning."""
         try:
             return resolve(self.config, info, passed={"batch_size": info.batch_size or 1}, live=True)
         except ProfileError as error:
@@ -134,13 +136,13 @@ class LiveRun:
 
     def _apply_profile(self, loader: Any, info: LoaderInfo) -> bool:
         """Give a loader whose workers cannot change as it runs this machine's profile, as `autotune run` does."""
-        if WorkerInit.of(loader).tuning or not (found := self._resolve(info)):
+        if WorkerInit.of(loader).tuning or not (resolution := self._resolve(info)):
             return False
         own = settings_of(loader)
-        is_of_here = found.profile is not None and found.profile.machine in machine.known_as()
-        if not is_of_here or (with_knobs(own, **found.knobs) == own and not found.boost):
+        is_of_here = resolution.profile is not None and resolution.profile.machine in machine.known_as()
+        if not is_of_here or (with_knobs(own, **resolution.knobs) == own and not resolution.boost):
             return False
-        self.say(apply_resolution(loader, info, found))
+        self.say(apply_resolution(loader, info, resolution))
         return True
 
     def say(self, line: str) -> None:
@@ -161,6 +163,7 @@ class LiveRun:
             self._save_history(has_ended=False)
 
     def _save_history(self, *, has_ended: bool) -> RunHistory:
+        """Write the run's history so far into its folder, and return it."""
         self._save_at = time.perf_counter() + _SAVE_SECONDS
         history = history_of(
             self.loaders, self.machine, self._world, self._command, is_watched=self._is_watched, has_ended=has_ended
@@ -191,11 +194,11 @@ def _settings(loader: Any) -> Settings:
     return with_knobs(settings_of(loader), worker_threads=WorkerInit.of(loader).threads)
 
 
-def _stored_gain(found: Resolution) -> Estimate | None:
+def _stored_gain(resolution: Resolution) -> Estimate | None:
     """Return the gain that the profile has measured for this loader, if it has."""
-    if not (found.profile and found.recorded and found.recorded.tuned):
+    if not (resolution.profile and resolution.recorded and resolution.recorded.tuned):
         return None
-    tuned, baseline = found.profile.measured.samples_per_sec, found.profile.measured.baseline_samples_per_sec
+    tuned, baseline = resolution.profile.measured.samples_per_sec, resolution.profile.measured.baseline_samples_per_sec
     return Estimate.around(max(1.0, tuned / baseline)) if tuned and baseline else None
 
 
@@ -238,6 +241,7 @@ def _run_for(config: str, pid: int) -> LiveRun | None:
 
 
 def _iterate(loader: Any, real: Callable[[], Any]) -> Any:
+    """Handle `iter(loader)`: under `autotune run`, or for a loader marked by `live()`, give it to the live run."""
     if _launch().mode:
         run = _run_for(_launch().config, os.getpid())
     elif isinstance(loader.worker_init_fn, _LiveInit):

@@ -9,7 +9,7 @@ from autotune.measure import accelerator
 from autotune.measure.batch_timer import IntervalStats
 from autotune.profiles.machine import Machine
 from autotune.report.diagnosis import diagnose
-from autotune.report.findings import Finding, format_duration, format_seconds, format_workers, in_a_line
+from autotune.report.findings import Finding, describe_wait, format_duration, format_seconds, format_workers, in_a_line
 from autotune.report.history import HISTORY_FORMAT, LoaderHistory, RunHistory
 
 _WORTH_A_LINE = 0.05  # of the time that all loaders' epochs took
@@ -48,6 +48,7 @@ def closing_lines(history: RunHistory) -> Iterator[str]:
 
 
 def _headline(loaders: list[WatchedLoader], is_watched: bool) -> str:
+    """Say what tuning saved or cost, and how long the run waited for data."""
     seconds = loaders[0].clock()
     waited = sum(each.timer.total.wait + each.timer.total.restart for each in loaders)
     waiting = f"{format_duration(waited)} of this run's {format_duration(seconds)} went to waiting for data"
@@ -96,7 +97,6 @@ def _diagnose(loader: WatchedLoader, stats: IntervalStats, restart: float) -> Fi
     run = window.analysis()
     findings = diagnose(run, None, has_step=True)
     finding = next((each for each in findings if each.kind == run.bottleneck), findings[0])
-    if "waits for data" in finding.evidence:
+    if (wait := describe_wait(run.measurement.data_wait)) in finding.evidence:
         return finding
-    waits = f"With {format_workers(loader.current)} the loop waits for data {window.found.data_wait:.0%} of the time."
-    return dataclasses.replace(finding, evidence=f"{waits} {finding.evidence}")
+    return dataclasses.replace(finding, evidence=f"With {format_workers(loader.current)} {wait}. {finding.evidence}")

@@ -20,7 +20,7 @@ _SPARE_CORES = 0.8  # a run that uses less than this share of the cores has some
 _GROWN = 0.1  # of the time, by which the wait must grow in two windows running
 _SLOWED = 1.3  # or the factor by which the period must grow, on full cores
 _MIN_LOSS, _MIN_LOSS_SHARE = 0.3, 0.02  # the seconds, and the share of the run, lost before a check is worth its pause
-_FIRST_REVIEW, _CURIOUS_AFTER = 15.0, 120.0  # seconds of the run
+_FIRST_REVIEW, _GUESSES_AFTER = 15.0, 120.0  # seconds of the run
 _QUIET = 2.0  # seconds after settling. They double each time that tuning again finds nothing
 _SETTLING_WINDOWS = 3  # in which other ranks may still be catching up
 _LARGE_GAIN = 1.1  # one that is worth a second trial if noise may have hidden it, or counts on ranks without a trial
@@ -65,7 +65,7 @@ class Trial:
 
     @property
     def _has_spare_cores(self) -> bool:
-        return self.ours[-1].found.cpu_cores < _SPARE_CORES * self.ours[-1].evidence.cores
+        return self.ours[-1].measurement.cpu_cores < _SPARE_CORES * self.ours[-1].evidence.cores
 
     @property
     def has_moved_the_wait(self) -> bool:
@@ -206,6 +206,7 @@ class LiveTuner:
         return self._first is not None and trial.move.kind == self._first.kind
 
     def _drop(self, trial: Trial) -> None:
+        """End a trial that has lost, and go back to the best settings."""
         if self._is_first(trial):  # the script's own settings have lost to a profile's, which shows that one's gain
             self._round.origin, self._round.has_shown_gain = trial.ours, True
         if trial.has_moved_the_wait and trial.ours[-1].evidence.workload.resources.ranks == 1:
@@ -217,6 +218,7 @@ class LiveTuner:
         self._collector.switch(self.best)
 
     def _keep(self, trial: Trial, verdict: Verdict) -> None:
+        """End a trial that has won, make its settings the best, and look for the next move."""
         self.state, self.best, window = None, trial.move.settings, trial.ours[-1]
         if self._is_first(trial):
             self._first = None
@@ -254,7 +256,7 @@ class LiveTuner:
         if self._loader.is_another_trying():
             return
         plan, now = MovePlan(window), self._loader.clock()
-        moves = [] if self.is_harmless(window.waiting) else list(plan.moves(is_curious=now > _CURIOUS_AFTER))
+        moves = [] if self.is_harmless(window.waiting) else list(plan.moves(with_guesses=now > _GUESSES_AFTER))
         if self.best.num_workers > self._round.began_with.num_workers and (trimmed := plan.trimmed()):
             moves.append(trimmed)
         if moves and self._lost < max(_MIN_LOSS, _MIN_LOSS_SHARE * now) and not plan.is_full:
@@ -266,6 +268,7 @@ class LiveTuner:
         self._settle(window)
 
     def _try(self, move: Move, window: Window) -> None:
+        """Begin a trial of `move`. `window` is the latest measurement of the best settings."""
         if self._round.why and not self._round.has_tried:
             self._loader.tell("again", self._round.why)
         self._round.tried.add(move.kind)
@@ -274,6 +277,7 @@ class LiveTuner:
         self._loader.tell("trying")
 
     def _settle(self, window: Window) -> None:
+        """End a round of trials, and set the time of the next. After a round that gained nothing, wait longer."""
         if self._round.has_tried and self.best == self._round.began_with:
             self._reviews.quiet *= 2
         elif self._round.has_tried:
@@ -284,8 +288,8 @@ class LiveTuner:
     def _begins_another_round(self, settled: _Settled, window: Window) -> bool:
         """Begin another round if the wait has grown or a review is due, and return whether it did."""
         normal, now, reviews = settled.windows[-1], self._loader.clock(), self._reviews
-        before, after = normal.found.data_wait, window.found.data_wait
-        is_loading = window.evidence.cores_full(window.found) or window.waiting > _SLOWED * normal.waiting
+        before, after = normal.measurement.data_wait, window.measurement.data_wait
+        is_loading = window.evidence.cores_full(window.measurement) or window.waiting > _SLOWED * normal.waiting
         is_slower = window.period > _SLOWED * normal.period and is_loading and after > _GROWN
         had_grown, settled.has_grown = settled.has_grown, after > before + _GROWN or is_slower
         if not settled.has_grown and len(settled.windows) < _SETTLING_WINDOWS:

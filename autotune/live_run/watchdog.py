@@ -36,6 +36,7 @@ class WorkerWatchdog:
                 _log.debug("The watchdog could not look at the workers, and tries again.", exc_info=True)
 
     def _look(self) -> None:
+        """Give up each engine whose worker has died or hangs, or whose added workers leave too little memory."""
         for engine, (timeout, is_wider) in list(self._limits.items()):
             if engine.fault or not engine.workers():
                 continue

@@ -52,7 +52,7 @@ class Window:
         steady = measure_intervals(intervals, settings.num_workers, samples, workload.resources.ranks, facts.growth)
         steady_period = samples / steady.steady_per_sec
         period = steady_period + restart / (length or math.inf)
-        found = dataclasses.replace(
+        measurement = dataclasses.replace(
             steady,
             samples_per_sec=samples / period,
             data_wait=1 - steady.step_seconds / period,
@@ -64,7 +64,7 @@ class Window:
             workload = dataclasses.replace(workload, epoch_samples=length * samples)
         records = (
             Record(Request("probe", settings, ESTIMATED), _step_alone(steady)),
-            Record(Request("trial", settings), found),
+            Record(Request("trial", settings), measurement),
         )
         evidence = dataclasses.replace(facts.evidence, workload=workload, records=facts.evidence.records + records)
         return cls(
@@ -76,35 +76,35 @@ class Window:
         return self.evidence.trials[-1][0]
 
     @property
-    def found(self) -> Measurement:
+    def measurement(self) -> Measurement:
         return self.evidence.trials[-1][1]
 
     @property
     def period(self) -> float:
         """The seconds for each batch, with its share of the restart."""
-        return self.evidence.period(self.found)
+        return self.evidence.period(self.measurement)
 
     @property
     def rate(self) -> NoisyRate:
-        return NoisyRate(self.found.samples_per_sec, self.evidence.noise(self.found))
+        return NoisyRate(self.measurement.samples_per_sec, self.evidence.noise(self.measurement))
 
     @property
     def waiting(self) -> float:
         """The seconds of that period in which the loop waits."""
-        return self.period - self.found.step_seconds
+        return self.period - self.measurement.step_seconds
 
     def analysis(self) -> RunAnalysis:
-        return RunAnalysis(Ranking(self.evidence), self.settings, [self.found])
+        return RunAnalysis(Ranking(self.evidence), self.settings, [self.measurement])
 
 
-def _step_alone(found: Measurement) -> Measurement:
+def _step_alone(measurement: Measurement) -> Measurement:
     """Estimate the ceiling. A live run cannot replay batches, so the time outside `next()` stands in for the step."""
-    assert found.loads
-    step = max(found.step_seconds, 1e-7)
-    in_next = found.loads.total_cpu if found.handover is None else found.handover
-    cpu = max(0.0, found.host_cores * found.batch_samples / found.steady_per_sec - in_next)
-    rate = found.batch_samples / step
-    return Measurement(rate, rate, found.error, found.batch_samples, step, host_cores=cpu / step)
+    assert measurement.loads
+    step = max(measurement.step_seconds, 1e-7)
+    in_next = measurement.loads.total_cpu if measurement.handover is None else measurement.handover
+    cpu = max(0.0, measurement.host_cores * measurement.batch_samples / measurement.steady_per_sec - in_next)
+    rate = measurement.batch_samples / step
+    return Measurement(rate, rate, measurement.error, measurement.batch_samples, step, host_cores=cpu / step)
 
 
 def compare_windows(ours: list[Window], theirs: list[Window]) -> Estimate:
@@ -144,6 +144,7 @@ class WindowCollector:
         return Window.of(facts, self.settings, intervals, self._restart(total, rival, facts.first_draw))
 
     def _is_enough(self, total: IntervalStats, rival: Window | None, is_settled: bool) -> bool:
+        """Whether these intervals make a window. Half the time will do if the result is already obvious."""
         length = _SETTLED_WINDOW if is_settled else _WINDOW
         if rival and len(total.loads) and rival.longest_load > STALL * self._load(total):
             length = _UNEVEN_WINDOW

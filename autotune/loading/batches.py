@@ -153,6 +153,7 @@ class CachedBatch:
         self._renew()
 
     def _renew(self) -> None:
+        """Copy the original batch again, and note its tensors' versions, which show a change in place."""
         self._batch = copy.deepcopy(self._original)
         if self._pin:
             self._batch = pin_batch(self._batch)

@@ -21,7 +21,10 @@ def accepted_knobs(factory: Callable[..., Any]) -> set[str]:
 
 
 def inner_loader(loader: Any, depth: int = 3) -> Any:
-    """Return the DataLoader that `loader` is or holds, as timm's and WebDataset's wrappers do, or else None."""
+    """Return the DataLoader that `loader` is or holds, as timm's and WebDataset's wrappers do, or else None.
+
+    It looks `depth` levels deep into attributes, and into the first items of lists and tuples.
+    """
     from torch.utils.data import DataLoader
 
     if issubclass(type(loader), DataLoader):
@@ -100,20 +103,20 @@ def configured_loader(
     return build_loader(loader_cls or loader_factory(config), dataset, arguments, asked)
 
 
-def with_boosts(plain: Settings, found: Resolution, passed: Mapping[str, Any] = {}) -> Settings:
+def with_boosts(plain: Settings, resolution: Resolution, passed: Mapping[str, Any] = {}) -> Settings:
     """Add the profile's boosts to `plain`, with the knobs that go with them, except those that the caller `passed`.
 
     Returns `plain`, with a warning, if this torch version or platform lacks something for a boost.
     """
-    if not found.boost:
+    if not resolution.boost:
         return plain
     from autotune.loading.boosts import unsupported_boosts  # not at the top, as it imports torch
 
-    if lacking := unsupported_boosts(found.boost.keys() & BOOSTS.keys()):
+    if lacking := unsupported_boosts(resolution.boost.keys() & BOOSTS.keys()):
         warn_once(
-            f"This torch version or platform does not support the boost '{min(lacking)}' of {found.source}. "
+            f"This torch version or platform does not support the boost '{min(lacking)}' of {resolution.source}. "
             "Using its plain settings."
         )
         return plain
-    boosted = with_knobs(plain, **{**found.boost, **passed})
+    boosted = with_knobs(plain, **{**resolution.boost, **passed})
     return boosted if boosted.boosts else plain

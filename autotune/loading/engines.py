@@ -17,9 +17,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from autotune.config.settings import Settings, WorkerInit
+from autotune.config.knobs import LOADER_KNOBS
+from autotune.config.settings import Settings, WorkerInit, with_knobs
 from autotune.loading.building import inner_loader
-from autotune.loading.torch_internals import index_sampler, kill_workers
+from autotune.loading.torch_internals import index_sampler, kill_workers, workers_of
 
 Build = Callable[[Settings], Any]
 _SIGKILL = 9  # what the kernel sends when memory runs out
@@ -52,6 +53,9 @@ class Engine:
 
     Without `settings`, the copy keeps the loader's own. With `build`, the loader is made anew by `build(settings)`. The
     static methods act on the user's loader itself.
+
+    A subclass for a loader with an iterator of its own overrides `_iterate`, `workers`, `stop` and `kill`, which here
+    know only torch's iterators. One with state of its own also overrides `_copy`, `takes_indices` and `end_workers`.
     """
 
     fixed: tuple[str, ...] = ()  # the knobs that this kind of loader cannot change
@@ -77,17 +81,18 @@ class Engine:
     @staticmethod
     def retune(loader: Any, settings: Settings) -> None:
         """Change the knobs of an existing loader in place. Its batch size stays."""
-        init, workers = WorkerInit.of(loader), settings.num_workers
+        init, settings = WorkerInit.of(loader), with_knobs(settings)
+        timeout = loader.timeout or init.timeout
+        init = dataclasses.replace(init, threads=settings.worker_threads, boosts=settings.boosts, timeout=timeout)
         # Written past `__setattr__`, which refuses persistence once a loader is constructed.
         vars(loader).update(
-            num_workers=workers,
-            prefetch_factor=(settings.prefetch_factor or 2) if workers else None,
-            persistent_workers=bool(workers and settings.persistent_workers),
-            pin_memory=settings.pin_memory,
-            timeout=loader.timeout if workers else 0,
-            worker_init_fn=dataclasses.replace(init, threads=settings.worker_threads, boosts=settings.boosts),
+            {knob: getattr(settings, knob) for knob in LOADER_KNOBS if knob != "batch_size"},
+            timeout=timeout if settings.num_workers else 0,
+            worker_init_fn=init,
             _iterator=None,
         )
+        if settings.num_workers and init.multiprocessing_context:
+            loader.multiprocessing_context = init.multiprocessing_context
 
     @staticmethod
     def required_workers(loader: Any) -> int | None:
@@ -130,9 +135,11 @@ class Engine:
         """Return the context that the loader's workers are started in, or would be if it had any."""
         # By name, as asking for the default would fix it, and the script may still want to set it.
         method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-        return loader.multiprocessing_context or multiprocessing.get_context(method)
+        wanted = loader.multiprocessing_context or WorkerInit.of(loader).multiprocessing_context or method
+        return multiprocessing.get_context(wanted) if isinstance(wanted, str) else wanted
 
     def _copy(self, loader: Any, settings: Settings | None) -> Any:
+        """Return a shallow copy of the loader, without its workers, and with `settings` if they are given."""
         clone = copy.copy(loader)
         clone._iterator = None
         if settings:
@@ -140,7 +147,7 @@ class Engine:
         return clone
 
     def _iterate(self) -> Iterator[Any]:
-        # Past a subclass's own `__iter__`: the script is inside that already.
+        # Bypass a subclass's own `__iter__`, as this is called from inside it.
         return DataLoader.__iter__(self._outer)
 
     def start(self, indices: Iterator[Any] | None = None) -> None:
@@ -174,7 +181,7 @@ class Engine:
 
     def workers(self) -> list[Any]:
         """Return the `multiprocessing.Process` of each running worker."""
-        return [worker for iterator in _running(self._iterators) for worker in iterator._workers]
+        return [worker for iterator in _running(self._iterators) for worker in workers_of(iterator)]
 
     def stop(self) -> None:
         """End the workers in torch's own way."""
@@ -268,6 +275,7 @@ class StatefulEngine(Engine):
         """Do nothing, as this loader's sampler has a generator of its own."""
 
     def _copy(self, loader: Any, settings: Settings | None) -> Any:
+        """Copy the loader. Without new settings, the copy takes over a loaded checkpoint and a started iterator."""
         clone, self._original = copy.copy(loader), weakref.ref(loader)
         # A loaded checkpoint, and the iterator that `state_dict()` made, serve one pass with its own workers.
         for each in (loader, clone) if settings else (loader,):
@@ -298,6 +306,7 @@ class ThreadedEngine(Engine):
 
     @staticmethod
     def multiprocessing_context(loader: Any) -> Any:
+        """Return the default context for processes, in place of the loader's own, which makes threads."""
         return multiprocessing.get_context()
 
     def workers(self) -> list[Any]:

@@ -65,6 +65,7 @@ def _exact_token(value: Any) -> object:
 
 
 def _loading_parts(loader: Any, **more: Any) -> dict[str, Any]:
+    """Name the user's objects that a worker gets a copy of."""
     return {
         "dataset": loader.dataset,
         "collate_fn": loader.collate_fn,

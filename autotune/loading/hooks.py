@@ -54,6 +54,8 @@ def in_training_process() -> bool:
 
 @functools.cache
 def _wrap_loaders() -> None:
+    """Send the methods that start a pass through the dispatcher, for DataLoader and StatefulDataLoader."""
+
     def wrap_class(cls: Any, first_layer: Layer) -> None:
         _wrap(cls, "__iter__", Layer.SEARCH, Layer.SAFEGUARDS)
         _wrap(cls, "_get_iterator", first_layer, Layer.BOOSTS)
@@ -93,6 +95,7 @@ class CallHook:
         self._wrapper: Any = None
 
     def add(self, listener: Callable[[], None]) -> None:
+        """Call `listener` after each call of the function, which is wrapped when the first listener is added."""
         self._listeners.append(listener)
         if self._wrapper:
             return

@@ -128,6 +128,7 @@ class LiveEngine(Engine):
         self.start(indices)
 
     def _iterate(self) -> Iterator[Any]:
+        """Begin a pass on persistent workers, or start new ones."""
         # Past `__iter__`, where hooks would take the copy for another loader of the script's.
         loader = self.loader
         if loader._iterator is not None:
@@ -154,7 +155,7 @@ class LiveEngine(Engine):
             self.fault = self.fault or "a worker died"
         finally:
             self.asked_at = 0.0
-        if self.fault:  # what came since may be made of zeros
+        if self.fault:  # the watchdog woke the reader by writing zeros into its pipe, so `result` is no batch
             raise WorkersLost(f"DataLoader worker exited unexpectedly: {self.fault}")
         return result
 
@@ -174,6 +175,7 @@ class LiveEngine(Engine):
         wake_reader(iterator, lambda: bool(self.asked_at))
 
     def stop(self) -> None:
+        """Shut the workers down, or kill them if one has failed."""
         if self.fault or self.has_lost_a_worker():
             self.kill()
         iterators, self._iterators = self._iterators, []  # first, or the watchdog would take their end for a death

@@ -178,6 +178,7 @@ def adapt_in_worker(adapt: Callable[[Fetcher], object]) -> None:
 
 @functools.cache
 def _wrap_create_fetcher() -> None:
+    """Make torch show each fetcher that it creates in this worker to the worker's adapters."""
     kinds: Any = dataloader._DatasetKind
     real = kinds.create_fetcher
 

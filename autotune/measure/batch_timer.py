@@ -150,11 +150,17 @@ class BatchTimer:
         self._open()
 
     def _open(self) -> None:
+        """Begin an interval."""
         self._batches = self._steps = self._starts = self._cold = 0
         self._wait = self._wait_cpu = self._late = self._step = self._restart = 0.0
         self._usage = usage(self.worker_ids())
         self._opened = self._usage.time
         self._due = self._opened + self._length
+
+    @property
+    def is_being_read(self) -> bool:
+        """Whether the loop is taking batches from this loader now, and has not left its epoch for another loader's."""
+        return self.is_open and self._process.batches - self._process_batches <= _INTERLUDE
 
     def begin(self, start: Callable[[], Any]) -> Any:
         """Begin an epoch by calling `start`, and return what it returns."""
@@ -240,6 +246,7 @@ class BatchTimer:
             self.is_open, self._step_began, self.epoch_batches = False, 0.0, self._count
 
     def _close(self) -> None:
+        """End the current interval, and append its figures to `closed`."""
         used = usage(self.worker_ids()) - self._usage
         stats = IntervalStats(
             batches=self._batches,

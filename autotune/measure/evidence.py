@@ -12,7 +12,7 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
-from autotune.config.knobs import KNOBS, WORKER_KNOBS, KnobBounds
+from autotune.config.knobs import DEFAULT_PREFETCH, KNOBS, WORKER_KNOBS, KnobBounds
 from autotune.config.settings import Settings, has_other_workers, restarts_workers, with_knobs
 from autotune.measure.records import Failure, Measurement, Record, Request, SampleCosts, Workload, checked_workers
 
@@ -65,7 +65,7 @@ def build_space(candidates: Mapping[str, tuple[Any, ...] | None], workload: Work
         if listed is None or len(listed) > 1:
             searched.append(knob)
     if options["prefetch_factor"] == (None,):
-        options["prefetch_factor"] = (2,)
+        options["prefetch_factor"] = (DEFAULT_PREFETCH,)
     if workload.has_worker_init and workload.baseline.num_workers:
         # Without workers torch would skip the user's worker_init_fn.
         options["num_workers"] = tuple(filter(None, options["num_workers"])) or (workload.baseline.num_workers,)
@@ -95,16 +95,16 @@ class Evidence:
 
     def plus(self, record: Record) -> Evidence:
         """Return the evidence with one more record, corrected for what is known already."""
-        if found := record.measurement:
+        if measurement := record.measurement:
             ceilings = [probe for _, probe in self.probes]
             if record.request.kind == "probe":
-                ceilings.append(found)
+                ceilings.append(measurement)
             if not any(ceiling.gpu_busy for ceiling in ceilings):
                 # A GPU that reads idle even at the ceiling is not the step's, or its driver cannot tell.
-                found = dataclasses.replace(found, gpu_busy=None)
+                measurement = dataclasses.replace(measurement, gpu_busy=None)
             if record.request.kind == "trial" and self.keeps_memo(record.settings):
-                found = self._once_memoized(record.settings, found)
-            record = dataclasses.replace(record, measurement=found)
+                measurement = self._once_memoized(record.settings, measurement)
+            record = dataclasses.replace(record, measurement=measurement)
         return dataclasses.replace(self, records=(*self.records, record))
 
     def keeps_memo(self, settings: Settings) -> bool:
@@ -115,25 +115,25 @@ class Evidence:
         fits = costs.sample_bytes * (self.epoch_samples or 0) < self.workload.resources.memory_free
         return fits and not has_other_workers(self.baseline, settings)
 
-    def _once_memoized(self, settings: Settings, found: Measurement) -> Measurement:
+    def _once_memoized(self, settings: Settings, measurement: Measurement) -> Measurement:
         """Project a run of the first epoch to later ones, in which the dataset's own cache is full."""
         costs = self.sample_costs
         assert costs and costs.memoized is not None
-        samples = found.batch_samples / max(1, settings.num_workers)
-        period = self.period(found)
+        samples = measurement.batch_samples / max(1, settings.num_workers)
+        period = self.period(measurement)
         cold, warm = samples * (costs.cpu + costs.blocked), samples * costs.memoized
-        wait = found.data_wait * period
-        later_wait = min(wait, max(wait - (cold - warm), warm, found.handover or 0))
+        wait = measurement.data_wait * period
+        later_wait = min(wait, max(wait - (cold - warm), warm, measurement.handover or 0))
         probe = self.probe(settings.batch_size)
         later = min(period, max(period - wait + later_wait, probe.step_seconds if probe else 0))
-        rate = found.samples_per_sec * period / later
+        rate = measurement.samples_per_sec * period / later
         return dataclasses.replace(
-            found,
+            measurement,
             samples_per_sec=rate,
-            steady_per_sec=max(rate, found.steady_per_sec),
+            steady_per_sec=max(rate, measurement.steady_per_sec),
             data_wait=later_wait / later,
-            start_share=min(found.start_share, later_wait / later),
-            epoch_seconds=found.epoch_seconds and found.epoch_seconds * later / period,
+            start_share=min(measurement.start_share, later_wait / later),
+            epoch_seconds=measurement.epoch_seconds and measurement.epoch_seconds * later / period,
         )
 
     @property
@@ -159,7 +159,7 @@ class Evidence:
 
     def runs(self, settings: Settings | None) -> list[Measurement]:
         """Return the measurements of all trials of these settings."""
-        return [found for each, found in self.trials if each == settings]
+        return [measurement for each, measurement in self.trials if each == settings]
 
     @functools.cached_property
     def failures(self) -> list[tuple[Request, Failure]]:
@@ -190,6 +190,7 @@ class Evidence:
 
     @functools.cached_property
     def candidates(self) -> dict[Settings, Candidate]:
+        """Each setting that the search has measured, with the mean score of its trials and the noise of that."""
         runs: dict[Settings, list[Measurement]] = {}
         for record in self.search_records:
             if record.measurement:
@@ -204,47 +205,52 @@ class Evidence:
             for settings, each in runs.items()
         }
 
-    def score(self, found: Measurement) -> float:
+    def score(self, measurement: Measurement) -> float:
         """Return the objective of the search: samples/s, weighted a little by the GPU's busy ratio."""
-        if found.gpu_busy is None:
-            return found.samples_per_sec
+        if measurement.gpu_busy is None:
+            return measurement.samples_per_sec
         # NVML reads whole percents, and zero would erase the rate.
-        return float(found.samples_per_sec * max(0.01, found.gpu_busy) ** self.gpu_busy_weight)
+        return float(measurement.samples_per_sec * max(0.01, measurement.gpu_busy) ** self.gpu_busy_weight)
 
-    def period(self, found: Measurement) -> float:
+    def period(self, measurement: Measurement) -> float:
         """Return one rank's seconds per batch, including each batch's share of the epoch's start."""
-        return self.workload.world * found.batch_samples / found.samples_per_sec
+        return self.workload.world * measurement.batch_samples / measurement.samples_per_sec
 
-    def _others(self, found: Measurement) -> float:
+    def _others(self, measurement: Measurement) -> float:
         """Count the cores that other programs took from this rank. Under a quota, they first use those beyond it."""
         node = self.workload.resources
         spare = max(0.0, node.allowed_cpus - node.cpu_quota) / node.ranks if node.cpu_quota else 0.0
-        return max(0.0, found.other_cores - spare)
+        return max(0.0, measurement.other_cores - spare)
 
-    def cores_full(self, found: Measurement) -> bool:
+    def cores_full(self, measurement: Measurement) -> bool:
         """Whether the run left no core idle. Other programs count for at most half, as they would yield the rest."""
-        return found.cpu_cores + min(self._others(found), self.cores / 2) >= _FULL * self.cores
+        return measurement.cpu_cores + min(self._others(measurement), self.cores / 2) >= _FULL * self.cores
 
-    def cores_taken(self, found: Measurement) -> float:
+    def cores_taken(self, measurement: Measurement) -> float:
         """Count the cores that other programs took, or return 0 if they are too few to matter."""
-        others = self._others(found)
+        others = self._others(measurement)
         return others if others > max(_BUSY_CORES, _BUSY_SHARE * self.cores) else 0.0
 
-    def lost_share(self, found: Measurement, batch_size: int | None) -> float:
+    def lost_share(self, measurement: Measurement, batch_size: int | None) -> float:
         """Return the share of the time that waiting for batches cost. A wait in which a GPU worked costs nothing."""
         probe = self.probe(batch_size)
-        if probe is None or found.step_seconds > probe.step_seconds * _FULL:
-            return found.data_wait
-        return min(found.data_wait, max(0.0, 1 - found.samples_per_sec / probe.samples_per_sec))
+        if probe is None or measurement.step_seconds > probe.step_seconds * _FULL:
+            return measurement.data_wait
+        return min(measurement.data_wait, max(0.0, 1 - measurement.samples_per_sec / probe.samples_per_sec))
 
-    def starved_share(self, found: Measurement) -> float:
+    def starved_share(self, measurement: Measurement) -> float:
         """Return the share of the time spent waiting for batches that were not loaded yet, the epoch's start aside."""
-        return max(0.0, found.data_wait - found.start_share - (found.handover or 0) / self.period(found))
+        return max(
+            0.0,
+            measurement.data_wait - measurement.start_share - (measurement.handover or 0) / self.period(measurement),
+        )
 
-    def noise(self, found: Measurement) -> float:
+    def noise(self, measurement: Measurement) -> float:
         """Estimate the relative difference to a repeat of this run. Its own spread misses the machine's drift."""
-        computing = min(1.0, max(0.0 if found.on_gpu else found.host_cores, found.cpu_cores / self.cores))
-        return math.hypot(found.error, _TIMER_NOISE, _CPU_DRIFT * computing**2)
+        computing = min(
+            1.0, max(0.0 if measurement.on_gpu else measurement.host_cores, measurement.cpu_cores / self.cores)
+        )
+        return math.hypot(measurement.error, _TIMER_NOISE, _CPU_DRIFT * computing**2)
 
     def _key(self, request: Request) -> object:
         """Return a value that is equal for requests that ask the same thing."""

@@ -255,8 +255,11 @@ class Feed:
             kind.__name__, place, self.sampler_timer.first, self.sampler_timer.later / self.sampler_timer.count
         )
 
-    def unread_indices(self, count: int) -> list[Any]:
-        """Return indices of a map dataset: ones that have not been read, as far as the epoch has any."""
+    def take_unread_indices(self, count: int) -> list[Any]:
+        """Return `count` indices of a map dataset for a check to read, and move them to the epoch's end.
+
+        They are not in the page cache yet. If the epoch has too few left, the latest that were read make up the rest.
+        """
         loader = self.loader
         queue = self.current.indices if self.takes_indices and self.current else IndexQueue(index_sampler(loader))
         unread = queue.set_aside(math.ceil(count / (settings_of(loader).batch_size or 1)))
@@ -299,6 +302,7 @@ class FeedIterator:
             self._batch_source, self._started = feed.batch_source, True
 
     def _start_engine(self) -> None:
+        """Start an engine with the feed's current settings on what is left of this pass."""
         feed = self.feed
         self.engine = engine = feed.engine(self.loader)
         if settings_of(engine.loader).batch_size != self._batch_size:
@@ -385,6 +389,7 @@ class FeedIterator:
             self.engine = self._batch_source = None
 
     def _end(self, asked: float, *, exhausted: bool) -> None:
+        """End the pass, and give the engine back to the feed if its workers persist."""
         engine = self.engine
         if engine and (engine.loader.persistent_workers or (engine.is_built and exhausted)):
             self.feed.keep(self.loader, engine)

@@ -53,6 +53,7 @@ class FeedGroup:
         return [loader for feed in self.feeds if (loader := feed.loader) is not None]
 
     def _baseline(self, given: Mapping[str, Any]) -> Settings:
+        """Return the settings that the loader has without autotune. Those that the config gives come first."""
         loader = self.lead.loader
         threads = {
             "intra_op_threads": given.get("intra_op_threads") or torch.get_num_threads(),

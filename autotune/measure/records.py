@@ -234,7 +234,7 @@ class Constraint:
 class DataCheck:
     """The result of checking whether some settings leave the data as it is."""
 
-    problem: str | None = None  # why the setting may not win, and how to mend the dataset
+    problem: str | None = None  # why the setting may not win, and how to fix the dataset
     fails_from: int | None = None  # every worker count from this one up has the problem
     shards: int | None = None  # workers beyond this many get nothing
     unchecked: tuple[str, ...] = ()  # in words, for the result

@@ -38,6 +38,7 @@ class GcTimer:
         return next((place for place, count in self._places.most_common(1) if count >= _OFTEN), "")
 
     def _note(self, phase: str, about: dict[str, Any]) -> None:
+        """Time one garbage collection, and note the user's line if it is a full one."""
         if phase == "start":
             self._began = time.perf_counter()
             return
@@ -47,6 +48,7 @@ class GcTimer:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        """Time the garbage collections that happen inside the block."""
         gc.callbacks.append(self._note)
         try:
             yield
@@ -168,6 +170,7 @@ class Timeline:
         self.epoch_ends[-1] = self.epoch_ends[-1][0], self._time
 
     def _read_own_event(self, event: Event) -> None:
+        """Add an event of one of the measured loaders: a pass's start, a batch, or a pass's end."""
         leads, seconds = event.loader == self._lead, event.came - event.asked
         if leads:
             self.finish_step(event.asked)
@@ -193,6 +196,7 @@ class Timeline:
             self._end_pass(event.whole)
 
     def _end_pass(self, whole: bool) -> None:
+        """Note the end of a pass, which is `whole` if it ran to its last batch."""
         self._open = self._counting = False
         self.broken |= not whole
         if len(self.got) > (self.epoch_ends[-1][0] if self.epoch_ends else 0):

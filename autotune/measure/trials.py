@@ -67,6 +67,7 @@ class _BatchSizes:
         self._lead, self._shapes = group.lead.name, set[tuple[int, ...] | None]()
 
     def look(self, name: str, batch: Any, samples: int) -> None:
+        """Note the size of a loader's batch 1, 2, 4 and so on to 64. Measuring each would slow the loop."""
         self._counts[name] += 1
         if self._counts[name].bit_count() == 1 and self._counts[name] <= 64:
             self._seen[name].append(batch_size_in_bytes(batch))
@@ -253,10 +254,10 @@ class TrialTimer:
             if feed.loader is not None and (feed.batch_source.settings or feed.loader).persistent_workers:
                 feed.warm_up_workers()
         with self._gpu.watched():
-            found = None
-            while found is None:
-                found = yield from self._time(request)
-        return found
+            measurement = None
+            while measurement is None:
+                measurement = yield from self._time(request)
+        return measurement
 
     def _leave_short_remainder(self, settings: Settings) -> Steps:
         """Go on to the next epoch, if the trial needs a whole one or would not finish in this one."""
@@ -314,20 +315,20 @@ class TrialTimer:
         collecting = (gc_timer.seconds - collected[1]) / max(1, count - collected[0])
         sampler = group.lead.sampler()
         # A trial that begins in the middle of an epoch does not see what the sampler takes at its start.
-        found = window.measure(sampler.first if sampler and has_drawn else 0.0)
+        measurement = window.measure(sampler.first if sampler and has_drawn else 0.0)
         used = usage(group.worker_ids()) - usage_at.get(window.first_batch, usage_at[0])
-        self._pace = found.batch_samples / found.steady_per_sec
+        self._pace = measurement.batch_samples / measurement.steady_per_sec
         samples = sum(timeline.samples[: timeline.epoch_ends[0][0]]) if timeline.epoch_ends else self.epoch_samples
         fields = self._loading_fields(run, workers, max(workers, window.first_batch), statistics.fmean) | sizes.fields()
         private = fields["loads"].private if fields["loads"] else 0
         return dataclasses.replace(
-            found,
+            measurement,
             memory=psutil.Process().memory_info().rss + workers * private,
             timeline=timeline.rows(),
             sampler=sampler,
             collecting=collecting,
             collector=gc_timer.place,
-            epoch_seconds=samples / found.samples_per_sec if samples else None,
+            epoch_seconds=samples / measurement.samples_per_sec if samples else None,
             gpu_busy_before=self._busy_before,
             **fields | _usage_fields(used) | self._gpu.figures(self._meter.clock() - used.time, self._meter.clock()),
         )

@@ -139,28 +139,31 @@ class TrialWindow:
             # Rounds mean nothing while the workers easily outrun a slow step.
             if seconds < shortest or self._round_size * seconds / batches < WHOLE_EPOCH:
                 return False
-            load, found = load_seconds(), self.measure()
-            is_known = found.error < _PRECISE or (first > 1 and seconds >= _SLOW_ROUND)
+            load, measurement = load_seconds(), self.measure()
+            is_known = measurement.error < _PRECISE or (first > 1 and seconds >= _SLOW_ROUND)
             return (
-                load is not None and load / self._round_size < _OUTRUN * found.step_seconds and is_known and batches > 2
+                load is not None
+                and load / self._round_size < _OUTRUN * measurement.step_seconds
+                and is_known
+                and batches > 2
             )
         if first == 1:
             # In a crowd with quick batches, the first worker gets ahead, and the others' start falls in this round.
-            found = self.measure()
+            measurement = self.measure()
             is_fair = (
                 seconds / self._round_size >= _SLOW_BATCH
-                or found.data_wait < 0.1
-                or self._hopeless(found.steady_per_sec)
+                or measurement.data_wait < 0.1
+                or self._hopeless(measurement.steady_per_sec)
             )
             return seconds >= _SLOW_ROUND and is_fair
         if seconds < _EARLIEST * shortest:
             return False
-        found = self.measure()
-        if self._hopeless(found.steady_per_sec / max(0.01, 1 - 2 * found.error)):
+        measurement = self.measure()
+        if self._hopeless(measurement.steady_per_sec / max(0.01, 1 - 2 * measurement.error)):
             return True
         if batches == self._round_size and seconds < _SLOW_ROUND:
             return False  # one round rests on the luck of two batches
-        return seconds >= shortest and (found.error <= _PRECISE or seconds >= _LONGEST * shortest)
+        return seconds >= shortest and (measurement.error <= _PRECISE or seconds >= _LONGEST * shortest)
 
     def measure(self, unseen_start: float = 0.0) -> Measurement:
         """Return one rank's rates and shares. `unseen_start` are seconds of each epoch's start before the timeline."""

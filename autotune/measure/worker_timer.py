@@ -73,6 +73,7 @@ def bytes_read() -> int:
 
 
 def _memory_row(batches: int) -> tuple[float, ...]:
+    """Read this worker's private and anonymous bytes, bytes read, threads and CPUs, after `batches` batches."""
     process = psutil.Process()
     private = anonymous = process.memory_info().rss
     with contextlib.suppress(OSError):
@@ -240,6 +241,7 @@ class _WorkerTimer:
         return batch
 
     def _fetch(self, fetcher: Any, fetch: Callable[[Any], Any], indices: Any) -> Any:
+        """Fetch a batch, and log what it cost."""
         if not hasattr(fetcher, "reads_one_by_one"):
             self._prepare(fetcher)
         self._stopwatch.start()
@@ -248,6 +250,7 @@ class _WorkerTimer:
         return batch
 
     def _write(self, cpu: float, blocked: float) -> None:
+        """Log the batch that was just loaded. At batch 1, 2, 4 and so on, also log the worker's memory."""
         log, worker, start, end = self._log, self._worker, self._stopwatch.started, self._stopwatch.stopped
         number, total = int(log.counts[worker]), self._total_cpu() - self._cpu_so_far
         self._ring[number % len(self._ring)] = worker, number, start, end, cpu, blocked, total, self._collate_seconds

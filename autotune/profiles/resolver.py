@@ -101,7 +101,7 @@ def resolve(
         if not live:
             warn_once(f"{problem} {consequence} {_remedy(config, here)}")
 
-    found = Resolution(config, config.fixed, f"the baseline in {config.display_path}")
+    resolution = Resolution(config, config.fixed, f"the baseline in {config.display_path}")
     if profile is None:
         complain(f"There is no profile for this machine ({here}).", "Using the baseline.")
     else:
@@ -123,12 +123,12 @@ def resolve(
         if passed.get("num_workers") is None and (shortage := _shortage(profile, scale)):
             complain(shortage, "Workers may crash.")
             if live:
-                return found
+                return resolution
         is_trusted = train and not stale and not borrowed
-        found = Resolution(config, knobs | config.fixed, source, profile, recorded, boost, is_trusted)
+        resolution = Resolution(config, knobs | config.fixed, source, profile, recorded, boost, is_trusted)
     if passed.get("batch_size") is None and passed.get("batch_sampler") is None and "batch_size" not in config.fixed:
-        _require_one_batch_size(config, here, found.knobs)
-    return found
+        _require_one_batch_size(config, here, resolution.knobs)
+    return resolution
 
 
 def is_profile_for(profile: Profile, loader: LoaderInfo) -> bool:

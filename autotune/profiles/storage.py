@@ -202,10 +202,11 @@ def read_profile(path: Path) -> Profile:
                 )
         return _parse(path, document)
     except Invalid as error:
-        raise ProfileError(f"{display_path(path)}: {error} Mend the file, or run autotune search again.") from None
+        raise ProfileError(f"{display_path(path)}: {error} Fix the file, or run autotune search again.") from None
 
 
 def _knobs(document: object, known: Collection[str] = KNOBS) -> dict[str, Any]:
+    """Validate a section of knobs and their values."""
     knobs = {}
     for knob, value in values.section(document, known).items():
         with under(knob):
@@ -214,6 +215,7 @@ def _knobs(document: object, known: Collection[str] = KNOBS) -> dict[str, Any]:
 
 
 def _parse(path: Path, document: dict[str, Any]) -> Profile:
+    """Validate the YAML document of the profile at `path`."""
     values.section(document, _SECTIONS)
     with under("settings"):
         knobs = _knobs(document.get("settings"))

@@ -49,7 +49,7 @@ class LoopTimes:
 class RunAnalysis:
     """The figures that findings are made from, for one set of settings and its `runs`.
 
-    `found` is the typical run, with only the waiting that cost time. `bottleneck` is what limits it.
+    `measurement` is the typical run, with only the waiting that cost time. `bottleneck` is what limits it.
     """
 
     def __init__(self, ranking: Ranking, settings: Settings, runs: list[Measurement]) -> None:
@@ -57,51 +57,61 @@ class RunAnalysis:
         self.settings, self._runs = settings, runs
         self.rate = mean_rate(runs)
         typical = min(runs, key=lambda each: abs(each.samples_per_sec - self.rate))
-        self.found = dataclasses.replace(typical, data_wait=self.evidence.lost_share(typical, settings.batch_size))
+        self.measurement = dataclasses.replace(
+            typical, data_wait=self.evidence.lost_share(typical, settings.batch_size)
+        )
         self.costs = ranking.model.costs(settings.batch_size)
         probe = self.evidence.probe(settings.batch_size)
         self.ceiling = probe.samples_per_sec if probe else math.inf
         # The step at its best: threads that it gave up to the workers count against the loading.
         self.step_wall = probe.step_seconds if probe else 0.0
         self.step_cpu = self.step_wall * (probe.host_cores if probe else 0.0)
-        self.period = self.evidence.workload.world * self.found.batch_samples / self.found.steady_per_sec
+        self.period = self.evidence.workload.world * self.measurement.batch_samples / self.measurement.steady_per_sec
         # The part of a batch's cost that grows with its bytes rather than with the work on its samples.
-        large = self.found.batch_bytes >= _LARGE_BATCH
+        large = self.measurement.batch_bytes >= _LARGE_BATCH
         self.moving = self.costs.collate + self.costs.sending if large else 0.0
-        self.cores_taken = self.evidence.cores_taken(self.found)
+        self.cores_taken = self.evidence.cores_taken(self.measurement)
         # Loading that mostly waits would gain little from the cores that others took.
         missed = self.cores_taken if self.costs.blocked < (1 - _COMPUTE_BOUND) * self.costs.load else 0.0
         self.is_full = self.evidence.cores_full(dataclasses.replace(typical, cpu_cores=typical.cpu_cores + missed))
-        self.waits = self.found.data_wait - self.found.start_share >= WAITING_SHARE  # in the middle of an epoch
+        self.waits = (
+            self.measurement.data_wait - self.measurement.start_share >= WAITING_SHARE
+        )  # in the middle of an epoch
         self.pinning = probe.pinning if probe and settings.pin_memory else 0.0
         self.collector = runs[-1].collector  # the user's line that calls for garbage collections
         self.bottleneck = self._bottleneck()
 
     @functools.cached_property
     def loop(self) -> LoopTimes:
-        found, samples = self.found, self.evidence.epoch_samples
-        whole = self.evidence.period(found)
-        start = min(whole * found.start_share, max(0.0, whole - found.step_seconds))
-        wait = max(0.0, whole - start - found.step_seconds)
-        sampler = min(wait, found.sampler.each if found.sampler else 0.0)
-        sampler_start = found.sampler.first * found.batch_samples / samples if found.sampler and samples else 0.0
+        """The loop's seconds for a batch, split by what it was doing."""
+        measurement, samples = self.measurement, self.evidence.epoch_samples
+        whole = self.evidence.period(measurement)
+        start = min(whole * measurement.start_share, max(0.0, whole - measurement.step_seconds))
+        wait = max(0.0, whole - start - measurement.step_seconds)
+        sampler = min(wait, measurement.sampler.each if measurement.sampler else 0.0)
+        sampler_start = (
+            measurement.sampler.first * measurement.batch_samples / samples if measurement.sampler and samples else 0.0
+        )
         # torch draws the next indices while it hands a batch over.
-        handover = min(wait - sampler, max(0.0, (found.handover or 0) - sampler))
+        handover = min(wait - sampler, max(0.0, (measurement.handover or 0) - sampler))
         # One full collection that Python started in a short run would pass for a habit.
-        collecting = min(found.step_seconds, *(each.collecting for each in self._runs))
+        collecting = min(measurement.step_seconds, *(each.collecting for each in self._runs))
         return LoopTimes(
             whole, collecting, start, min(start, sampler_start), sampler, handover, wait - sampler - handover
         )
 
     @functools.cached_property
     def load(self) -> LoadingTimes:
-        if loads := self.found.loads:
+        """The seconds of loading a batch: as the workers timed them, or else the loop's wait."""
+        if loads := self.measurement.loads:
             cpu = statistics.fmean(loads.cpu)
             return LoadingTimes(
                 cpu, statistics.fmean(loads.blocked), min(cpu, loads.collate), max(0.0, loads.total_cpu - cpu)
             )
-        alone, seconds = self.evidence.sample_costs, self.loop.waiting
-        blocked = seconds * alone.blocked / max(1e-9, alone.cpu + alone.blocked) if alone else 0.0
+        sample_costs, seconds = self.evidence.sample_costs, self.loop.waiting
+        blocked = (
+            seconds * sample_costs.blocked / max(1e-9, sample_costs.cpu + sample_costs.blocked) if sample_costs else 0.0
+        )
         return LoadingTimes(max(1e-9, seconds - blocked), blocked)
 
     @property
@@ -112,19 +122,23 @@ class RunAnalysis:
 
     def _bottleneck(self) -> str:
         """Name what limits the rate: step, startup, memory, serial, transfer, cpu or storage."""
-        found, costs, settings = self.found, self.costs, self.settings
-        waiting = found.data_wait - found.start_share
-        slowed_step = max(0.0, found.step_seconds - self.step_wall) / self.period * (1 - found.start_share)
-        starved = self.evidence.starved_share(found)
+        measurement, costs, settings = self.measurement, self.costs, self.settings
+        waiting = measurement.data_wait - measurement.start_share
+        slowed_step = max(0.0, measurement.step_seconds - self.step_wall) / self.period * (1 - measurement.start_share)
+        starved = self.evidence.starved_share(measurement)
         # Taking a batch from a worker always costs a little, so a fed step still waits.
         sharing = self.is_full or self.model.step(settings)[0] > _SLOWED_STEP * self.step_wall
         contended = slowed_step if sharing else 0.0
-        fed = max(starved + contended, found.start_share) < WAITING_SHARE and found.data_wait < _HANDING_OVER
-        if self.rate >= _AT_CEILING * self.ceiling or (fed and not (self.moving and found.data_wait > WAITING_SHARE)):
+        fed = (
+            max(starved + contended, measurement.start_share) < WAITING_SHARE and measurement.data_wait < _HANDING_OVER
+        )
+        if self.rate >= _AT_CEILING * self.ceiling or (
+            fed and not (self.moving and measurement.data_wait > WAITING_SHARE)
+        ):
             # Without a measured ceiling, it is not known how much workers on full cores slow the step.
             competes = self.is_full and costs.worker_cpu > _COMPETING * (costs.worker_cpu + self.step_cpu)
             return "cpu" if competes and settings.num_workers and not self.evidence.has_ceiling else "step"
-        if found.start_share > waiting + slowed_step:
+        if measurement.start_share > waiting + slowed_step:
             return "startup"
         more = with_knobs(settings, num_workers=settings.num_workers + 1)
         refusal = self.ranking.policy.refusal(more)
@@ -132,9 +146,11 @@ class RunAnalysis:
             return "memory" if refusal.is_memory else "serial"
         if self.moving and self.moving + costs.handover > 0.5 * (costs.load + costs.handover):
             return "transfer"
-        if sharing or (found.cpu_cores > _BUSY * self.evidence.cores and costs.blocked < _COMPUTE_BOUND * costs.load):
+        if sharing or (
+            measurement.cpu_cores > _BUSY * self.evidence.cores and costs.blocked < _COMPUTE_BOUND * costs.load
+        ):
             return "cpu" if costs.worker_cpu > _COMPETING * self.step_cpu else "step"
-        if found.data_wait < WAITING_SHARE:
+        if measurement.data_wait < WAITING_SHARE:
             return "step"
         if starved > waiting / 2 and (
             costs.blocked > _STORAGE_BOUND * costs.load or self.model.storage_rate < math.inf
@@ -154,7 +170,7 @@ class RunAnalysis:
             return None
         usual = self.costs.usual
         share = self.costs.stall_share
-        lost = self.evidence.starved_share(self.found)
+        lost = self.evidence.starved_share(self.measurement)
         epoch = (self.evidence.epoch_samples or 0) * self.evidence.workload.world / self.rate
         cost = f"{lost:.0%} of the time" + (f", {lost * epoch:,.1f} s an epoch" if epoch else "")
         return (
@@ -197,27 +213,27 @@ def _with_workers(run: RunAnalysis, batch: BatchTimes) -> float:
     )
 
 
-def _alone(run: RunAnalysis, batch: BatchTimes) -> float:
+def _without_workers(run: RunAnalysis, batch: BatchTimes) -> float:
     """Return the seconds per batch without workers."""
     cpu = batch.cpu * (CHEAPER_IN_PLACE if run.settings.num_workers else 1)
     return batch.step + batch.sampler + cpu + batch.blocked
 
 
-def gain_from(run: RunAnalysis, mended: BatchTimes) -> float:
-    """Return the gain if a batch had the `mended` times, with the better of workers and none if both are allowed."""
+def gain_from(run: RunAnalysis, fixed: BatchTimes) -> float:
+    """Return the gain if a batch had the `fixed` times, with the better of workers and none if both are allowed."""
     now, count = batch_times(run), run.settings.num_workers
-    same, other = (_with_workers, _alone) if count else (_alone, _with_workers)
-    before, after = same(run, now) - now.step, same(run, mended) - mended.step
+    same, other = (_with_workers, _without_workers) if count else (_without_workers, _with_workers)
+    before, after = same(run, now) - now.step, same(run, fixed) - fixed.step
     switched = with_knobs(run.settings, num_workers=int(not count))
     is_offered = switched.num_workers in run.evidence.space.options["num_workers"]
     if is_offered and run.ranking.policy.allows(switched):
         # The search found the other way no faster, whatever its costs say.
         found_slower = max(1.0, before / max(other(run, now) - now.step, 1e-9))
-        after = min(after, found_slower * (other(run, mended) - mended.step))
+        after = min(after, found_slower * (other(run, fixed) - fixed.step))
     # What lies beyond the step is scaled to what the run really lost.
     scale = min(_MAX_MISFIT, max(1 / _MAX_MISFIT, (run.period - now.step) / max(before, 1e-9)))
-    steady = (now.step + scale * before) / max(mended.step + scale * after, 1e-7)
-    return max(1.0, overall_gain(steady, 1 - run.found.start_share))
+    steady = (now.step + scale * before) / max(fixed.step + scale * after, 1e-7)
+    return max(1.0, overall_gain(steady, 1 - run.measurement.start_share))
 
 
 def overall_gain(gain: float, share: float) -> float:

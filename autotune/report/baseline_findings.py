@@ -13,23 +13,27 @@ _CROWDED = 0.7  # of the cores
 
 def baseline_findings(run: RunAnalysis, tuned: RunAnalysis) -> list[Finding]:
     """Say what made the baseline's `run` slow, given that `tuned` does better."""
-    gain, found, baseline, better = tuned.rate / run.rate, run.found, run.settings, tuned.settings
+    gain, measurement, baseline, better = tuned.rate / run.rate, run.measurement, run.settings, tuned.settings
     if gain < NOTABLE:
         return []
     cores, findings = run.evidence.cores, list[Finding]()
 
     def add(kind: str, title: str, evidence: str) -> None:
-        findings.append(Finding(kind, "baseline", title, evidence, gain, "The tuned settings mend this."))
+        findings.append(Finding(kind, "baseline", title, evidence, gain, "The tuned settings fix this."))
 
-    fought = found.loads and statistics.fmean(found.loads.cpu) > FIGHTING * run.costs.worker_cpu
+    fought = measurement.loads and statistics.fmean(measurement.loads.cpu) > FIGHTING * run.costs.worker_cpu
     pools = (baseline.worker_threads or round(cores)) if fought else 1
     handing = not better.num_workers and run.costs.handover + run.moving > run.costs.load / 2
     # A step that gains nothing from its threads is still slowed by them, where they spin beside the workers.
-    has_threads = run.step_cpu > THREADED * run.step_wall or found.step_seconds > FIGHTING * tuned.found.step_seconds
+    has_threads = (
+        run.step_cpu > THREADED * run.step_wall or measurement.step_seconds > FIGHTING * tuned.measurement.step_seconds
+    )
     step_threads = (baseline.intra_op_threads or 1) if has_threads else 1
     fewer = better.num_workers < baseline.num_workers or (pools > 1 and (better.worker_threads or 1) < pools)
     fewer |= step_threads > (better.intra_op_threads or 1)
-    is_crowded = fewer and baseline.num_workers * pools + step_threads > cores and found.cpu_cores > _CROWDED * cores
+    is_crowded = (
+        fewer and baseline.num_workers * pools + step_threads > cores and measurement.cpu_cores > _CROWDED * cores
+    )
     if is_crowded and not handing:
         add(
             "oversubscribed",
@@ -37,14 +41,15 @@ def baseline_findings(run: RunAnalysis, tuned: RunAnalysis) -> list[Finding]:
             f"{baseline.num_workers * pools + step_threads} threads, of {format_workers(baseline)} and the step, "
             f"shared {cores:g} usable cores. A batch cost {_cpu_cost(run)} (tuned: {_cpu_cost(tuned)}).",
         )
-    if found.start_share - tuned.found.start_share > _NOTICEABLE:
+    if measurement.start_share - tuned.measurement.start_share > _NOTICEABLE:
         cause = "starting its workers again" if restarts_workers(baseline) else "its first batch"
         add(
             "startup",
             "A stall at every epoch's start",
-            f"Each epoch waited {format_seconds(found.epoch_start)} for {cause}: {found.start_share:.0%} of the epoch.",
+            f"Each epoch waited {format_seconds(measurement.epoch_start)} for {cause}: "
+            f"{measurement.start_share:.0%} of the epoch.",
         )
-    waiting = run.evidence.starved_share(found)
+    waiting = run.evidence.starved_share(measurement)
     if (stall := run.stall_evidence()) and waiting > _NOTICEABLE:
         add("stalls", "Stalls every few batches", stall)
     elif better.num_workers > baseline.num_workers and waiting > _NOTICEABLE and not is_crowded:
@@ -67,23 +72,24 @@ def baseline_findings(run: RunAnalysis, tuned: RunAnalysis) -> list[Finding]:
             "handover",
             "Plain workers cost more than they saved",
             f"Handing a batch over from a worker took {format_seconds(run.costs.handover + run.moving)}, and "
-            f"loading it in place takes {format_seconds(tuned.found.data_wait * tuned.period)}.",
+            f"loading it in place takes {format_seconds(tuned.measurement.data_wait * tuned.period)}.",
         )
     if not findings:
         add(
             "settings",
             "The settings left speed unused",
-            f"The loop waited for data {found.data_wait:.0%} of the time and a step took "
-            f"{format_seconds(found.step_seconds)} (tuned: {tuned.found.data_wait:.0%} and "
-            f"{format_seconds(tuned.found.step_seconds)}).",
+            f"The loop waited for data {measurement.data_wait:.0%} of the time and a step took "
+            f"{format_seconds(measurement.step_seconds)} (tuned: {tuned.measurement.data_wait:.0%} and "
+            f"{format_seconds(tuned.measurement.step_seconds)}).",
         )
     return findings
 
 
 def _cpu_cost(run: RunAnalysis) -> str:
     """Describe the CPU time and the context switches of one batch."""
-    found, seconds = run.found, run.period
+    measurement, seconds = run.measurement, run.period
     return (
-        f"{format_seconds(found.cpu_cores * seconds)} of CPU, {found.kernel_share:.0%} of it in the kernel, "
-        f"and {found.context_switches * seconds:,.0f} context switches"
+        f"{format_seconds(measurement.cpu_cores * seconds)} of CPU, "
+        f"{measurement.kernel_share:.0%} of it in the kernel, "
+        f"and {measurement.context_switches * seconds:,.0f} context switches"
     )

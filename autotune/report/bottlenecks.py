@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from autotune.config.settings import with_knobs
 from autotune.measure.records import format_place
 from autotune.report.analysis import RunAnalysis, batch_times, gain_from
-from autotune.report.findings import Finding, format_bytes, format_seconds, format_workers
+from autotune.report.findings import Finding, describe_wait, format_bytes, format_seconds, format_workers
 from autotune.report.time_breakdown import scaled_hotspots
 
 _ENOUGH = 0.8  # of the cores
@@ -22,7 +22,7 @@ def bottleneck_findings(run: RunAnalysis, *, has_step: bool, is_explained: bool)
 
     `is_explained` says that a finding on the user's code accounts for the bottleneck, and so carries the advice.
     """
-    found = run.found
+    measurement = run.measurement
     stall = run.stall_evidence() if run.bottleneck in ("storage", "serial") else None
     usual = run.costs.usual
     if stall and run.costs.load > _UNEVEN * usual:
@@ -38,13 +38,12 @@ def bottleneck_findings(run: RunAnalysis, *, has_step: bool, is_explained: bool)
         )
     elif run.bottleneck == "step":
         # The ceiling was measured at another moment, and may read below this run.
-        gain = max(run.gain_at(math.inf) if run.ceiling < math.inf else 1, 1 / (1 - found.data_wait))
+        gain = max(run.gain_at(math.inf) if run.ceiling < math.inf else 1, 1 / (1 - measurement.data_wait))
         yield Finding(
             "step",
             "tuned",
             "The step is the limit",
-            f"No loader, however fast, can gain more than {gain - 1:.0%}: the loop waits for data "
-            f"{found.data_wait:.0%} of the time.",
+            f"No loader, however fast, can gain more than {gain - 1:.0%}: {describe_wait(measurement.data_wait)}.",
             gain,
             None,
         )
@@ -75,7 +74,7 @@ def _cpu(run: RunAnalysis, has_step: bool, is_explained: bool) -> Finding:
     costs, cores = run.costs, run.evidence.cores
     evidence = f"Loading takes {format_seconds(costs.worker_cpu / costs.samples)} of CPU per sample"
     if not run.waits and not run.cores_taken:
-        evidence += f", and a step {format_seconds(run.found.step_seconds)}"
+        evidence += f", and a step {format_seconds(run.measurement.step_seconds)}"
         evidence += f" instead of {format_seconds(run.step_wall)}." if run.evidence.has_ceiling else ", on full cores."
         advice = None if is_explained else "Do some of loading's work once, ahead of training."
         return Finding(
@@ -100,8 +99,8 @@ def _cpu(run: RunAnalysis, has_step: bool, is_explained: bool) -> Finding:
 
 def _storage(run: RunAnalysis) -> Finding:
     """Say whether the latency or the bandwidth of storage is the limit, and what faster storage would gain."""
-    costs, alone, evidence = run.costs, run.evidence.sample_costs, run.evidence
-    per_sample = alone.read_bytes if alone else 0.0
+    costs, sample_costs, evidence = run.costs, run.evidence.sample_costs, run.evidence
+    per_sample = sample_costs.read_bytes if sample_costs else 0.0
     flow = f" at {per_sample * run.rate / 1e6:,.1f} MB/s" if per_sample * run.rate > 1e5 else ""
     if run.model.storage_rate < math.inf:
         title = "Storage bandwidth is the limit"
@@ -112,14 +111,13 @@ def _storage(run: RunAnalysis) -> Finding:
         if evidence.has_ceiling:
             text += f" More workers help with that, and {run.settings.num_workers} is as far as this search could go."
     now, spared = batch_times(run), 0.0
-    cached = alone is not None and alone.cached_blocked < 0.5 * alone.blocked
-    if alone and cached:
-        text += (
-            f" Read again from cache, a sample takes {format_seconds(alone.cached_cpu + alone.cached_blocked)}"
-            f" instead of {format_seconds(alone.cpu + alone.blocked)}."
-        )
-        spared = max(0.0, alone.cpu - alone.cached_cpu) * costs.samples
-    elif alone:
+    cached = sample_costs is not None and sample_costs.cached_blocked < 0.5 * sample_costs.blocked
+    if sample_costs and cached:
+        again = format_seconds(sample_costs.cached_cpu + sample_costs.cached_blocked)
+        first = format_seconds(sample_costs.cpu + sample_costs.blocked)
+        text += f" Read again from cache, a sample takes {again} instead of {first}."
+        spared = max(0.0, sample_costs.cpu - sample_costs.cached_cpu) * costs.samples
+    elif sample_costs:
         text += " Reading the same samples again was no faster, so nothing caches them."
     advice = "Move the data to a local SSD."
     if flow and (total := per_sample * (evidence.epoch_samples or 0) * evidence.workload.world):
@@ -136,19 +134,21 @@ def _storage(run: RunAnalysis) -> Finding:
 
 def _transfer(run: RunAnalysis) -> Finding:
     """Say what handing large batches over costs, and what smaller ones would gain."""
-    found, costs = run.found, run.costs
+    measurement, costs = run.measurement, run.costs
     text = (
-        f"A batch is {format_bytes(found.batch_bytes)}. Collating and handing it over take "
+        f"A batch is {format_bytes(measurement.batch_bytes)}. Collating and handing it over take "
         f"{format_seconds(run.moving + costs.handover)}, and reading its samples "
         f"{format_seconds(costs.load - costs.collate)}."
     )
-    shrink = found.narrow_bytes / found.batch_bytes
+    shrink = measurement.narrow_bytes / measurement.batch_bytes
     if shrink > _ALREADY_NARROW:
         advice = "Crop or shrink the samples before they are collated."
         return Finding("transfer", "tuned", "Large batches are slow to hand over", text, run.gain_at(math.inf), advice)
     # What a batch costs beyond the step shrinks with its bytes.
     gain = run.gain_at(run.rate * run.period / (run.step_wall + (run.period - run.step_wall) * shrink))
-    advice = f"As uint8 it would be {format_bytes(found.narrow_bytes)}: convert to float in the step, on the device."
+    advice = (
+        f"As uint8 it would be {format_bytes(measurement.narrow_bytes)}: convert to float in the step, on the device."
+    )
     return Finding("transfer", "tuned", "Large batches are slow to hand over", text, gain, advice)
 
 
@@ -156,8 +156,8 @@ def _idle_cores(run: RunAnalysis, is_explained: bool) -> Finding:
     """Say why the loop waits for data although cores are idle."""
     count, title = run.settings.num_workers, _IDLE_CORES[run.bottleneck]
     text = (
-        f"With {format_workers(run.settings)} the loop waits for data {run.found.data_wait:.0%} of the time, while "
-        f"only {run.found.cpu_cores:.1f} of {run.evidence.cores:g} cores are busy."
+        f"With {format_workers(run.settings)} {describe_wait(run.measurement.data_wait)}, while "
+        f"only {run.measurement.cpu_cores:.1f} of {run.evidence.cores:g} cores are busy."
     )
     gain: float | None = run.gain_at(run.model.bound(run.settings))
     if refusal := run.ranking.policy.refusal(with_knobs(run.settings, num_workers=count + 1)):
@@ -167,7 +167,7 @@ def _idle_cores(run: RunAnalysis, is_explained: bool) -> Finding:
     elif run.wants_more_workers and not run.evidence.has_ceiling:  # a search has tried them
         title, advice = "Too few workers", "Give it more."
     else:
-        seconds = run.costs.handover if count else run.found.data_wait * run.period
+        seconds = run.costs.handover if count else run.measurement.data_wait * run.period
         text += f" The training process itself spends {format_seconds(seconds)} on getting each batch."
         advice = "Use larger batches or fewer tensors in each, and keep the sampler cheap."
         gain = run.gain_at(math.inf) if run.step_wall > _NO_STEP and not is_explained else None

@@ -42,12 +42,14 @@ def loop_findings(run: RunAnalysis) -> Iterator[Finding]:
     loop, now = run.loop, batch_times(run)
     if loop.collecting:
         step = {name: max(0.0, getattr(now, name) - loop.collecting) for name in ("step", "step_cpu")}
-        text = f"It takes {format_seconds(loop.collecting)} of each step's {format_seconds(run.found.step_seconds)}"
+        text = (
+            f"It takes {format_seconds(loop.collecting)} of each step's {format_seconds(run.measurement.step_seconds)}"
+        )
         advice = "Call gc.collect() once an epoch at most, and gc.freeze() once the data and the model are built."
         gain = gain_from(run, dataclasses.replace(now, **step))
         title, text = "Garbage collection slows the step", f"{text}{format_place(run.collector)}."
         yield Finding("collection", "tuned", title, text, gain, advice, run.collector)
-    if sampler := run.found.sampler:
+    if sampler := run.measurement.sampler:
         text = f"{sampler.name} takes {format_seconds(loop.sampler)} for each batch, in the training process"
         advice = "Draw a whole epoch's indices at once, with one NumPy or torch call."
         gain = gain_from(run, dataclasses.replace(now, sampler=0.0))
@@ -57,16 +59,24 @@ def loop_findings(run: RunAnalysis) -> Iterator[Finding]:
 
 def start_findings(run: RunAnalysis) -> Iterator[Finding]:
     """Yield a finding if each epoch is slow to start, with the cause."""
-    found, loop, alone = run.found, run.loop, run.evidence.sample_costs
-    if found.start_share < _SLOW_START and run.bottleneck != "startup":
+    measurement, loop, sample_costs = run.measurement, run.loop, run.evidence.sample_costs
+    if measurement.start_share < _SLOW_START and run.bottleneck != "startup":
         return
-    settings, first = run.settings, alone and alone.breakdown and alone.breakdown.first
-    seconds = max(found.epoch_start, found.sampler.first if found.sampler else 0)
-    if not (first and alone and first.seconds > max(seconds / 3, _SLOW_FIRST * (alone.cpu + alone.blocked))):
+    settings, first = run.settings, sample_costs and sample_costs.breakdown and sample_costs.breakdown.first
+    seconds = max(measurement.epoch_start, measurement.sampler.first if measurement.sampler else 0)
+    if not (
+        first
+        and sample_costs
+        and first.seconds > max(seconds / 3, _SLOW_FIRST * (sample_costs.cpu + sample_costs.blocked))
+    ):
         first = None
     saved, place = loop.start, ""
-    if found.sampler and loop.sampler_start > loop.start / 2:
-        cause, saved, place = f"{found.sampler.name} to give its first indices", loop.sampler_start, found.sampler.place
+    if measurement.sampler and loop.sampler_start > loop.start / 2:
+        cause, saved, place = (
+            f"{measurement.sampler.name} to give its first indices",
+            loop.sampler_start,
+            measurement.sampler.place,
+        )
         advice = "Compute what stays the same once, in its __init__, and shuffle with one NumPy or torch call."
     elif first and run.evidence.workload.stream:
         cause, place = "the stream's first sample, as when a shuffle buffer fills", first.place
@@ -87,27 +97,27 @@ def start_findings(run: RunAnalysis) -> Iterator[Finding]:
 
 def loading_findings(run: RunAnalysis) -> Iterator[Finding]:
     """Yield findings on the hotspots that the profiler saw in loading."""
-    alone = run.evidence.sample_costs
-    if not (alone and alone.breakdown):
+    sample_costs = run.evidence.sample_costs
+    if not (sample_costs and sample_costs.breakdown):
         return
-    yield from _views(run, alone.breakdown)
+    yield from _views(run, sample_costs.breakdown)
     hotspots, load = scaled_hotspots(run), run.load
     stages = hotspots_by_stage(hotspots)
     plain = [each for each in hotspots if each.stage == READING or (each.stage == COLLATE and not each.place)]
-    is_of_rows = load.cpu / run.found.batch_samples < _TINY_SAMPLE and run.found.batch_samples >= _MANY_ROWS
+    is_of_rows = load.cpu / run.measurement.batch_samples < _TINY_SAMPLE and run.measurement.batch_samples >= _MANY_ROWS
     if is_of_rows and "indexing" not in dict(run.settings.boosts) and sum(each.cpu for each in plain) > load.cpu / 2:
         advice = "Index the tensors with a whole batch at once: return that from __getitems__, and skip collating."
         title = "Rows are fetched one by one"
         yield _finding(run, "rows", title, "Fetching and stacking them", merge_hotspots(plain), advice)
         return
-    # Reading is all else that the dataset does, so each of its lines stands alone, unless one fix mends them all.
+    # READING is the catch-all stage. So it is split by source line, or by package where one fix covers a package.
     lines = collections.defaultdict(list)
     for hotspot in stages.pop(READING, []):
         lines[_FIXES.get(hotspot.package) or hotspot.place or hotspot.package].append(hotspot)
     for group in (*stages.values(), *lines.values()):
         hotspot = merge_hotspots(group)
         if hotspot.cpu > _MIN_SHARE * (load.cpu + load.blocked) and (
-            finding := _hotspot_finding(run, hotspot, alone.breakdown)
+            finding := _hotspot_finding(run, hotspot, sample_costs.breakdown)
         ):
             yield finding
 
@@ -134,9 +144,10 @@ def _hotspot_finding(run: RunAnalysis, hotspot: Hotspot, breakdown: LoadingProfi
         return _finding(run, "transform", f"One step of loading is slow: {hotspot.name}", hotspot.name, hotspot, advice)
     if not (hotspot.place or hotspot.package):
         return None
-    alone, more, advice = run.evidence.sample_costs, "", _AHEAD
-    if alone and alone.read_bytes > max(2**16, _OVERREAD * alone.sample_bytes):
-        more = f" It reads {format_bytes(alone.read_bytes)} for each sample of {format_bytes(alone.sample_bytes)}."
+    sample_costs, more, advice = run.evidence.sample_costs, "", _AHEAD
+    if sample_costs and sample_costs.read_bytes > max(2**16, _OVERREAD * sample_costs.sample_bytes):
+        read, size = format_bytes(sample_costs.read_bytes), format_bytes(sample_costs.sample_bytes)
+        more = f" It reads {read} for each sample of {size}."
         advice = "Store the data so that one sample can be read alone, as with an index or smaller files."
     if hotspot.package in _FIXES:
         title = f"Reading from {hotspot.package} is slow"
@@ -166,8 +177,8 @@ def _finding(
 
 def _views(run: RunAnalysis, breakdown: LoadingProfile) -> Iterator[Finding]:
     """Yield a finding if samples are views, so that workers hand over far more memory than a batch shows."""
-    now, shown = batch_times(run), run.found.batch_bytes
-    hidden = breakdown.hidden_bytes * run.found.batch_samples
+    now, shown = batch_times(run), run.measurement.batch_bytes
+    hidden = breakdown.hidden_bytes * run.measurement.batch_samples
     if hidden < max(2**20, _OVERREAD * shown):
         return
     left = shown / (shown + hidden)

@@ -31,7 +31,7 @@ def diagnose(run: RunAnalysis, epoch: WholeEpoch | None, *, has_step: bool) -> l
     if any(each.kind == "views" for each in own):
         general = [each for each in general if each.kind != "transfer"]
     if run.bottleneck == "cpu" and run.waits:
-        general += fewer_cpus(run.ranking, run.settings, run.found)
+        general += fewer_cpus(run.ranking, run.settings, run.measurement)
     findings = [*own, *start_findings(run), *general]
     if epoch:
         share = epoch.parts[0].after.total / epoch.seconds("after")
@@ -41,6 +41,7 @@ def diagnose(run: RunAnalysis, epoch: WholeEpoch | None, *, has_step: bool) -> l
 
 
 def _validation(epoch: WholeEpoch) -> Iterator[Finding]:
+    """Yield a finding if validation takes much of the epoch."""
     whole, seconds = epoch.seconds("after"), sum(part.after.total for part in epoch.parts if not part.trains)
     if seconds > _LONG_VALIDATION * whole:
         text = f"It takes {format_duration(seconds)} of an epoch's {format_duration(whole)}."

@@ -47,20 +47,20 @@ CUT_SHORT = Finding(
 def doubts(ranking: Ranking, settings: Settings, tuned: list[Measurement]) -> Iterator[Finding]:
     """Yield the reasons to distrust a search's figures, and a finding if its workers were pinned to one core."""
     evidence = ranking.evidence
-    node, found = evidence.workload.resources, tuned[-1]
-    workers_on = found.loads.allowed_cpus if found.loads else 0
+    node, measurement = evidence.workload.resources, tuned[-1]
+    workers_on = measurement.loads.allowed_cpus if measurement.loads else 0
     if (
         workers_on == 1 < node.allowed_cpus
-        and found.data_wait > WAITING_SHARE
-        and found.cpu_cores - found.host_cores < 1.1
+        and measurement.data_wait > WAITING_SHARE
+        and measurement.cpu_cores - measurement.host_cores < 1.1
     ):
         yield Finding(
             "cpus",
             "tuned",
             "Workers are pinned to one core",
             f"A worker may run on 1 of the {node.allowed_cpus} CPUs, and all together kept "
-            f"{found.cpu_cores - found.host_cores:.1f} busy.",
-            max(1.0, ranking.model.bound(settings) / found.samples_per_sec),
+            f"{measurement.cpu_cores - measurement.host_cores:.1f} busy.",
+            max(1.0, ranking.model.bound(settings) / measurement.samples_per_sec),
             "Unset OMP_PROC_BIND, GOMP_CPU_AFFINITY and KMP_AFFINITY, or widen the affinity in worker_init_fn.",
         )
 

@@ -63,9 +63,9 @@ def _knob_arguments(knobs: Mapping[str, Any], style: str, prefix: str) -> tuple[
             lines = [f"export AUTOTUNE_{knob.upper()}={json.dumps(value)}" for knob, value in taken.items()]
             lines += [f"export {name}={value}" for knob, value in taken.items() for name in KNOBS[knob].variables]
             return "\n".join(lines), {}
-        taken, words = {knob: value for knob, value in taken.items() if style in KNOBS[knob].options}, []
+        taken, words = {knob: value for knob, value in taken.items() if style in KNOBS[knob].export_flags}, []
         for knob, value in taken.items():
-            flag = KNOBS[knob].options[style]
+            flag = KNOBS[knob].export_flags[style]
             if flag != "--pin-mem":
                 words += [flag, json.dumps(value)]
             elif value:  # timm's flag takes no value

@@ -17,7 +17,7 @@ class Finding:
     about: str  # baseline | tuned | measurement
     title: str
     evidence: str  # the measurement behind it, in words
-    gain: float | None  # the most that mending it could give, as a multiple of the rate
+    gain: float | None  # the most that fixing it could give, as a multiple of the rate
     next_step: str | None  # None: there is nothing to do
     place: str = ""  # the user's file and line
 
@@ -29,7 +29,7 @@ def next_steps(findings: Sequence[Finding]) -> list[Finding]:
     return [*steps, *(each for each in findings if each.about == "measurement")]
 
 
-def action(finding: Finding) -> str:
+def describe_next_step(finding: Finding) -> str:
     """Return a finding's gain and next step. The baseline's findings have none, as the headline gives the gain."""
     if finding.about == "baseline" or not finding.next_step:
         return ""
@@ -39,7 +39,11 @@ def action(finding: Finding) -> str:
 
 def in_a_line(finding: Finding) -> str:
     """Return a finding as the one line that a profile stores."""
-    return f"{finding.title}. {finding.evidence} {action(finding)}".strip()
+    return f"{finding.title}. {finding.evidence} {describe_next_step(finding)}".strip()
+
+
+def describe_wait(share: float) -> str:
+    return f"the loop waits for data {share:.0%} of the time"
 
 
 def format_seconds(seconds: float) -> str:

@@ -26,6 +26,7 @@ def notes_on(result: SearchResult) -> Iterator[str]:
 
 
 def _on_the_epoch(rest: RestOfEpoch | None) -> Iterator[str]:
+    """Say which parts of the epoch the rate leaves out."""
     if rest and rest.notes:
         yield from rest.notes
     elif not (rest and rest.survey and rest.survey.complete):
@@ -35,6 +36,7 @@ def _on_the_epoch(rest: RestOfEpoch | None) -> Iterator[str]:
 
 
 def _on_the_budget(result: SearchResult) -> Iterator[str]:
+    """Say what the budget cut short."""
     knobs = result.knobs
     if knobs.is_final:
         yield "The budget cut confirmation short, so there may be more to gain. Raise --budget."
@@ -48,6 +50,7 @@ def _on_the_budget(result: SearchResult) -> Iterator[str]:
 
 
 def _on_the_workload(result: SearchResult) -> Iterator[str]:
+    """Point out what the user should act on: threads that would pay, a doubtful loader, a new batch size."""
     config, workload = result.config, result.knobs.evidence.workload
     if config.boost and "fetch_threads" not in config.named_boosts and result.boosts.threads_would_pay:
         yield (
@@ -62,6 +65,7 @@ def _on_the_workload(result: SearchResult) -> Iterator[str]:
 
 
 def _on_the_data(result: SearchResult) -> Iterator[str]:
+    """Say what the data checks covered, and what the recommended settings change about the data."""
     evidence, policy = result.knobs.evidence, result.knobs.ranking.policy
     baseline, settings, check = evidence.baseline, result.best.settings, result.best.check
     is_changed = has_other_workers(baseline, settings)
@@ -100,6 +104,7 @@ def _on_the_data(result: SearchResult) -> Iterator[str]:
 
 
 def _what_was_checked(evidence: Evidence, check: DataCheck, settings: Settings) -> str:
+    """List what the data checks covered, and what they did not."""
     checked = [*check.checked, "caches"]
     if evidence.of_kind("sizes"):
         checked.append("batch sizes")
@@ -111,6 +116,7 @@ def _what_was_checked(evidence: Evidence, check: DataCheck, settings: Settings) 
 
 
 def _on_unsearched_knobs(config: Config, evidence: Evidence) -> Iterator[str]:
+    """Name the knobs and values that were left out, with the reason or how to turn them on."""
     workload = evidence.workload
     if workload.has_worker_init and workload.baseline.num_workers and "num_workers" in evidence.space.searched:
         yield "No trial ran without workers, where torch would skip the worker_init_fn."
@@ -126,6 +132,7 @@ def _on_unsearched_knobs(config: Config, evidence: Evidence) -> Iterator[str]:
 
 
 def _on_the_choices(result: SearchResult) -> Iterator[str]:
+    """Say how far the choices were compared, and which were not tried."""
     config = result.config
     if config.combination and not any(config.choices[name].changes_data for name, _ in config.combination):
         yield "Under other choices, only the training loader's first batches were compared with the baseline's."

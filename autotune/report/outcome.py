@@ -104,7 +104,7 @@ def conclude(result: SearchResult) -> Outcome:
         kept=kept is not None,
         epoch=epoch,
         time_breakdown=break_down_time(run, epoch),
-        chosen=tuple(_changed_choices(config)),
+        chosen=tuple(_describe_changed_choices(config)),
         tried=result.choices.rates if result.choices else {},
     )
 
@@ -112,6 +112,7 @@ def conclude(result: SearchResult) -> Outcome:
 def _measured(
     result: SearchResult, rates: dict[str, Estimate], gain: Estimate | None, bottleneck: str, epoch: WholeEpoch | None
 ) -> Measured:
+    """Round the search's figures for the `measured` section of the profile."""
     best, evidence = result.best, result.knobs.evidence
     verdicts = {best.verdict, *(part.verdict for part in (epoch.parts[1:] if epoch else ()))}
     busy = [run.gpu_busy for run in best.runs if run.gpu_busy is not None]
@@ -209,7 +210,8 @@ def _says_no_more(new: Profile, old: Profile) -> bool:
     return gains(new) <= gains(old) and len(titles) < 2
 
 
-def _changed_choices(config: Config) -> Iterator[str]:
+def _describe_changed_choices(config: Config) -> Iterator[str]:
+    """Yield a line for each choice whose value differs from the baseline's."""
     for name, index in config.combination:
         choice = config.choices[name]
         change = f"{name}: {choice.texts[0] or 'null'} -> {choice.texts[index] or 'null'}"

@@ -5,7 +5,7 @@ from pathlib import Path
 import jinja2
 
 from autotune.report import plots, wording
-from autotune.report.findings import action, format_duration, format_seconds
+from autotune.report.findings import describe_next_step, format_duration, format_seconds
 from autotune.report.history import RunHistory
 from autotune.report.outcome import Outcome
 from autotune.report.time_breakdown import WAITING, largest_stages
@@ -15,7 +15,7 @@ from autotune.safety.policy import SafetyPolicy
 def _fill(template: str, **values: object) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    helpers = {each.__name__: each for each in (action, format_duration, format_seconds, largest_stages)}
+    helpers = {each.__name__: each for each in (describe_next_step, format_duration, format_seconds, largest_stages)}
     return environment.get_template(template).render(WAITING=WAITING, wording=wording, **helpers, **values)
 
 

@@ -46,6 +46,7 @@ def over_time(track: LoaderHistory) -> str:
 
 
 def _over_time(figure: Figure, track: LoaderHistory) -> None:
+    """Plot a live run's rate and its waiting over time, with a numbered line at each change."""
     rates, waits = figure.subplots(2, sharex=True, height_ratios=[2, 1])
     points = [point for point in track.points if point.seconds > 0]
     ends = [*(point.at for point in points[1:]), *(point.at + point.seconds for point in points[-1:])]
@@ -65,10 +66,12 @@ def _over_time(figure: Figure, track: LoaderHistory) -> None:
 def _rates(figure: Figure, outcome: Outcome) -> None:
     """Draw the baseline's, the tuned and the ceiling's rate as bars."""
     axes = figure.subplots()
-    for name, found in outcome.rates.items():
-        limits = [[found.value - found.low], [found.high - found.value]]
-        axes.barh(name, found.value, xerr=limits, color=_COLOURS[name], capsize=3)
-        axes.annotate(rate(found.value), (found.high, name), xytext=(6, 0), textcoords="offset points", va="center")
+    for name, estimate in outcome.rates.items():
+        limits = [[estimate.value - estimate.low], [estimate.high - estimate.value]]
+        axes.barh(name, estimate.value, xerr=limits, color=_COLOURS[name], capsize=3)
+        axes.annotate(
+            rate(estimate.value), (estimate.high, name), xytext=(6, 0), textcoords="offset points", va="center"
+        )
     axes.invert_yaxis()
     axes.margins(x=0.1)
     axes.set_xlabel("samples/s, with 95% limits")
@@ -79,7 +82,7 @@ def _knobs(figure: Figure, outcome: Outcome) -> None:
     evidence = outcome.evidence
     roles = {evidence.baseline: "baseline", outcome.settings: "tuned"}
     rows: list[tuple[str, Callable[[Measurement], float | None]]] = [("samples/s", lambda m: m.samples_per_sec)]
-    if any(found.gpu_busy is not None for _, found in evidence.trials):
+    if any(measurement.gpu_busy is not None for _, measurement in evidence.trials):
         rows.append(("GPU busy", lambda m: m.gpu_busy))
         figure.set_figheight(5)
     columns = {

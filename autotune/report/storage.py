@@ -54,6 +54,7 @@ _Stored = TypeVar("_Stored")
 
 
 def _read(kind: type[_Stored], path: Path, known_format: int) -> _Stored:
+    """Read a stored result, unless its format is newer than `known_format`."""
     try:
         if json.loads(path.read_bytes())["format"] > known_format:
             raise ProfileError(f"{display_path(path)}: is of a newer format. Upgrade loader-autotune.")

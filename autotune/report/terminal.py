@@ -22,7 +22,7 @@ from autotune.config.train_config import DEFAULT_NAME, Config
 from autotune.measure.records import Record, Request, Workload
 from autotune.profiles.storage import as_document
 from autotune.report import wording
-from autotune.report.findings import action, format_seconds, format_workers, next_steps
+from autotune.report.findings import describe_next_step, format_seconds, format_workers, next_steps
 from autotune.report.outcome import Outcome
 from autotune.report.time_breakdown import TimeBreakdown, largest_stages
 from autotune.search.session import Progress
@@ -92,6 +92,7 @@ class TerminalProgress(Progress):
         self._err.print(line)
 
     def ready(self, workload: Workload) -> None:
+        """Name the machine and the loader that is about to be searched."""
         names = wording.loaders(workload.loader_group.loaders) if workload.loader_group else ""
         if self._is_ready:
             self._best = 0.0
@@ -113,13 +114,14 @@ class TerminalProgress(Progress):
         self._spinner.update(self._task, description=best + _activity(request))
 
     def recorded(self, record: Record) -> None:
-        found, result = record.measurement, "done"
+        """Note a request's result. On a terminal, only a failure gets a line of its own."""
+        measurement, result = record.measurement, "done"
         if record.failure:
             result = f"failed: {record.failure.message}"
-        elif found:
-            result = f"{wording.rate(found.samples_per_sec)} samples/s"
+        elif measurement:
+            result = f"{wording.rate(measurement.samples_per_sec)} samples/s"
             if record.request.kind == "trial":
-                self._best = max(self._best, found.samples_per_sec)
+                self._best = max(self._best, measurement.samples_per_sec)
         elif record.check and record.check.problem:
             result = "excluded"
         if record.failure or not self._err.is_terminal:
@@ -171,7 +173,7 @@ def print_findings(outcome: Outcome) -> None:
     for number, finding in enumerate(next_steps(outcome.findings), 1):
         is_step = finding.about == "tuned" and finding.next_step
         title = f"{number}. {finding.title}." if is_step else wording.finding_title(finding)
-        print_paragraph(out, title, f"{finding.evidence} {action(finding)}".strip())
+        print_paragraph(out, title, f"{finding.evidence} {describe_next_step(finding)}".strip())
     for exclusion in outcome.excluded:
         print_paragraph(out, f"Excluded: {exclusion.scope}.", exclusion.reason)
     out.print()
@@ -222,13 +224,15 @@ def outcome_document(outcome: Outcome) -> dict[str, Any]:
     evidence, epoch = outcome.evidence, outcome.epoch
 
     def trial(record: Record) -> dict[str, Any]:
-        found, failure = record.measurement, record.failure
-        figures = {name: value for name, value in vars(found).items() if name not in _NESTED} if found else {}
+        measurement, failure = record.measurement, record.failure
+        figures = (
+            {name: value for name, value in vars(measurement).items() if name not in _NESTED} if measurement else {}
+        )
         return {
             "purpose": record.request.purpose,
             "settings": knob_values(record.settings),
             "boosts": dict(record.settings.boosts),
-            "score": evidence.score(found) if found else None,
+            "score": evidence.score(measurement) if measurement else None,
             "failure": {"kind": failure.kind, "message": failure.message} if failure else None,
         } | figures
 

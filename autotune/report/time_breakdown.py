@@ -56,14 +56,16 @@ def _scaled(hotspots: list[Hotspot], stage: str, cpu: float, blocked: float) -> 
 
 def break_down_time(run: RunAnalysis, epoch: WholeEpoch | None) -> TimeBreakdown:
     """Make the table of stages for a run, and for the rest of a script's epoch if that is known."""
-    found, loop = run.found, run.loop
+    measurement, loop = run.measurement, run.loop
     stages = ((name, merge_hotspots(hotspots)) for name, hotspots in hotspots_by_stage(scaled_hotspots(run)).items())
     loading = [StageTime(name, hotspot.seconds, hotspot.place, hotspot.package) for name, hotspot in stages]
     loading += [StageTime(HAND_OVER, run.load.sending), StageTime("pinning", run.pinning)]
     entries = [
-        StageTime("step", found.step_seconds - loop.collecting),
+        StageTime("step", measurement.step_seconds - loop.collecting),
         StageTime("garbage collection", loop.collecting, run.collector),
-        StageTime("sampler", loop.sampler + loop.sampler_start, found.sampler.place if found.sampler else ""),
+        StageTime(
+            "sampler", loop.sampler + loop.sampler_start, measurement.sampler.place if measurement.sampler else ""
+        ),
         StageTime(HAND_OVER, loop.handover),
         StageTime(WAITING, loop.waiting),
         StageTime("epoch's start", loop.start - loop.sampler_start),

@@ -13,7 +13,7 @@ from autotune.report.outcome import Outcome
 from autotune.report.time_breakdown import StageTime, TimeBreakdown
 from autotune.search.epoch import WholeEpoch
 
-SETTING_HEADINGS = tuple(dict.fromkeys(knob.heading for knob in KNOBS.values()))
+SETTING_HEADINGS = (*(KNOBS[knob].heading for knob in LOADER_KNOBS), KNOBS["intra_op_threads"].heading)
 TRIAL_HEADINGS = ("#", "purpose", *SETTING_HEADINGS, "samples/s", "wait", "GPU")
 STAGE_HEADINGS = ("stage", "a batch", "share", "where")
 _SUBJECTS = {"baseline": "Baseline", "tuned": "Now", "measurement": "Doubt"}
@@ -43,10 +43,10 @@ def setting_cells(settings: Settings) -> list[str]:
 
 def trial_cells(number: int, record: Record) -> list[str]:
     """Return the cells under `TRIAL_HEADINGS`."""
-    found = record.measurement
+    measurement = record.measurement
     figures = [record.failure.kind.replace("_", " ") if record.failure else "", "-", "-"]
-    if found:
-        figures = [rate(found.samples_per_sec), share(found.data_wait), share(found.gpu_busy)]
+    if measurement:
+        figures = [rate(measurement.samples_per_sec), share(measurement.data_wait), share(measurement.gpu_busy)]
     is_rival = record.request.purpose == BOOST_CONFIRM and not record.settings.boosts
     return [
         str(number),
@@ -112,6 +112,7 @@ def changes(outcome: Outcome) -> list[str]:
 
 
 def _changes(before: Settings, after: Settings) -> list[str]:
+    """List the knobs that differ, as `knob: before -> after`."""
     idle = () if after.num_workers else WORKER_KNOBS
     return [
         f"{knob}: {cell(getattr(before, knob))} -> {cell(getattr(after, knob))}"

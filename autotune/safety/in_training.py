@@ -23,16 +23,16 @@ from autotune.config.settings import (
     TuningInfo,
     WorkerInit,
     has_other_workers,
-    loading_knobs,
     queued_batches,
     restarts_workers,
     with_knobs,
+    without_step_threads,
 )
 from autotune.config.train_config import Config
 from autotune.loading.batches import length_of
 from autotune.loading.boosts import usable_boosts
 from autotune.loading.building import settings_of
-from autotune.loading.engines import Engine, kill_workers_on_error
+from autotune.loading.engines import engine_for, kill_workers_on_error
 from autotune.loading.fingerprints import loader_description, loading_state, object_bytes
 from autotune.loading.live_engine import preserve_interrupts
 from autotune.loading.objects import walk_objects
@@ -134,6 +134,8 @@ def check_tuned_loader(loader: Any, baseline: Settings, tuning: TuningInfo) -> C
 
 
 def _check_now(loader: Any, baseline: Settings, trusts_stream: bool) -> CheckedSettings:
+    """Check a tuned loader's data, and return the settings to train with: its own, or safer ones and why."""
+
     def indices(count: int) -> list[int]:  # not from the sampler, which would use up random numbers
         return list(range(0, len(loader.dataset), max(1, len(loader.dataset) // count)))
 
@@ -251,6 +253,7 @@ class LiveSafety:
     def _permit(
         self, wanted: Settings, current: Settings, measured: tuple[Record, ...], *, is_checked: bool
     ) -> Settings | None:
+        """Find the nearest allowed settings, and run the checks that they need. See `permit`."""
         feed = self._feed
         if feed.stop_reason or feed.loader is None:
             return None
@@ -264,7 +267,7 @@ class LiveSafety:
                 object_bytes=self._workload.object_bytes or object_bytes(feed.loader.dataset),
             )
         settings = self._nearest(wanted, current, measured)
-        if loading_knobs(settings) != loading_knobs(current):
+        if without_step_threads(settings) != without_step_threads(current):
             began = time.perf_counter()
             try:
                 is_safe = self._run_checks(settings, current, is_checked)
@@ -279,6 +282,7 @@ class LiveSafety:
         return None if settings == current else settings
 
     def _nearest(self, wanted: Settings, current: Settings, measured: tuple[Record, ...]) -> Settings:
+        """Return the allowed settings nearest to `wanted`, and note the reason if they fall short of it."""
         wanted = with_knobs(wanted, **{name: None for name, _ in wanted.boosts if name not in self._workload.boosts})
         policy = SafetyPolicy(self.evidence(*measured))
         settings = policy.nearest_allowed(wanted, current)
@@ -334,6 +338,7 @@ class LiveSafety:
         return ""
 
     def _check_sampler(self, checker: DataChecker) -> None:
+        """Find out whether indices may be drawn ahead of the script's loader. If not, add that constraint."""
         if not checker.is_stream:
             sampler = index_sampler(self._feed.loader)
             is_lazy = not is_torch_sampler(sampler) and checker.reader.in_workers(0, LazySamplerJob(sampler))[0]
@@ -356,6 +361,7 @@ class LiveSafety:
 def _can_start_workers(loader: Any) -> bool:
     """Whether workers can start. One that is not forked imports the script, which must not then begin to train."""
     main = sys.modules["__main__"]
-    if Engine.multiprocessing_context(loader).get_start_method() == "fork" or not hasattr(main, "__file__"):
+    method = engine_for(loader).multiprocessing_context(loader).get_start_method()
+    if method == "fork" or not hasattr(main, "__file__"):
         return True
     return "__main__" in inspect.getsource(main)

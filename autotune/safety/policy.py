@@ -95,8 +95,8 @@ class SafetyPolicy:
     def refusal(self, settings: Settings) -> Constraint | None:
         """Return the constraint that forbids these settings, or None if they are allowed."""
         if settings not in self._refusals:
-            found = next((each for each in self.constraints if self.rules_out(each, settings)), None)
-            self._refusals[settings] = found or self._shortage(settings, spare=True)
+            constraint = next((each for each in self.constraints if self.rules_out(each, settings)), None)
+            self._refusals[settings] = constraint or self._shortage(settings, spare=True)
         return self._refusals[settings]
 
     def allows(self, settings: Settings) -> bool:
@@ -253,8 +253,9 @@ class SafetyPolicy:
         return floor
 
     def _from_gpu_memory(self) -> Iterator[Constraint]:
-        for settings, found in self._evidence.probes:
-            share, size = found.gpu_memory_share or 0, settings.batch_size or 0
+        """Rule out each larger batch size whose step nearly fills the GPU, and those above it."""
+        for settings, measurement in self._evidence.probes:
+            share, size = measurement.gpu_memory_share or 0, settings.batch_size or 0
             if share > _MAX_GPU_MEMORY and size > (self._evidence.baseline.batch_size or 0):
                 reason = f"The step takes {share:.0%} of the GPU's memory, which leaves too little to spare."
                 yield at_least(reason, {"batch_size": size}, is_memory=True)

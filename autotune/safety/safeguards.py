@@ -139,21 +139,22 @@ def retune_safely(loader: Any, settings: Settings, tuning: TuningInfo) -> str:
     return _prepare(loader)
 
 
-def apply_resolution(loader: Any, info: LoaderInfo, found: Resolution) -> str:
+def apply_resolution(loader: Any, info: LoaderInfo, resolution: Resolution) -> str:
     """Give a script's loader the settings that were resolved for it. Returns a line that says what changed."""
     own = settings_of(loader)
     before = with_knobs(own, intra_op_threads=torch.get_num_threads(), worker_threads=inherited_worker_threads())
-    is_training_loader = found.recorded is None or found.recorded.tuned
-    knobs = found.knobs | {"batch_size": own.batch_size}
+    is_training_loader = resolution.recorded is None or resolution.recorded.tuned
+    knobs = resolution.knobs | {"batch_size": own.batch_size}
     if is_training_loader:
-        knobs = {knob: value for knob, value in found.config.baseline.items() if knob in THREAD_KNOBS} | knobs
+        knobs = {knob: value for knob, value in resolution.config.baseline.items() if knob in THREAD_KNOBS} | knobs
     plain = with_knobs(own, **knobs)
-    settings = with_boosts(plain, found) if engine_for(loader).has_processes else plain
-    remark = retune_safely(loader, settings, found.tuning_info(before, plain)).rstrip(".")
+    settings = with_boosts(plain, resolution) if engine_for(loader).has_processes else plain
+    remark = retune_safely(loader, settings, resolution.tuning_info(before, plain)).rstrip(".")
     if not remark and loader.worker_init_fn.reseed:
         remark = "its workers are reseeded"
     if is_training_loader:
         apply_step_threads(settings)
     settings = with_knobs(settings, num_workers=loader.num_workers, persistent_workers=loader.persistent_workers)
     changes = describe_changes(before, dataclasses.replace(settings, boosts=loader.worker_init_fn.boosts))
-    return f"{changes or 'changed nothing'} for {info.id.label} (from {found.source}{f'; {remark}' if remark else ''})"
+    source = f"{resolution.source}; {remark}" if remark else resolution.source
+    return f"{changes or 'changed nothing'} for {info.id.label} (from {source})"

@@ -181,6 +181,7 @@ class BatchSeeder:
         return [*global_generators(), *held_generators(*self._parts)]
 
     def _fetch_seeded(self, seeded: SeededIndices) -> Any:
+        """Seed each generator from its base seed and the batch's number, and then fetch the batch."""
         with as_internal_error():
             generators = self._generators
         with preserve_generators([] if in_worker() else generators):  # the training process's own must not notice

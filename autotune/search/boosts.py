@@ -89,20 +89,20 @@ class BoostSearch:
         unasked = (each for each in _checks(confirmation.candidate) if not self.evidence.times_asked(each))
         return next(unasked, None) or confirmation.next()
 
-    def _is_below_ceiling(self, found: Measurement) -> bool:
+    def _is_below_ceiling(self, measurement: Measurement) -> bool:
         probe = self.evidence.probe(self._plain.batch_size)
-        return probe is not None and found.samples_per_sec < (1 - _MIN_LOSS) * probe.samples_per_sec
+        return probe is not None and measurement.samples_per_sec < (1 - _MIN_LOSS) * probe.samples_per_sec
 
-    def _is_starved(self, found: Measurement) -> bool:
-        return self._is_below_ceiling(found) and self.evidence.starved_share(found) > WAITING_SHARE
+    def _is_starved(self, measurement: Measurement) -> bool:
+        return self._is_below_ceiling(measurement) and self.evidence.starved_share(measurement) > WAITING_SHARE
 
     @property
     def _could_save_enough(self) -> bool:
         """Whether CPU time is much of what the loop loses. Boosts do nothing for storage or for a slow start."""
-        evidence, costs, found = self.evidence, self._costs, self._plain_run
-        side_by_side = min(self._plain.num_workers, evidence.cores if evidence.cores_full(found) else math.inf)
-        saved = costs.worker_cpu / max(1, side_by_side) + (0.0 if self._is_starved(found) else costs.handover)
-        return self._is_below_ceiling(found) and saved > _MIN_LOSS * evidence.period(found)
+        evidence, costs, measurement = self.evidence, self._costs, self._plain_run
+        side_by_side = min(self._plain.num_workers, evidence.cores if evidence.cores_full(measurement) else math.inf)
+        saved = costs.worker_cpu / max(1, side_by_side) + (0.0 if self._is_starved(measurement) else costs.handover)
+        return self._is_below_ceiling(measurement) and saved > _MIN_LOSS * evidence.period(measurement)
 
     @property
     def threads_would_pay(self) -> bool:
@@ -119,6 +119,7 @@ class BoostSearch:
         return {name: value for name, value in boosts.items() if name in usable}
 
     def _settings_to_try(self) -> Iterator[Settings]:
+        """Yield the boosted settings that are worth a trial. Each may depend on the results before it."""
         plain, worker_boosts = self._plain, self._usable(WORKER_BOOSTS)
         if "fetch_threads" in self.allowed and self.threads_would_pay:
             yield from self._widening(self._with_fetch_threads(with_knobs(plain, **worker_boosts)))
@@ -129,7 +130,7 @@ class BoostSearch:
             yield with_knobs(plain, num_workers=0, **indexing)
             if self._leader and not self._is_below_ceiling(self._leader.last):
                 return
-        # Workers that lost to none for the cost of their hand-overs may win now.
+        # Workers that lost to `num_workers=0` by the cost of their hand-overs may win with boosts.
         best = self.knobs.ranking.best(lambda each: each.num_workers > 0 and each.batch_size == plain.batch_size)
         if start := plain if plain.num_workers else best and best.settings:
             yield from self._widening(with_knobs(self._trimmed(start), **worker_boosts | indexing))

@@ -122,6 +122,7 @@ class ChoiceSearch:
         return describe_choices(self._offered, combination)
 
     def summary(self) -> ChoiceSummary:
+        """List the combinations that were measured or excluded, and the values that were not tried."""
         tried = dict.fromkeys((*self._rates, *self.ranking.excluded))
         values = ((name, index) for name, choice in self._offered.items() for index in range(1, len(choice.values)))
         return ChoiceSummary(
@@ -168,7 +169,7 @@ class ChoiceSearch:
         if not evidence.trials:
             return f"It fails: {_cause(evidence.failures[0][1]) if evidence.failures else 'no trial ran'}"
         self.evidence[combination] = evidence = self._try_baselines_knobs(evidence)
-        best = max((found for _, found in evidence.trials), key=evidence.score)
+        best = max((measurement for _, measurement in evidence.trials), key=evidence.score)
         self._rates[combination] = best.samples_per_sec
         self.ranking.add(combination, evidence.score(best))
         return None
@@ -222,8 +223,8 @@ class ChoiceSearch:
         if isinstance(self.enter(()), Workload):
             for settings in (*runs, before.settings):
                 later = self._session.run(Request("trial", settings, "confirm choices", CONFIRM_SECONDS), evidence)
-                if later and (found := later.records[-1].measurement):
-                    runs[settings].append(found)
+                if later and (measurement := later.records[-1].measurement):
+                    runs[settings].append(measurement)
 
         def gain_over(settings: Settings) -> Estimate:
             return compare(noisy_rates(evidence, leader.runs), noisy_rates(evidence, runs[settings]), _BETWEEN_HOSTS)

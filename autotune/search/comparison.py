@@ -67,4 +67,4 @@ def compare(ours: Sequence[NoisyRate], theirs: Sequence[NoisyRate], drift: float
 
 def estimate_rate(runs: Sequence[NoisyRate]) -> Estimate:
     """Estimate the samples/s of one setting from its runs."""
-    return compare(runs, [NoisyRate(1.0, 0.0)] * len(runs))
+    return compare(runs, [NoisyRate(1.0, 0.0) for _ in runs])

@@ -82,6 +82,7 @@ class Confirmation:
 
     @property
     def is_faster(self) -> bool:
+        """Whether the candidate's gain is confirmed. With few pairs of runs, only a large gain counts."""
         if not self.gain:
             return False
         if len(self.pairs) >= MIN_PAIRS:
@@ -145,6 +146,7 @@ class Confirmation:
         return evidence.has_loading_state and bool(candidate.num_workers) != bool(reference.num_workers)
 
     def _next_side(self) -> Settings | None:
+        """Return the settings to run next, the candidate or the reference, or None once no run is needed."""
         ours, theirs = len(self.runs(self.candidate)), len(self.runs(self.reference))
         if self.reference and self._switching_restarts_host(self.reference):
             if min(ours, theirs) >= MIN_PAIRS and self.is_faster and self._is_obvious:

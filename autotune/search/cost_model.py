@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autotune.config.knobs import DEFAULT_PREFETCH
 from autotune.config.settings import Settings, restarts_workers
 from autotune.measure.evidence import Evidence
 from autotune.measure.records import LoadTimes, Measurement
@@ -75,27 +76,27 @@ class _Run(NamedTuple):
     """A trial or a probe in which the workers timed their loading."""
 
     settings: Settings
-    found: Measurement
+    measurement: Measurement
     loads: LoadTimes
 
     @property
     def cpu(self) -> float:
         """The mean CPU seconds for each sample."""
-        return statistics.fmean(self.loads.cpu) / self.found.batch_samples
+        return statistics.fmean(self.loads.cpu) / self.measurement.batch_samples
 
     @property
     def blocked(self) -> float:
         """The median seconds of waiting for each sample."""
-        return statistics.median(self.loads.blocked) / self.found.batch_samples
+        return statistics.median(self.loads.blocked) / self.measurement.batch_samples
 
     def is_queueing(self, runs: list["_Run"]) -> bool:
         """Whether its workers waited longer than fewer did in other `runs`, as they do for saturated storage."""
-        workers, samples = self.settings.num_workers, self.found.batch_samples
+        workers, samples = self.settings.num_workers, self.measurement.batch_samples
         for other in runs:
             # Waits that stayed the same from one trial to a larger one outweigh a probe's few batches.
             ratio = workers / max(1, other.settings.num_workers)
             is_same_wait = self.blocked < min(_SAME_WAIT, ratio**_SAME_WAIT_POWER) * other.blocked
-            if other.found.timeline and ratio >= _QUEUEING and is_same_wait:
+            if other.measurement.timeline and ratio >= _QUEUEING and is_same_wait:
                 return False
         fewer = [other.blocked for other in runs if other.settings.num_workers < workers]
         # Where stalls are most of the wait, a change in the usual one explains little.
@@ -131,7 +132,7 @@ def _load_sequence(runs: list[_Run], weights: list[int], samples: float) -> tupl
 
     Each is the mean of an equal slice of that distribution. A random draw could miss a rare stall.
     """
-    scaled = [np.add(run.loads.cpu, run.loads.blocked) * samples / run.found.batch_samples for run in runs]
+    scaled = [np.add(run.loads.cpu, run.loads.blocked) * samples / run.measurement.batch_samples for run in runs]
     times = np.concatenate(scaled)
     shares = np.concatenate(
         [np.full(len(each), weight / len(each)) for each, weight in zip(scaled, weights, strict=True)]
@@ -150,7 +151,11 @@ class CostModel:
         self.costs = functools.cache(self._costs)
         self.predict = functools.cache(self._predict)
         self._padded_loads = functools.cache(self._pad_loads)
-        runs = [_Run(each, found, found.loads) for each, found in evidence.probes + evidence.trials if found.loads]
+        runs = [
+            _Run(each, measurement, measurement.loads)
+            for each, measurement in evidence.probes + evidence.trials
+            if measurement.loads
+        ]
         fewest_threads = min((run.settings.worker_threads or math.inf for run in runs), default=0)
         calm = [run.cpu for run in runs if (run.settings.worker_threads or math.inf) == fewest_threads]
         # Thread pools that fight each other say nothing of what a batch costs.
@@ -159,8 +164,10 @@ class CostModel:
         self.storage_rate = math.inf  # one rank's samples/s, if more workers only made each of them wait longer
         self.storage_slowdown = 1.0  # how much longer
         largest = max(runs, key=lambda run: run.settings.num_workers, default=None)
-        if largest and largest not in self._runs and largest.found.data_wait > WAITING_SHARE:
-            self.storage_rate = max(found.steady_per_sec for _, found in evidence.trials) / evidence.workload.world
+        if largest and largest not in self._runs and largest.measurement.data_wait > WAITING_SHARE:
+            self.storage_rate = (
+                max(measurement.steady_per_sec for _, measurement in evidence.trials) / evidence.workload.world
+            )
             slowdown = largest.blocked / max(min(run.blocked for run in runs), 1e-9)
             # Workers that queue for one disk cannot slow each other by more than their number.
             self.storage_slowdown = min(largest.settings.num_workers, slowdown)
@@ -171,16 +178,18 @@ class CostModel:
         probe = evidence.probe(batch_size)
         samples = probe.batch_samples if probe else float(batch_size or 1)
         # Trials see many more batches than probes do.
-        runs = [run for run in self._runs if run.found.timeline and run.loads.count] or self._runs
+        runs = [run for run in self._runs if run.measurement.timeline and run.loads.count] or self._runs
         if not runs:
             alone = evidence.sample_costs
             cpu, blocked = (samples * alone.cpu, samples * alone.blocked) if alone else (0.0, 0.0)
             return BatchCosts(samples, (cpu + blocked,), cpu + blocked, blocked, cpu, 0.0, 0.0)
         # In a crowd, a worker's own threads keep each other waiting, which looks like a stall.
         most = _NOISY_CROWD * evidence.cores
-        runs = [run for run in runs if run.settings.num_workers <= most or not evidence.cores_full(run.found)] or runs
-        nearest = min((run.found.batch_samples for run in runs), key=lambda size: abs(math.log(size / samples)))
-        runs = [run for run in runs if abs(math.log(run.found.batch_samples / nearest)) < _SAME_SIZE]
+        runs = [
+            run for run in runs if run.settings.num_workers <= most or not evidence.cores_full(run.measurement)
+        ] or runs
+        nearest = min((run.measurement.batch_samples for run in runs), key=lambda size: abs(math.log(size / samples)))
+        runs = [run for run in runs if abs(math.log(run.measurement.batch_samples / nearest)) < _SAME_SIZE]
         weights = [max(1, run.loads.count) for run in runs]
 
         def pooled(value: Callable[[_Run], float]) -> float:
@@ -190,10 +199,14 @@ class CostModel:
         load, fetch_cpu = statistics.fmean(sequence), pooled(lambda run: run.cpu * samples)
         sending = max(0.0, pooled(lambda run: run.loads.total_cpu - statistics.fmean(run.loads.cpu)))
         # With the cores full, a hand-over also waits its turn for one.
-        handovers = [run.found.handover for run in runs if run.found.handover and not evidence.cores_full(run.found)]
-        handovers = handovers or sorted(run.found.handover for run in self._runs if run.found.handover)[:1]
+        handovers = [
+            run.measurement.handover
+            for run in runs
+            if run.measurement.handover and not evidence.cores_full(run.measurement)
+        ]
+        handovers = handovers or sorted(run.measurement.handover for run in self._runs if run.measurement.handover)[:1]
         handover = statistics.median(handovers or [_UNSEEN_HANDOVER])
-        collate = pooled(lambda run: run.loads.collate * samples / run.found.batch_samples)
+        collate = pooled(lambda run: run.loads.collate * samples / run.measurement.batch_samples)
         return BatchCosts(samples, sequence, load, load - fetch_cpu, fetch_cpu + sending, handover, collate)
 
     def filling_workers(self, batch_size: int | None) -> int:
@@ -216,7 +229,9 @@ class CostModel:
     @functools.cached_property
     def _queues_its_work(self) -> bool:
         """Whether the step only queues work for a device: after waiting for a batch, it returns too soon to be done."""
-        return any(found.step_seconds < _QUEUED * self.step(each)[0] for each, found in self._evidence.trials)
+        return any(
+            measurement.step_seconds < _QUEUED * self.step(each)[0] for each, measurement in self._evidence.trials
+        )
 
     def stall(self, batch_size: int | None) -> float:
         """Return how much longer than usual the slowest batches take to load, or 0 if loading is even."""
@@ -301,7 +316,7 @@ class CostModel:
         burst = probe.burst if (probe := evidence.probe(settings.batch_size)) else 1
         if not even and (burst > 1 or costs.worst > (1 + EQUAL) * costs.load):
             loads, worst = self._padded_loads(settings.batch_size, headroom)
-            depth = settings.prefetch_factor or 2
+            depth = settings.prefetch_factor or DEFAULT_PREFETCH
             if worst / workers > fed_period or burst > workers * depth:  # else even the slowest batches keep up
                 period = max(period, _queue_period(loads, workers, depth, fed_period, burst))
         if not evidence.epoch_samples:

@@ -125,6 +125,7 @@ class Decision:
 
     @functools.cached_property
     def verdict(self) -> str:
+        """`repaired`, `faster`, `leaner` or `unchanged`."""
         confirmation = self.confirmation
         if self.ranking.policy.baseline_fault:
             return "repaired"

@@ -151,26 +151,27 @@ class EpochSearch:
         self._training_seconds = times.total if times else 0.0
         self._settled = _settings_by_name(self._group, evidence, best)
         self._needs_whole_epochs = False
-        self._found = RestOfEpoch()
+        self._rest = RestOfEpoch()
 
     def run(self) -> RestOfEpoch:
-        found, parts = self._found, list[EpochPart]()
+        """Survey the rest of the epoch, and search the other loaders that take enough of it, the largest first."""
+        rest, parts = self._rest, list[EpochPart]()
         try:
-            found.survey = self._survey()
-            if found.survey:
-                groups = sorted(found.survey.loader_groups, key=self._stake, reverse=True)
+            rest.survey = self._survey()
+            if rest.survey:
+                groups = sorted(rest.survey.loader_groups, key=self._stake, reverse=True)
                 parts = list(map(_rough_part, groups))
-                whole = self._training_seconds + found.survey.rest + sum(part.after.total for part in parts)
+                whole = self._training_seconds + rest.survey.rest + sum(part.after.total for part in parts)
                 for number, group in enumerate(groups):
                     if self._stake(group) > _WORTH_SEARCHING * whole:
                         share = self._stake(group) / sum(map(self._stake, groups[number:]))
                         parts[number] = self._search(group, share) or parts[number]
         except WorkloadError as error:
-            found.notes.append(f"The rest of the epoch could not be measured. {error}")
+            rest.notes.append(f"The rest of the epoch could not be measured. {error}")
         first = searched_part(dataclasses.replace(self._group, trains=True), self._evidence, self._best)
-        if first and found.survey and (found.survey.complete or parts):
-            found.whole = WholeEpoch((first, *parts), found.survey.rest)
-        return found
+        if first and rest.survey and (rest.survey.complete or parts):
+            rest.whole = WholeEpoch((first, *parts), rest.survey.rest)
+        return rest
 
     def _stake(self, group: LoaderGroup) -> float:
         """Return the seconds of an epoch that searching this group could change. Other threads change its steps too."""
@@ -194,18 +195,19 @@ class EpochSearch:
         is_wanting = survey is None or bool(survey.unmeasured) or not survey.complete
         fits = 0 < 3 * seconds < self._session.limit - self._session.clock()
         if is_wanting and fits and (shorten or survey is None):
-            self._found.notes.clear()
+            self._rest.notes.clear()
             self._needs_whole_epochs = True
             survey = self._ask_survey(False) or survey
         return survey
 
     def _ask_survey(self, shorten: bool) -> EpochSurvey | None:
+        """Have the script run on past its training pass, and return what it did there. A failure becomes a note."""
         record = self._run(Request("survey", self._best.settings, shorten=shorten))
         if failure := record.failure:
             note = f"The rest of the epoch was not measured: {failure.message.rstrip('.')}."
             if failure.kind == "error":
                 note += f" The script failed after a shortened pass:\n{failure.details}"
-            self._found.notes.append(note)
+            self._rest.notes.append(note)
         return record.survey
 
     def _search(self, group: LoaderGroup, share: float) -> EpochPart | None:
@@ -214,7 +216,7 @@ class EpochSearch:
         spared = tuple(each.name for each in self._group.loaders) if group.nested or self._needs_whole_epochs else ()
         workload = self._runner.select(SelectLoaders(group, dict(self._settled), spared), self._until())
         if isinstance(workload, Failure):
-            self._found.notes.append(f"'{name}' was not searched: {workload.message.rstrip('.')}.")
+            self._rest.notes.append(f"'{name}' was not searched: {workload.message.rstrip('.')}.")
             return None
         # The process has one count of threads, which the training loader's search has chosen.
         threads = self._best.settings.intra_op_threads
@@ -224,16 +226,16 @@ class EpochSearch:
         session.progress.ready(workload)
         decision = session.for_other_loaders(evidence, share).search_knobs(evidence)
         if decision.settings is None:
-            self._found.notes.append(f"'{name}' was not tuned: the budget ran out. Raise --budget.")
+            self._rest.notes.append(f"'{name}' was not tuned: the budget ran out. Raise --budget.")
             return None
         best = decision.recommendation
         self._settled |= _settings_by_name(group, evidence, best)
         if fault := decision.ranking.policy.baseline_fault:
-            self._found.baseline_faults.append(fault.reason)
+            self._rest.baseline_faults.append(fault.reason)
         untuned = with_knobs(workload.baseline, intra_op_threads=self._evidence.baseline.intra_op_threads)
         is_comparable = untuned == workload.baseline or decision.is_final
         if not is_comparable and (run := self._run(Request("trial", untuned, "own threads")).measurement):
-            best, self._found.has_other_threads = dataclasses.replace(best, baseline_runs=[run]), True
+            best, self._rest.has_other_threads = dataclasses.replace(best, baseline_runs=[run]), True
         return searched_part(group, decision.evidence, best)
 
 

@@ -99,7 +99,10 @@ def _with_own_samplers(loader: Any) -> Any:
 
 
 def _with_step(config: Config, step: Any) -> tuple[Config, Callable[[Any], object]]:
-    """Return the config with this step noted in it, and the function to call for each batch."""
+    """Validate `tune_loader()`'s step: None, a function, or seconds to sleep.
+
+    Returns the config with the step in it, where a sleep is in milliseconds, and the function to call for each batch.
+    """
     if step is None:
         return config, lambda batch: None
     if callable(step):

@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from autotune.config.settings import Settings, with_knobs
+from autotune.config.knobs import DEFAULT_PREFETCH
+from autotune.config.settings import Settings, family_of, with_knobs
 from autotune.measure.evidence import Candidate, Space
 from autotune.measure.records import EXHAUSTED, Request
 from autotune.search.cost_model import EQUAL, THREADED, WAITING_SHARE
@@ -28,12 +29,14 @@ _TRIAL_SECONDS = 0.5
 _PROBE_SECONDS = 0.25
 _STALLS_IN_WINDOW = 4
 _LONGEST_WINDOW = 3.0  # seconds
-_FIRST_REACH = 16  # workers; storage may not scale, and finding that out with a crowd is slow
-REACH = 4  # times the most workers that have run
+# Storage may not scale, and finding that out with hundreds of workers is slow. So a trial may have this many workers or
+# two for each core, and beyond that only `REACH` times the most that have run.
+_FIRST_REACH = 16
+REACH = 4
 # Fitted to the benchmark's workloads and the simulator's.
 MORE_WORKERS_FACTOR = 1.5
 _FEWER_WORKERS = 0.7  # this much leaner is worth a trial at the same predicted rate
-_SATURATED = 2.5  # storage that has slowed each worker this much has no more to give
+_SATURATED = 2.5  # storage is saturated once each worker is this many times slower
 _EXPLAINED = 0.88  # of the predicted rate
 _COMPUTING = 0.4  # cores
 _QUICK_STEP = 5e-4  # seconds; threads make no difference to less
@@ -47,7 +50,7 @@ _GPU_THREADS = 4  # a step that launches kernels gains nothing from more
 _NOISE_SPANS = {"repeat": 3.5, "tie-break": 2}  # standard errors within which the two best run again
 
 Requests = Iterator[Request]
-# Takes the best settings so far and a test of what may run. Returns the sampler's next settings.
+# Takes the best settings so far and a test of what may run. Returns Optuna's next settings.
 Propose = Callable[[Settings, Callable[[Settings], bool]], Settings | None]
 
 
@@ -71,7 +74,7 @@ def with_more_workers(space: Space, settings: Settings) -> Settings:
 
 def with_deeper_queue(space: Space, settings: Settings) -> Settings:
     """Return the next step up in prefetch, for a loop that waits for occasional slow batches."""
-    depth = space.nearest("prefetch_factor", _DEEPER * (settings.prefetch_factor or 2))
+    depth = space.nearest("prefetch_factor", _DEEPER * (settings.prefetch_factor or DEFAULT_PREFETCH))
     return with_knobs(settings, prefetch_factor=depth)
 
 
@@ -227,8 +230,8 @@ class TrialPlan:
             for start in starts
             for persistent in self._options["persistent_workers"]
         ]
-        alone = [with_knobs(start, num_workers=0) for start in starts if 0 in self._options["num_workers"]]
-        return max([0.0, *rates, *(self._model.predict(each) for each in alone if self._policy.allows(each))])
+        no_workers = [with_knobs(start, num_workers=0) for start in starts if 0 in self._options["num_workers"]]
+        return max([0.0, *rates, *(self._model.predict(each) for each in no_workers if self._policy.allows(each))])
 
     def _batch_probes(self) -> Requests:
         """Probe the listed batch sizes, or under `auto` larger and smaller ones while they promise as much."""
@@ -266,7 +269,7 @@ class TrialPlan:
                 yield size
 
     def _tune(self, size: int | None) -> Requests:
-        """Search one batch size: its thread counts, then persistence, pinning and the sampler's proposals."""
+        """Search one batch size: its thread counts, then persistence, pinning and Optuna's proposals."""
         starts = [with_knobs(self._start(size), intra_op_threads=count) for count in self._thread_counts(size)]
         starts.sort(key=lambda start: -self._attainable(start))
 
@@ -303,19 +306,17 @@ class TrialPlan:
 
     def _family(self, start: Settings, purpose: str) -> Requests:
         """Find the workers and the prefetch for one choice of the other knobs."""
-        same = ("batch_size", "intra_op_threads", "pin_memory", "persistent_workers")
-        best = self._ranking.best(
-            lambda s: s.num_workers > 0 and all(getattr(s, knob) == getattr(start, knob) for knob in same)
-        )
-        tried = self._tried(start.batch_size, **{knob: getattr(start, knob) for knob in same[1:]})
+        family = family_of(start)
+        best = self._ranking.best(lambda each: each.num_workers > 0 and family_of(each) == family)
+        tried = [each for each in self._tried(start.batch_size) if family_of(each) == family]
         for request in self._predicted(start, purpose):
             if not best or not tried or self._improves(request.settings, best.settings):
                 yield request
         if not best or self._evidence.starved_share(best.last) < 2 * EQUAL or self._evidence.cores_full(best.last):
             return
         # The loop still waits and cores are idle, whatever the model says.
-        settings, found = best.settings, best.last
-        if found.steady_per_sec > self._model.bound(settings) * (1 - WORTHWHILE) and math.isinf(
+        settings, measurement = best.settings, best.last
+        if measurement.steady_per_sec > self._model.bound(settings) * (1 - WORTHWHILE) and math.isinf(
             self._model.storage_rate
         ):
             return
@@ -334,13 +335,14 @@ class TrialPlan:
 
     def _is_unexplained(self, best: Candidate) -> bool:
         """Whether the loop waits beside idle cores for a reason that the cost model does not cover."""
-        evidence, found = self._evidence, best.last
+        evidence, measurement = self._evidence, best.last
         waits = (
-            min(evidence.starved_share(found), evidence.lost_share(found, best.settings.batch_size)) >= WAITING_SHARE
+            min(evidence.starved_share(measurement), evidence.lost_share(measurement, best.settings.batch_size))
+            >= WAITING_SHARE
         )
-        is_wrong = found.samples_per_sec < _EXPLAINED * self._model.predict(best.settings)
-        may_want_threads = found.cpu_cores - found.host_cores > _COMPUTING * best.settings.num_workers
-        is_idle = not evidence.cores_full(found) and math.isinf(self._model.storage_rate)
+        is_wrong = measurement.samples_per_sec < _EXPLAINED * self._model.predict(best.settings)
+        may_want_threads = measurement.cpu_cores - measurement.host_cores > _COMPUTING * best.settings.num_workers
+        is_idle = not evidence.cores_full(measurement) and math.isinf(self._model.storage_rate)
         return waits and is_idle and (is_wrong or may_want_threads)
 
     def _sampled(self, best: Candidate) -> Requests:
@@ -348,7 +350,7 @@ class TrialPlan:
         records = self._evidence.search_records
         since = next(number for number, record in enumerate(records) if record.settings == best.settings)
         misses = sum(record.request.purpose == SAMPLED for record in records[since + 1 :])
-        # Once the plan has gone on to checks and confirmation, the sampler has had its say.
+        # Once the plan has gone on to checks and confirmation, Optuna proposes nothing more.
         last = self._evidence.records[-1].request
         is_its_turn = (
             last.kind == "trial" and last.purpose not in (*_REPEATS, "no workers") and len(records) < MAX_TRIALS

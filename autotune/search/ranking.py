@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.config.knobs import KNOBS
-from autotune.config.settings import Settings, with_knobs
+from autotune.config.settings import Settings, family_of, with_knobs
 from autotune.measure.evidence import Candidate, Evidence
 from autotune.safety.policy import SafetyPolicy
 from autotune.search.cost_model import EQUAL, CostModel
@@ -51,19 +51,12 @@ class Ranking:
         return [candidate for candidate in self.evidence.candidates.values() if self.policy.allows(candidate.settings)]
 
     def family_winners(self, where: Callable[[Settings], bool] = lambda _: True) -> list[Candidate]:
-        """Return the best of each family, best first. A family differs only in its workers and their queue."""
+        """Return the best of each family, best first. Settings without workers are a family of their own."""
         families = collections.defaultdict(list)
         for candidate in self.eligible:
             settings = candidate.settings
             if where(settings):
-                key = (
-                    settings.batch_size,
-                    settings.num_workers > 0,
-                    settings.intra_op_threads,
-                    settings.pin_memory,
-                    settings.persistent_workers,
-                )
-                families[key].append(candidate)
+                families[settings.num_workers > 0, family_of(settings)].append(candidate)
         family_winners = [self._family_winner(family) for family in families.values()]
         if any(candidate.settings.pin_memory and candidate.last.on_gpu for candidate in family_winners):
             # Pinning seldom hurts a GPU, so going without must win by more than luck.
@@ -113,6 +106,7 @@ class Ranking:
         return ours.num_workers < theirs.num_workers
 
     def _leanest_of_equals(self, results: Iterable[Candidate]) -> Candidate | None:
+        """Return the candidate that needs the least, of those about as fast as the first."""
         ranked = list(results)
         if not ranked:
             return None

@@ -152,14 +152,14 @@ def hosted(config: Config, options: SearchOptions, progress: Progress) -> Iterat
 
 def wait_for_workload(runner: HostRunner, budget: float, deadline: float) -> Workload:
     """Wait until the first host has set the user's code up. Raises WorkloadError if it cannot."""
-    if not isinstance(found := runner.start(deadline), Failure):
-        return found
-    if found.kind == "budget":
+    if not isinstance(answer := runner.start(deadline), Failure):
+        return answer
+    if answer.kind == "budget":
         raise WorkloadError(
             f"The budget of {budget:g} s ended before training began. It must hold the workload's set-up and about "
             f"{TRIALS_SECONDS} s of trials: try --budget {2 * budget + TRIALS_SECONDS:.0f}s."
         )
-    raise workload_error("The script crashed" if found.where == "step" else "The workload could not be set up", found)
+    raise workload_error("The script crashed" if answer.where == "step" else "The workload could not be set up", answer)
 
 
 def _fresh_profile(config: Config, workload: Workload, backups: Path, progress: Progress) -> Profile | None:
@@ -208,6 +208,7 @@ class _Phases:
     committed: Profile | None
 
     def run(self, workload: Workload, began: float, limit: float) -> SearchResult:
+        """Search the knobs and then the later phases. `began` and `limit` are times of `time.monotonic()`."""
         config, ready = self.config, time.monotonic()
         aim = ready + (limit - ready) * (_TRAINING_SHARE if config.command else 1)
         evidence = self._new_evidence(workload)

@@ -71,10 +71,11 @@ class Session:
         return evidence
 
     def _add(self, evidence: Evidence, record: Record) -> Evidence:
+        """Return the evidence with this record. The study is told a trial's score."""
         evidence = evidence.plus(record)
         if record.request.kind == "trial":
-            found = evidence.records[-1].measurement
-            self.study.tell(evidence.score(found) if found else None)
+            measurement = evidence.records[-1].measurement
+            self.study.tell(evidence.score(measurement) if measurement else None)
         return evidence
 
     def for_other_loaders(self, evidence: Evidence, share: float) -> Session:

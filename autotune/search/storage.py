@@ -64,9 +64,6 @@ def from_json(kind: type[_Stored], text: bytes) -> _Stored:
     return loaded
 
 
-# Through `json`, since pydantic's own refuses a file name that is not UTF-8.
-
-
 @dataclasses.dataclass(frozen=True)
 class _Header:
     """The first line of a journal."""
@@ -109,6 +106,7 @@ class SearchFolder:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
+        """Turn a failed write inside the block into an error that names the folder."""
         try:
             yield
         except OSError as error:

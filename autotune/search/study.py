@@ -10,15 +10,14 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
 from autotune.config.choices import Combination, as_combination
-from autotune.config.knobs import KNOBS
+from autotune.config.knobs import KNOBS, WORKER_SIZING_KNOBS
 from autotune.config.settings import Settings, knob_values, with_knobs
 from autotune.measure.evidence import Space
 from autotune.measure.records import Request
 
-_MAX_PROPOSALS = 8  # in a row that may not run, before the sampler is taken to have no more
+_MAX_PROPOSALS = 8  # in a row that may not run, before Optuna is taken to have no more
 _MAX_CHOICE_PROPOSALS = 16  # likewise; most have run already
-_NEARBY = 4  # the sampler's worker counts lie within this factor of the best one's
-_SAMPLED_KNOBS = ("num_workers", "prefetch_factor", "worker_threads")
+_NEARBY = 4  # Optuna's worker counts lie within this factor of the best one's
 
 
 class Study:
@@ -41,7 +40,7 @@ class Study:
             )
 
     def begin(self, request: Request) -> None:
-        """Start the Optuna trial for a request that is about to run, unless the sampler's proposal has started it."""
+        """Start the Optuna trial for a request that is about to run, unless Optuna's proposal has started it."""
         if request.kind == "trial":
             self._trial = self._trial or self._ask(request.settings, ())[0]
             self._trial.set_user_attr("purpose", request.purpose)
@@ -49,7 +48,7 @@ class Study:
     def propose(self, around: Settings, may_run: Callable[[Settings], bool]) -> Settings | None:
         """Sample other worker knobs near `around`. Settings that may not run are told as violated constraints."""
         for _ in range(_MAX_PROPOSALS):
-            self._trial, settings = self._ask(around, _SAMPLED_KNOBS)
+            self._trial, settings = self._ask(around, WORKER_SIZING_KNOBS)
             if may_run(settings):
                 return settings
             self._trial.set_user_attr("purpose", "refused")
@@ -61,7 +60,7 @@ class Study:
         for _ in range(_MAX_CHOICE_PROPOSALS):
             combination = self._suggest_choices(trial := self.study.ask())
             trial.set_user_attr("purpose", "proposal")
-            with _quiet():  # a failed trial teaches the sampler nothing, and the combination's own trials follow
+            with _quiet():  # a failed trial teaches Optuna nothing, and the combination's own trials follow
                 self.study.tell(trial, state=optuna.trial.TrialState.FAIL)
             if may_run(combination):
                 return combination
@@ -85,7 +84,7 @@ class Study:
         )
 
     def tell(self, score: float | None) -> None:
-        """Finish the running trial. None is told as a violated constraint, as the sampler ignores failed trials."""
+        """Finish the running trial. None is told as a violated constraint, as TPE ignores failed trials."""
         assert self._trial
         with _quiet():
             self._trial.set_constraint("failed", float(score is None))
@@ -100,7 +99,7 @@ class Study:
         self._trial = None
 
     def _ask(self, settings: Settings, free: tuple[str, ...]) -> tuple[optuna.Trial, Settings]:
-        """Start a trial with `settings`, in which the sampler chooses the `free` knobs."""
+        """Start a trial with `settings`, in which Optuna chooses the `free` knobs."""
         known = {knob: value for knob, value in knob_values(settings).items() if value is not None}
         if not settings.num_workers:
             known = {knob: value for knob, value in known.items() if not KNOBS[knob].needs_workers}
@@ -113,6 +112,7 @@ class Study:
         return trial, with_knobs(settings, **sampled)
 
     def _suggest(self, trial: optuna.Trial, knob: str, value: Any, is_free: bool) -> Any:
+        """Ask Optuna for one knob's value. A free choice of `num_workers` stays near `value`."""
         if KNOBS[knob].is_flag:
             return trial.suggest_categorical(knob, (False, True))
         values = [value, *filter(None, self._space.options[knob])]

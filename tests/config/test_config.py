@@ -1,3 +1,4 @@
+import dataclasses
 import time
 
 import pytest
@@ -6,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune import ConfigError
-from autotune.config import values
+from autotune.config import train_config, values
+from autotune.config.knobs import BOOSTS, KNOBS
+from autotune.config.settings import Settings
 from autotune.config.train_config import load_config
 from tests.conftest import ref
 
@@ -67,7 +70,7 @@ def test_a_config_as_people_write_it_equals_the_clean_one(project, form):
         (CLEAN + "name: ../elsewhere\n", ["name", "slashes"]),
         (CLEAN + "name: ..\n", ["name"]),
         ("command: python a.py && python b.py\n", ["command", "shell"]),
-        ("command: python a.py -b {batch_size}\n", ["loader.batch_size", "today's"]),
+        ("command: python a.py -b {batch_size}\n", ["loader.batch_size", "that you use now"]),
         ("", ["dataset", "missing"]),
         ("- a\n", ["key: value"]),
         ("dataset: !!python/object/apply:os.getcwd []\n", ["not valid YAML"]),
@@ -172,3 +175,13 @@ def test_durations_add_up(minutes, seconds):
 def test_writable_paths_lie_beside_the_config(project, written):
     config = load_config(project.write("code/cfg.yaml", f"command: python a.py\nsearch:\n  writable: {written}"))
     assert config.writable == (str(project.folder / "code/cache"),)
+
+
+def test_each_knob_has_a_field_in_settings_and_a_name_that_no_other_key_has():
+    assert {field.name for field in dataclasses.fields(Settings)} == {*KNOBS, "boosts"}
+    keys = [*KNOBS, *BOOSTS, *(train_config._SEARCH_OPTIONS.keys() | train_config._SIMPLE_ARGUMENTS.keys())]
+    assert len(set(keys)) == len(keys)
+
+
+def test_a_boost_whose_value_is_a_count_is_used_only_on_request():
+    assert all(boost.on or boost.on_request for boost in BOOSTS.values())

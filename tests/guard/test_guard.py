@@ -52,7 +52,7 @@ def test_nothing_is_mounted_over_a_network_file_system(project, monkeypatch, kin
 
     def covered(working):
         outputs = [str(folder / "out") for folder in (local, remote)]
-        return choose_layout(str(working), outputs, [f"{path}/last.pt" for path in outputs], []).covered
+        return choose_layout(str(working), outputs, [f"{path}/last.pt" for path in outputs], []).overlaid
 
     assert covered(local) == covered(remote) == covered(project.folder) == [str(local)]
 

@@ -244,6 +244,14 @@ def test_a_gain_in_validation_alone_claims_none_for_training(project):
     assert profile.workload["loaders"][1]["settings"]["num_workers"] > 1 and not profile.searched
 
 
+def test_a_trial_in_an_epoch_that_the_loop_has_left_does_not_hold_up_other_loaders(project, tuned):
+    training = iter(autotune.live(telling(Numbered(40_000, ms=5), 4, shuffle=True)))
+    until(training, lambda batch: tuned().tuner.trial)
+    with torch.no_grad():
+        until(autotune.live(telling(Numbered(40_000, ms=5), 4)), lambda batch: batch[1][0])
+    assert tuned().tuner.trial and tuned().timer.is_open
+
+
 def test_a_loader_counts_as_checked_only_while_nothing_has_spoken_against_it(project, tuned, runs):
     until(autotune.live(telling(Numbered(40_000, ms=5), 4, shuffle=True)), lambda batch: profiles())
     assert profiles()[0].workload["loaders"][0]["checked"] is True

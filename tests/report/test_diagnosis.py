@@ -52,11 +52,11 @@ def test_a_healthy_run_gets_no_advice(outcome):
 
 
 @pytest.mark.parametrize(
-    ("world", "mended", "kind"),
+    ("world", "fixed", "kind"),
     [(CPU, {"cores": 64}, "cpu"), (DISK, {"disk_rate": 1e9, "latency": 0}, "storage")],
 )
-def test_the_planted_cause_is_named_with_what_mending_it_gives(outcome, world, mended, kind):
-    found, fixed = outcome(world), dataclasses.replace(world, **mended)
+def test_the_planted_cause_is_named_with_what_mending_it_gives(outcome, world, fixed, kind):
+    found, fixed = outcome(world), dataclasses.replace(world, **fixed)
     gain = true_rate(fixed, run(fixed).settings) / true_rate(world, found.settings)
     assert found.measured.bottleneck == kind
     assert finding(found, kind).gain == pytest.approx(gain, rel=0.25)

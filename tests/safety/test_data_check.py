@@ -18,7 +18,7 @@ def checker_of(project):
     def make(dataset, batch_size=4, **arguments):
         loader = torch.utils.data.DataLoader(dataset, batch_size, **arguments)
         feed = feed_of(loader, project.folder)
-        checker = DataChecker(lambda: loader, feed.heartbeat, feed.unread_indices, Settings(), longest=3)
+        checker = DataChecker(lambda: loader, feed.heartbeat, feed.take_unread_indices, Settings(), longest=3)
         return lambda workers: checker.check(Settings(workers, loader.batch_size))
 
     return make
@@ -88,7 +88,9 @@ def test_a_collate_function_shows_whether_batches_could_grow(project, collate, v
     loader = torch.utils.data.DataLoader(datasets.Ragged(), 4, collate_fn=collate)
     feed = feed_of(loader, project.folder)
     assert (
-        bool(DataChecker(lambda: loader, feed.heartbeat, feed.unread_indices, Settings()).check_sizes().constraints)
+        bool(
+            DataChecker(lambda: loader, feed.heartbeat, feed.take_unread_indices, Settings()).check_sizes().constraints
+        )
         == varies
     )
 

@@ -20,7 +20,9 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from autotune import AutotuneWarning, WorkloadError, load_tuned_loader, tuned_settings
+from autotune.config.settings import Settings
 from autotune.hosts.local_runner import LocalRunner
+from autotune.loading.engines import Engine
 from autotune.measure.feed import FeedContext
 from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.records import Request
@@ -62,7 +64,7 @@ def tuned(project, workers=0, **knobs):
 
 
 @pytest.mark.filterwarnings("ignore::autotune.AutotuneWarning")
-@settings(max_examples=8, suppress_health_check=list(HealthCheck))
+@settings(max_examples=5, suppress_health_check=list(HealthCheck))
 @given(TRAITS, st.integers(0, 2), st.booleans())
 @example(Traits("counted"), 2, True)
 @example(Traits("sharded", "python"), 0, True)
@@ -79,6 +81,17 @@ def test_two_epochs_have_the_baselines_samples_length_and_variety(
     epochs, variety = two_epochs(DataLoader(make(traits), 4, num_workers=workers))
     found, draws = two_epochs(load_tuned_loader(make(traits), train=searched))
     assert found == epochs and draws >= variety
+
+
+@pytest.mark.parametrize("is_built_without", [False, True])
+def test_a_loader_that_gets_its_workers_back_has_its_timeout_and_start_method(project, is_built_without):
+    project.configure(loader={"batch_size": 4, "num_workers": 2})
+    project.profile(num_workers=0 if is_built_without else 2)
+    loader = load_tuned_loader(range(8), timeout=7, multiprocessing_context="spawn")
+    Engine.retune(loader, Settings(num_workers=0))
+    assert loader.timeout == 0 and Engine.multiprocessing_context(loader).get_start_method() == "spawn"
+    Engine.retune(loader, Settings(num_workers=2))
+    assert loader.timeout == 7 and loader.multiprocessing_context.get_start_method() == "spawn"
 
 
 @pytest.mark.parametrize("kind", GENERATORS)

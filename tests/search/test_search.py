@@ -62,7 +62,7 @@ def test_running_out_of_gpu_memory_bounds_the_batch_size(project):
     project.configure(
         ref("Slow", ms=0),
         step=ref("bounded_step", most=20),
-        search=FEW_KNOBS | {"batch_size": "auto", "num_workers": 0},
+        search={"batch_size": "auto", "num_workers": 0, "intra_op_threads": 1},
     )
     found = project.search()
     assert found["settings"]["batch_size"] == 16 and project.marks("too-large") == ["32"]

@@ -29,6 +29,7 @@ def _function_of(boost: str, name: str) -> Any:
 
 @functools.cache
 def _is_supported(boost: str) -> bool:
+    """Whether this boost works on this system, with this torch."""
     try:
         test = _function_of(boost, "is_supported")
         return (not test or bool(test())) and can_adapt()

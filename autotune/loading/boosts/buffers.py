@@ -198,6 +198,7 @@ class BufferReceiver:
         return view
 
     def _give_back(self, mapping: _MemoryMap, handle: BufferHandle, view: int, forks: int) -> None:
+        """Mark a buffer as free for its worker, or as lost if a forked process may still read it."""
         self._held.discard(view)
         if forks == self._forks and not forks % 2:
             mapping.bytes[0] = _FREE
@@ -207,6 +208,7 @@ class BufferReceiver:
 
 
 def _mapped(handle: BufferHandle) -> _MemoryMap:
+    """Map a worker's buffer into this process."""
     descriptor = _reopen(handle.path)
     try:
         if os.fstat(descriptor).st_ino != handle.inode:

@@ -72,6 +72,7 @@ class _Pickler(ForkingPickler):
         self.storages, self._is_own, self._viewed = list[torch.UntypedStorage](), is_own, set[int]()
 
     def reducer_override(self, value: Any) -> Any:
+        """Pickle a CPU tensor without its bytes, which are collected in `storages`. Leave all else to torch."""
         if is_dense_tensor(value):
             storage = value.untyped_storage()
             if storage.nbytes() > max(_LARGE, _VIEW * value.nbytes) and not self._is_own(storage):
@@ -115,6 +116,7 @@ class _Sender:
             return batch
 
     def _allocate(self, size: int) -> torch.UntypedStorage:
+        """Return storage for a tensor that is being stacked: a pooled buffer if it is large, so it needs no copy."""
         if size >= _LARGE and not self._pool.is_exhausted:
             with contextlib.suppress(OSError):  # as under a limit on descriptors or address space
                 buffer, memory = self._pool.get(size)
@@ -133,6 +135,7 @@ class _Sender:
         return buffer
 
     def _pack(self, batch: Any) -> _PackedBatch:
+        """Pickle a batch, and put its tensors' bytes into pooled buffers, or into the pipe if they are few."""
         pickler = _Pickler(file := io.BytesIO(), lambda storage: storage.data_ptr() in self._stacked)
         pickler.dump(batch)
         places = [(storage, self._buffer_with(storage)) for storage in pickler.storages]

@@ -112,6 +112,7 @@ class _FirstBatchesJob:
         return read
 
     def _samples(self, dataset: Any, items: Any) -> Any:
+        """Fetch the first few samples as they are before collating."""
         if self.sampler is None:
             return list(itertools.islice(items, _SAMPLES if self.is_batched else 1))
         indices = [key for item in itertools.islice(items, 1) for key in (item if self.is_batched else [item])][

@@ -66,15 +66,15 @@ class DataChecker:
 
     def check(self, settings: Settings) -> DataCheck:
         """Check that workers with these settings give the right samples, and do not repeat random numbers."""
-        found = self._check(settings)
-        if found.problem and self.reader.forget_if_outdated():
-            found = self._check(settings)
-        constraints = list(found.constraints)
+        check = self._check(settings)
+        if check.problem and self.reader.forget_if_outdated():
+            check = self._check(settings)
+        constraints = list(check.constraints)
         if self.reader.reference_workers:
             constraints.append(_IN_A_WORKER)
         if self._could_hide_a_race():
             constraints.append(_HIDDEN_RACE)
-        return dataclasses.replace(found, constraints=tuple(constraints))
+        return dataclasses.replace(check, constraints=tuple(constraints))
 
     def check_sizes(self) -> DataCheck:
         """Check whether a larger batch size could meet a batch that is much larger still."""
@@ -90,12 +90,13 @@ class DataChecker:
         return check_boosts(self.reader, settings)
 
     def _check(self, settings: Settings) -> DataCheck:
+        """Check that these workers deliver the right samples, and do not repeat random numbers."""
         reader, indices = self.reader, self.reader.reference.indices
         workers = checked_workers(settings, self.is_stream)
         try:
-            found = self._check_stream(settings) if indices is None else check_map(reader, indices, workers)
-            has_draws = not found.problem and engine_for(reader.loader).has_processes
-            return self._with_randomness(found, settings) if has_draws else found
+            check = self._check_stream(settings) if indices is None else check_map(reader, indices, workers)
+            has_draws = not check.problem and engine_for(reader.loader).has_processes
+            return self._with_randomness(check, settings) if has_draws else check
         except JobFailed as error:
             reader.in_workers(1, reader.job(indices, MAP_SECONDS))  # raises if one worker fails too
             return DataCheck(
@@ -104,7 +105,7 @@ class DataChecker:
                 None if indices is None else workers,
             )
 
-    def _with_randomness(self, found: DataCheck, settings: Settings) -> DataCheck:
+    def _with_randomness(self, check: DataCheck, settings: Settings) -> DataCheck:
         """Add what repeated random numbers call for: reseeding, or a constraint if reseeding does not help."""
         repeats, reseed = self._randomness.unrepaired.constraints, self._randomness.is_mended
         constraints = () if reseed else repeats
@@ -112,9 +113,9 @@ class DataChecker:
         reseeding = reseeding_for(self.reader.loader, self._baseline, repeats=reseed)
         if reseeding and self.is_stream and self._check_stream(settings, reseeding).problem:
             constraints, reseed = repeats if reseed else (*repeats, _SHARED_SEEDS), False
-        checked = (*found.checked, "random draws")
+        checked = (*check.checked, "random draws")
         return dataclasses.replace(
-            found, checked=checked, constraints=(*found.constraints, *constraints), reseed=reseed
+            check, checked=checked, constraints=(*check.constraints, *constraints), reseed=reseed
         )
 
     def _could_hide_a_race(self) -> bool:

@@ -85,6 +85,7 @@ def _by_part(samples: list[Any]) -> set[Any]:
 
 
 def _moves_a_generator(indices: list[Any], batched: bool, dataset: Any, heartbeat: object) -> bool:
+    """Whether fetching these samples draws from a global generator, or from one that the dataset holds."""
     generators = [*global_generators(), *held_generators(dataset)]
     before = list(map(state_digest, generators))
     for key in indices:
@@ -126,6 +127,7 @@ class RandomnessCheck:
         return not (ACROSS_WORKERS in left or (left and not restarts_workers(self._baseline)))
 
     def _draw(self, reseed: Reseeding | None) -> Repeats:
+        """Load the same samples in two workers and again in a new epoch, and say which random numbers repeat."""
         reader, loader = self._reader, self._reader.loader
         batched = loader.batch_sampler is not None
         collate = loader.collate_fn if batched and held_generators(loader.collate_fn) else None

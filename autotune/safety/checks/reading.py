@@ -113,8 +113,8 @@ class ReadJob:
         if self.recipe and costs and statistics.fmean(costs) < _SLOWEST_PROFILED:
             try:
                 stream = self._items(dataset, ReadResult()) if read.complete else items
-                found = profile_loading(dataset, self.recipe, stream, statistics.fmean(costs))
-                read.breakdown = dataclasses.replace(found, first=main_hotspot(starting, dataset, first_seconds))
+                profile = profile_loading(dataset, self.recipe, stream, statistics.fmean(costs))
+                read.breakdown = dataclasses.replace(profile, first=main_hotspot(starting, dataset, first_seconds))
             except Exception:  # if the user's code is at fault, the trials will show that
                 logging.getLogger("autotune").warning("Loading could not be profiled.", exc_info=True)
         return read

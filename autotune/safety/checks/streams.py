@@ -247,6 +247,7 @@ class StreamCheck:
         )
 
     def _job(self, workers: int) -> ReadJob:
+        """Plan how long this many workers read the stream: to its end if that is in reach, or else a second."""
         reader, first = self._reader, self._reader.reference.first
         if first.complete:
             return reader.job(None, 2 * first.seconds + 1, max_samples=2 * len(first.samples) + 2, race=True)

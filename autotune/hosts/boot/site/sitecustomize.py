@@ -13,6 +13,7 @@ def _install_live_run(torch: object) -> None:
 
 
 def _boot() -> None:
+    """Run the environment's own sitecustomize, and then install autotune's hooks in this process."""
     here = os.path.dirname(os.path.abspath(__file__))
     # This file hides the environment's own sitecustomize, if it has one.
     others = [entry for entry in sys.path if os.path.abspath(entry) != here]
