@@ -1,5 +1,6 @@
 """Every tuner's pick against the sweep's best, timed by the judge."""
 
+import contextlib
 import math
 import statistics
 import subprocess
@@ -20,22 +21,30 @@ def run_case(case: Case, seed: int, quick: bool, earlier: Path | None) -> dict[s
     """One row. `earlier` holds another version's `autotune` package, which is run beside this one."""
     judge = Judge(case, seconds=1.0 if quick else 1.6)
     judge.cool()
-    with tuners.searched(tuners.config_of(case, seed), "--seed", str(seed)) as (found, folder):
+    with contextlib.ExitStack() as folders:
+        found, folder = folders.enter_context(tuners.searched(tuners.config_of(case, seed), "--seed", str(seed)))
         script = ["python", tuners.SCRIPT, case.name, str(seed), str(found["settings"]["batch_size"])]
         found["runs"] = [float(tuners.timed(["autotune", "run", "--", *script], folder)[0]) for _ in range(2)]
-        return _row(judge, seed, quick, earlier, found, folder)
+        searches = {"autotune": (found, folder)}
+        if earlier:
+            judge.cool()
+            search = tuners.searched(
+                tuners.config_of(case, seed), "--seed", str(seed), source=earlier, limit=_EARLIER_LIMIT
+            )
+            with contextlib.suppress(RuntimeError, subprocess.TimeoutExpired):
+                searches["earlier"] = folders.enter_context(search)
+        return _row(judge, seed, quick, searches, has_earlier=bool(earlier))
 
 
-def _row(judge: Judge, seed: int, quick: bool, earlier: Path | None, found: Any, folder: str) -> dict[str, Any]:
-    case, config = judge.case, tuners.config_of(judge.case, seed)
-    picks, seconds = {"autotune": tuners.pick_of(case, found)}, {"autotune": found["wall"]}
-    if earlier:
-        judge.cool()
-        try:
-            then = tuners.autotune(config, "--seed", str(seed), source=earlier, limit=_EARLIER_LIMIT)
-            picks["earlier"], seconds["earlier"] = tuners.pick_of(case, then), then["wall"]
-        except (RuntimeError, subprocess.TimeoutExpired):
-            picks["earlier"], seconds["earlier"] = case.baseline, math.nan
+def _row(
+    judge: Judge, seed: int, quick: bool, searches: dict[str, tuple[Any, str]], *, has_earlier: bool
+) -> dict[str, Any]:
+    """Judge the picks. `searches` has each version's result, and the folder with its profile."""
+    case, found = judge.case, searches["autotune"][0]
+    picks = {name: tuners.pick_of(case, result) for name, (result, _) in searches.items()}
+    seconds = {name: result["wall"] for name, (result, _) in searches.items()}
+    if has_earlier and "earlier" not in searches:
+        picks["earlier"], seconds["earlier"] = case.baseline, math.nan
     if not quick and not case.loop:
         for name, flags in (("loadtune", ()), ("loadtune --fast", ("--fast",))):
             judge.cool()
@@ -45,7 +54,10 @@ def _row(judge: Judge, seed: int, quick: bool, earlier: Path | None, found: Any,
     best, fewest = judge.sweep()
     rivals: dict[str, Any] = dict(picks)
     if "boost" in found:
-        rivals |= {"autotune": tuners.tuned_loader(judge, folder, picks["autotune"]), "unboosted": picks["autotune"]}
+        rivals["unboosted"] = picks["autotune"]
+    for name, (result, folder) in searches.items():
+        if "boost" in result:
+            rivals[name] = tuners.tuned_loader(judge, folder, picks[name])
     top, *rates = judge.interleaved([best, *rivals.values()], 3)
     shares = {name: rate / top for name, rate in zip(rivals, rates, strict=True)}
     seconds["unboosted"] = found["wall"] - found["boost_seconds"]

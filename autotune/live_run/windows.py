@@ -50,6 +50,10 @@ class Window:
         """Measure the intervals, and spread the `restart` of each epoch over its batches."""
         samples, length, workload = facts.batch_samples, facts.epoch_batches, facts.evidence.workload
         steady = measure_intervals(intervals, settings.num_workers, samples, workload.resources.ranks, facts.growth)
+        total = sum(intervals, IntervalStats())
+        if steady.handover and facts.evidence.cores_full(steady):
+            # Count only its CPU time. The rest was a wait for a free core, which a cheaper hand-over would not end.
+            steady = dataclasses.replace(steady, handover=min(steady.handover, total.wait_cpu / total.batches))
         steady_period = samples / steady.steady_per_sec
         period = steady_period + restart / (length or math.inf)
         measurement = dataclasses.replace(
@@ -67,9 +71,7 @@ class Window:
             Record(Request("trial", settings), measurement),
         )
         evidence = dataclasses.replace(facts.evidence, workload=workload, records=facts.evidence.records + records)
-        return cls(
-            evidence, restart, sum(each.batches for each in intervals), max(each.longest_load for each in intervals)
-        )
+        return cls(evidence, restart, total.batches, max(each.longest_load for each in intervals))
 
     @property
     def settings(self) -> Settings:

@@ -113,8 +113,8 @@ class Reseeding:
         info = get_worker_info()
         assert info
         worker = info.seed if self.each_epoch else info.id
-        for generator, salt in zip(global_generators(), self.base_seeds, strict=True):
-            _reseed(generator, worker, salt)
+        for generator, base_seed in zip(global_generators(), self.base_seeds, strict=True):
+            _reseed(generator, worker, base_seed)
         if self.held:
             for generator in held_generators(info.dataset, self.collate):
                 _reseed(generator, worker)
@@ -153,7 +153,9 @@ def current_base_seeds(dataset: Any, collate: Any = None) -> BaseSeeds:
 
 def derive_seeds(base_seeds: BaseSeeds, *numbers: int) -> BaseSeeds:
     """Mix numbers, such as the epoch's seed, into base seeds."""
-    return tuple(hashlib.blake2b(salt + repr(numbers).encode(), digest_size=16).digest() for salt in base_seeds)
+    return tuple(
+        hashlib.blake2b(base_seed + repr(numbers).encode(), digest_size=16).digest() for base_seed in base_seeds
+    )
 
 
 @dataclasses.dataclass(frozen=True)

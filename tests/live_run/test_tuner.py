@@ -8,9 +8,9 @@ import pytest
 
 from autotune.config.knobs import KNOBS
 from autotune.config.settings import Settings, with_knobs
-from autotune.live_run.moves import Move
+from autotune.live_run.moves import Move, MovePlan
 from autotune.live_run.tuner import LiveTuner
-from autotune.live_run.windows import LoaderFacts
+from autotune.live_run.windows import LoaderFacts, Window
 from autotune.loading.batches import BatchSize
 from autotune.measure.batch_timer import IntervalStats
 from autotune.measure.evidence import Evidence, build_space
@@ -104,6 +104,17 @@ def test_it_reaches_the_best_rate_and_then_leaves_the_settings_alone(workers, co
     assert loop.tuner.gain.value == pytest.approx(loop.period(workers) / loop.period(loop.tuner.best.num_workers), 0.1)
     loop.events.clear()
     assert "trying" not in loop.run(900).events
+
+
+@pytest.mark.parametrize(("handover_cpu", "is_tried"), [(0.0002, False), (0.004, True)])
+def test_on_full_cores_boosts_are_tried_for_the_hand_overs_cpu_time_and_not_its_wait(handover_cpu, is_tried):
+    loop, count = Loop(2, cores=2), 100
+    loads = np.zeros(count, LOAD_ROW)
+    loads["cpu"] = loads["total"] = 0.02
+    cpu = count * handover_cpu
+    stats = IntervalStats(count, 0.5, wait_cpu=cpu, steps=count, step=0.5, wall=1.0, host_cpu=cpu, loads=loads)
+    plan = MovePlan(Window.of(loop.facts(), with_knobs(loop.start, worker_threads=1), [stats], 0.0))
+    assert plan.is_full and any(move.settings.boosts for move in plan.moves(with_guesses=False)) == is_tried
 
 
 def test_the_time_saved_is_that_of_the_same_batches_on_the_scripts_own_settings():
