@@ -153,9 +153,11 @@ class WindowCollector:
         seconds = total.step + total.wait
         if seconds >= length and len(self._intervals) >= _MIN_INTERVALS:
             return True
-        is_obvious = total.wait > _STARVED * total.seconds
         if rival:
-            is_obvious = (is_obvious and _FAR * total.period < rival.period) or total.period > _FAR * rival.period
+            is_far_faster = total.wait > _STARVED * total.seconds and _FAR * total.period < rival.period
+            is_obvious = is_far_faster or total.period > _FAR * rival.period
+        else:
+            is_obvious = total.wait + total.restart > _STARVED * total.seconds
         return is_obvious and not is_settled and seconds >= length / 2 and total.batches >= self.settings.num_workers
 
     def _load(self, total: IntervalStats) -> float:

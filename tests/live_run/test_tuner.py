@@ -117,6 +117,14 @@ def test_on_full_cores_boosts_are_tried_for_the_hand_overs_cpu_time_and_not_its_
     assert plan.is_full and any(move.settings.boosts for move in plan.moves(with_guesses=False)) == is_tried
 
 
+def test_one_slow_round_after_a_slow_start_is_enough_to_try_other_settings():
+    loop, loads = Loop(4), np.zeros(4, LOAD_ROW)
+    loads["blocked"] = 1.0
+    stats = IntervalStats(4, 1.0, late=1.0, steps=4, step=0.04, starts=1, restart=1.2, wall=1.04, loads=loads)
+    loop.tuner.see(loop.start, stats)
+    assert loop.tuner.wanted.num_workers > 4
+
+
 def test_the_time_saved_is_that_of_the_same_batches_on_the_scripts_own_settings():
     assert Loop(2).run(600).tuner.saved == pytest.approx(600 * (0.101 / 2 / 0.01 - 1), 0.05)
 
