@@ -154,15 +154,15 @@ class _ResolvedSettings(Settings):
     @property
     def choices(self) -> Mapping[str, Any]:
         global _has_read_choices
-        _has_read_choices, found = True, vars(self)["_resolution"]
-        return choice_values(found.config.choices, found.config.combination) if found else {}
+        _has_read_choices, resolution = True, vars(self)["_resolution"]
+        return choice_values(resolution.config.choices, resolution.config.combination) if resolution else {}
 
     def loader_kwargs(self, **overrides: Any) -> dict[str, Any]:
         """Return the DataLoader's arguments, with the config's other arguments, the boosts and the safeguards."""
-        if not (found := vars(self)["_resolution"]):
+        if not (resolution := vars(self)["_resolution"]):
             return Settings.loader_kwargs(self, **overrides)
         try:
-            inherited = found.config.build_arguments(overrides.get("dataset"), overridden_arguments(overrides))
+            inherited = resolution.config.build_arguments(overrides.get("dataset"), overridden_arguments(overrides))
         except ConfigError as error:
             if "dataset" in overrides or "sampler" not in str(error):
                 raise
@@ -170,14 +170,14 @@ class _ResolvedSettings(Settings):
             raise ConfigError(f"{error} {hint}") from None
         passed = {knob: overrides[knob] for knob in KNOBS if knob in overrides}
         plain = with_knobs(self, **passed)
-        settings = with_boosts(plain, found, passed)
+        settings = with_boosts(plain, resolution, passed)
         arguments = loader_arguments(settings if settings.boosts else self, monai_arguments() | inherited, overrides)
-        arguments["worker_init_fn"] = _safeguarded(arguments["worker_init_fn"], found, passed, plain, settings)
+        arguments["worker_init_fn"] = _safeguarded(arguments["worker_init_fn"], resolution, passed, plain, settings)
         return arguments
 
     def apply_threads(self) -> None:
-        found = vars(self)["_resolution"]
-        Settings.apply_threads(with_boosts(self, found) if found else self)
+        resolution = vars(self)["_resolution"]
+        Settings.apply_threads(with_boosts(self, resolution) if resolution else self)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Settings) and knob_values(self) == knob_values(other)

@@ -20,6 +20,7 @@ def _scan(modules_loaded: int) -> list[Any]:
 
 
 def _pools(*kinds: str) -> list[Any]:
+    """Return threadpoolctl's controllers for the loaded thread pools of these kinds, such as "blas"."""
     import threadpoolctl  # noqa: F401  (counted among the modules before the key is taken)
 
     return [pool for pool in _scan(len(sys.modules)) if pool.user_api in kinds]

@@ -287,12 +287,14 @@ def _parse(path: Path, document: Any) -> Config:
 
 
 def _hash(value: object) -> str:
+    """Return the short hash of a config's value that a profile stores, to tell when it is stale."""
     plain = json.loads(json.dumps(value, default=lambda other: sorted(map(str, other))))  # all keys as text
     written = json.dumps(plain, sort_keys=True)
     return "h" + hashlib.sha256(written.encode()).hexdigest()[:11]  # the letter keeps it text in YAML
 
 
 def _name(value: object) -> str:
+    """Validate the `name` key, which becomes a folder's name."""
     name = values.for_system(values.text(value))
     if re.search(r'[/\\:*?"<>|\x00-\x1f]', name) or name.startswith(".") or len(os.fsencode(name)) > 200:
         raise values.expected("a plain folder name, without slashes or a leading dot", name)
@@ -300,6 +302,7 @@ def _name(value: object) -> str:
 
 
 def _reference(spec: Any) -> Any:
+    """Validate the form of a reference to the user's code, without importing it."""
     spec = spec.strip() if isinstance(spec, str) else spec
     references.check_form(spec)
     return spec

@@ -110,6 +110,7 @@ class Mirror:
         self._searched_for_links: set[str] = set()
 
     def _owns(self, path: str) -> bool:
+        """Whether `path`, or a folder above it, has been changed and so lives in the mirror."""
         while (name := os.path.basename(path)) and name not in self._journal.owned.get(os.path.dirname(path), ()):
             path = os.path.dirname(path)
         return bool(name)
@@ -175,6 +176,7 @@ class Mirror:
         return self._own(path, needs=path if mode else os.path.dirname(path), content=not flags & os.O_TRUNC)
 
     def for_making(self, path: str) -> str:
+        """Return where in the mirror to create `path`, which must not exist yet."""
         if self._mode(path):
             raise _os_error(errno.EEXIST)
         return self._own(path, needs=os.path.dirname(path))
@@ -205,6 +207,7 @@ class Mirror:
         return self._own(path, needs=os.path.dirname(path))
 
     def for_removing(self, path: str, *, folder: bool) -> str:
+        """Return the mirror's copy of `path`, which the caller then removes."""
         self._check_removable(path, folder=folder)
         return self._own(path, needs=os.path.dirname(path), content=False)
 

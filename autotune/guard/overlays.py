@@ -49,6 +49,7 @@ def _new(kind: str, **options: str | None) -> int:
 
 
 def _attach(mount: int, path: str) -> None:
+    """Mount a detached mount at `path`, and close its descriptor."""
     try:
         syscall(_MOVE_MOUNT, mount, "", _HERE, path, _FROM_DESCRIPTOR)
     finally:

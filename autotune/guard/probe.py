@@ -17,6 +17,7 @@ from autotune.guard.traps import Rules
 
 
 def _landlock(folder: str) -> bool:
+    """Try to put this process under Landlock. Raises OSError if the kernel cannot."""
     landlock.restrict([])
     return True
 

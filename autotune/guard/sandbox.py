@@ -83,6 +83,7 @@ class WriteQuota:
         self.broken: int | None = None  # the limit that was exceeded
 
     def exceeded(self) -> bool:
+        """Whether the script has ever written more than a limit allows. `broken` then has that limit."""
         self.broken = self.broken or next((store.limit or 1 for store in self._stores if store.is_over()), None)
         return self.broken is not None
 

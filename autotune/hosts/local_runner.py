@@ -92,6 +92,7 @@ class LocalRunner:
         return batch
 
     def _take(self, batch: Any) -> None:
+        """Run the training step on a batch."""
         if batch is not _NOTHING:
             self.steps += 1
             self._step(batch)

@@ -142,6 +142,7 @@ class HostProcess:
                 threading.Thread(target=self._read, args=(self._listener.accept(),), daemon=True).start()
 
     def _read(self, connection: Any) -> None:
+        """Send a rank its set-up, and then put each of its messages in the inbox until it hangs up."""
         with connection, contextlib.suppress(OSError, EOFError):
             connection.send(self._setup)
             while True:
@@ -238,6 +239,7 @@ def _command_without_hooks(root: psutil.Process) -> str | None:
 
 
 def _lacks_hooks(process: psutil.Process) -> bool:
+    """Whether a process has imported torch without autotune's hooks."""
     if any(file.path.endswith(os.sep + HOOKS_MARKER) for file in process.open_files()):
         return False
     return b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes()

@@ -257,6 +257,7 @@ class _Script:
             self._connection.fail(NO_LOADER)
 
     def _require_choice(self, *, ending: bool) -> None:
+        """Report a failure to the driver if the config's `train_loader` has not turned up by now."""
         try:
             self._finder.require_choice(ending=ending)
         except ConfigError as error:

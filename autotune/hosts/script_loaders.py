@@ -91,7 +91,10 @@ class ScriptLoaders:
         return any(feed.current for feed in feeds) and not any(feed.batches for feed in feeds)
 
     def busiest(self) -> LoaderGroup | None:
-        """Return the loader with the most batches, for a script that never calls `backward()`."""
+        """Return the loader with the most batches, for a script that never calls `backward()`.
+
+        One that is read with gradients on comes first.
+        """
         read = [feed for feed in self.feeds.values() if feed.batches]
         feed = max(read, key=lambda feed: (LoaderId.parse(feed.name).has_gradients, feed.batches), default=None)
         return LoaderGroup((self.seen[feed.name][0],), trains=False) if feed else None
@@ -225,7 +228,10 @@ class EpochSkipper:
         return spent > 2 * self._set_up_seconds and epoch.count <= epoch.length / 2
 
     def survey(self, request: Request, group: FeedGroup) -> Answer:
-        """Answer a `survey` request: go on to the next epoch, and describe what was read on the way."""
+        """Answer a `survey` request: switch to its settings, wait for the next epoch, and describe the other loaders.
+
+        It is a generator that yields at each batch. With the request's `shorten`, it cuts the pass short where it may.
+        """
         request.settings.apply_threads()
         group.switch(request.settings)
         lead = group.lead

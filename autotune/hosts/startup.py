@@ -76,6 +76,7 @@ def _disable(owner: Any, name: str, only_for_urls: bool = False) -> None:
 
 
 def _hugging_face(module: ModuleType) -> None:
+    """Turn off the Trainer's uploads to the Hub."""
     for name in ("push_to_hub", "init_hf_repo", "_push_from_checkpoint", "_finish_current_push"):
         _disable(module.Trainer, name)
 

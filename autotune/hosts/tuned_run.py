@@ -44,6 +44,7 @@ class _TunedRun:
         return list(filter(None, map(profile_loaders, all_profiles(self._config)[0])))
 
     def _say(self, line: str) -> None:
+        """Print a line once, on the node's first rank."""
         if line not in self._said and os.environ.get("LOCAL_RANK", "0") == "0":
             self._said.add(line)
             print(f"autotune: {line}", file=sys.stderr)
@@ -116,6 +117,7 @@ class _TunedRun:
 
 
 def _compare_first_shape(recorded: LoaderInfo, source: str, batch_numbers: Iterator[int], batch: Any) -> None:
+    """Warn if the first batch's samples have another shape than those that the profile was made on."""
     if next(batch_numbers) == 0:
         for change in recorded.changes(shape=sample_shape(batch)):
             warn_once(f"{source} is stale: for the loader, {change}. Search again with this command.")

@@ -72,6 +72,7 @@ class WatchedLoader:
         return LoaderFacts(self._evidence(), self.batch_samples, self.batch_size, length, growth=growth)
 
     def _evidence(self) -> Evidence:
+        """Return what is known of the loader and the machine, without any measurement."""
         here = self._run.machine
         workload = Workload(here, resources(here.ranks_per_node), self.baseline, tuple(KNOBS))
         return Evidence(workload, build_space({}, workload))
@@ -204,6 +205,7 @@ class LiveLoader(WatchedLoader):
             self._apply(self.tuner.wanted)
 
     def _apply(self, settings: Settings) -> None:
+        """Set the step's threads now, and ask the feed for the other settings from its next batch on."""
         if settings.intra_op_threads != self._applied.intra_op_threads:
             apply_step_threads(settings)
         self.feed.wanted = self._applied = settings
@@ -229,6 +231,7 @@ class LiveLoader(WatchedLoader):
         apply_step_threads(self.feed.fallback)
 
     def _announce(self, line: str) -> None:
+        """Print the line, and add it to the run's history."""
         self._note(line)
         self._run.say(line)
 

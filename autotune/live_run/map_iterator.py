@@ -206,6 +206,7 @@ class MapIterator(LiveIterator):
         self._looks = 0 if has_first_workers or queued_batches(settings) > queued_batches(feed.baseline) else None
 
     def _drop_pools(self, *, kill: bool = False) -> None:
+        """End all workers, and forget what they were loading. They are killed if any has failed."""
         self._end_pools(kill=kill or any(pool.engine.fault for pool in self._pools))
         self._sources.clear()
 
@@ -309,6 +310,7 @@ class MapIterator(LiveIterator):
         super().give_way(successor)
 
     def close(self) -> None:
+        """End the epoch, and undo its early draws from the generators. Persistent workers stay."""
         self._indices.leave()
         super().close()
         self._sources.clear()

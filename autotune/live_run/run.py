@@ -146,6 +146,7 @@ class LiveRun:
         return True
 
     def say(self, line: str) -> None:
+        """Print a line, on the node's first rank only."""
         if self._speaks:
             with contextlib.suppress(OSError, ValueError):  # the script may have closed stderr
                 print(f"autotune: {line}", file=sys.stderr, flush=True)
@@ -159,6 +160,7 @@ class LiveRun:
             self._save_history(has_ended=False)
 
     def save_if_due(self) -> None:
+        """Write the run's history, if it was last written long enough ago."""
         if self._speaks and time.perf_counter() > self._save_at:
             self._save_history(has_ended=False)
 

@@ -153,6 +153,7 @@ class LiveTuner:
         self._begin_round()
 
     def _begin_round(self) -> None:
+        """Start tuning again from the best settings, with each kind of move untried."""
         self.state: Trial | _Settled | None = None
         self._round = _Round(self.best, self.gain)
 

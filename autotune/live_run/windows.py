@@ -146,7 +146,10 @@ class WindowCollector:
         return Window.of(facts, self.settings, intervals, self._restart(total, rival, facts.first_draw))
 
     def _is_enough(self, total: IntervalStats, rival: Window | None, is_settled: bool) -> bool:
-        """Whether these intervals make a window. Half the time will do if the result is already obvious."""
+        """Whether these intervals make a window.
+
+        Half the time will do if the result is already obvious, unless the tuner `is_settled` and only watches.
+        """
         length = _SETTLED_WINDOW if is_settled else _WINDOW
         if rival and len(total.loads) and rival.longest_load > STALL * self._load(total):
             length = _UNEVEN_WINDOW

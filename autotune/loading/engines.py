@@ -54,8 +54,9 @@ class Engine:
     Without `settings`, the copy keeps the loader's own. With `build`, the loader is made anew by `build(settings)`. The
     static methods act on the user's loader itself.
 
-    A subclass for a loader with an iterator of its own overrides `_iterate`, `workers`, `stop` and `kill`, which here
-    know only torch's iterators. One with state of its own also overrides `_copy`, `takes_indices` and `end_workers`.
+    A subclass for a loader with an iterator of its own overrides the methods that know only torch's: `_iterate`,
+    `workers`, `stop`, `kill`, `end_workers` and `detach_unfinished_iterator`. One for a loader that saves its position
+    overrides `_copy`, `takes_indices` and `required_workers`.
     """
 
     fixed: tuple[str, ...] = ()  # the knobs that this kind of loader cannot change
@@ -147,6 +148,7 @@ class Engine:
         return clone
 
     def _iterate(self) -> Iterator[Any]:
+        """Start a pass over the copy, and return its iterator."""
         # Bypass a subclass's own `__iter__`, as this is called from inside it.
         return DataLoader.__iter__(self._outer)
 

@@ -113,6 +113,7 @@ class CallHook:
         setattr(self._owner, self._name, wrapper)
 
     def remove(self, listener: Callable[[], None]) -> None:
+        """Stop calling `listener`. With the last one the function is unwrapped, unless others have wrapped it."""
         self._listeners.remove(listener)
         if not self._listeners and getattr(self._owner, self._name) is self._wrapper:
             setattr(self._owner, self._name, self._wrapper.__wrapped__)

@@ -37,6 +37,7 @@ class _Entry:
         self.bind(loader)
 
     def bind(self, loader: Any) -> None:
+        """Point this entry at a loader and its dataset, without keeping either alive."""
         self.loader = weakref.ref(loader)
         self._dataset: Callable[[], Any] = lambda: None
         with contextlib.suppress(TypeError):  # a list has no weak references

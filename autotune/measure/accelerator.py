@@ -91,12 +91,14 @@ class GpuMonitor:
                             self._handle = handle
 
     def busy_now(self) -> float | None:
+        """Return NVML's latest busy ratio, from 0 to 1, or None if there is none."""
         with contextlib.suppress(pynvml.NVMLError):
             if self._handle is not None:
                 return float(pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu) / 100
         return None
 
     def memory_used(self) -> int | None:
+        """Return the bytes in use on the whole device, or None if NVML cannot say."""
         with contextlib.suppress(pynvml.NVMLError):
             if self._handle is not None:
                 return int(pynvml.nvmlDeviceGetMemoryInfo(self._handle).used)

@@ -283,6 +283,7 @@ class FeedIterator:
         self._draw_from(self.loader, index_sampler(self.loader))
 
     def _draw_from(self, loader: Any, sampler: Any) -> None:
+        """Begin a new queue of indices from this sampler, and note the pass's batch size and length."""
         self.indices = IndexQueue(self.feed.sampler_timer.timed(compact_sampler(sampler)))
         self._batch_size = settings_of(loader).batch_size
         self.length = length_of(loader if self.feed.stream else sampler)
@@ -407,6 +408,7 @@ class FeedIterator:
         self._log_end(self._meter.clock(), exhausted=False)
 
     def _log_end(self, asked: float, exhausted: bool) -> None:
+        """Tell the meter, once, that the pass has ended."""
         if self._started and not self.end_is_logged:
             # A loop that breaks off has its own idea of an epoch. A look at one batch is none.
             self._meter.note(END, self.feed.name, asked, whole=self._whole and (exhausted or self.count > 1))

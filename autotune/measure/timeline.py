@@ -161,11 +161,13 @@ class Timeline:
             self._extend_pass(0.0)
 
     def _advance(self, now: float) -> None:
+        """Add the time since the last event, if a pass is under way."""
         if self._counting:
             self._time += max(0.0, now - self._seen)
         self._seen = now
 
     def _extend_pass(self, seconds: float) -> None:
+        """Add these seconds to the pass that has just ended."""
         self._time += seconds
         self.epoch_ends[-1] = self.epoch_ends[-1][0], self._time
 

@@ -208,6 +208,7 @@ class _WorkerTimer:
         self._next_look = 0.0 if is_process and worker == 0 and not log.counts[0] else math.inf
 
     def ready(self) -> None:
+        """Mark the start of the next batch's CPU time, and tell the watchdog that the worker is alive."""
         self._cpu_so_far = self._total_cpu()
         if self._heartbeat:
             self._heartbeat.beat()
@@ -235,6 +236,7 @@ class _WorkerTimer:
             yield sample
 
     def _collate(self, collate: Callable[[Any], Any], samples: Any) -> Any:
+        """Call the collate function, and note its CPU time."""
         began = time.thread_time()
         batch = collate(samples)
         self._collate_seconds = time.thread_time() - began

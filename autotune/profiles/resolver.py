@@ -138,6 +138,8 @@ def is_profile_for(profile: Profile, loader: LoaderInfo) -> bool:
 
 
 def _nearest_profile(config: Config, loader: LoaderInfo, here: Machine) -> Profile | None:
+    """Return this loader's profile for the most similar machine: the same GPU first, then the nearest cores."""
+
     def distance(other: Profile) -> tuple[bool, float]:
         return other.machine.gpu != here.gpu, abs(math.log(other.machine.cpus_per_rank / here.cpus_per_rank))
 
@@ -145,6 +147,7 @@ def _nearest_profile(config: Config, loader: LoaderInfo, here: Machine) -> Profi
 
 
 def _remedy(config: Config, here: Machine) -> str:
+    """Name the command that would write a profile for this machine."""
     if not config.path.exists():
         return "Run: autotune run --live -- CMD"
     ranks = f" --ranks {here.ranks_per_node}" if here.ranks_per_node > 1 and not config.command else ""
@@ -227,6 +230,7 @@ def running_choices(config: Config, profile: Profile | None) -> Combination:
 
 
 def _launched_choices(config: Config) -> Combination | None:
+    """Return the choices with which autotune started this script, or None if it did not for this config."""
     launch = launch_info()
     return None if launch.choices is None or launch.config != str(config.path) else as_combination(launch.choices)
 

@@ -13,6 +13,7 @@ from autotune.safety.policy import SafetyPolicy
 
 
 def _fill(template: str, **values: object) -> str:
+    """Render an HTML template. The values are escaped."""
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     helpers = {each.__name__: each for each in (describe_next_step, format_duration, format_seconds, largest_stages)}

@@ -20,6 +20,7 @@ _SUBJECTS = {"baseline": "Baseline", "tuned": "Now", "measurement": "Doubt"}
 
 
 def cell(value: object) -> str:
+    """Format a knob's value for a table."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     return "-" if value is None else str(value)
@@ -30,6 +31,7 @@ def share(value: float | None) -> str:
 
 
 def rate(value: float | None) -> str:
+    """Format samples/s for a table or a sentence."""
     if value is None:
         return "-"
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

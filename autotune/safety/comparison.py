@@ -15,7 +15,7 @@ Digest = dict[str, bytes]  # a hash for each part of a sample or a batch, by its
 
 
 def digest(value: Any, path: str = "sample", *, strict: bool = False) -> Digest:
-    """Hash each part by itself, so that random parts can be told from fixed ones. `strict` is that of `flatten`."""
+    """Hash each leaf of `value`, by its path. `strict` also hashes container types and tensor layouts."""
     from autotune.loading.batches import flatten
 
     hashes: dict[str, Any] = {}

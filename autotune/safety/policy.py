@@ -148,6 +148,7 @@ class SafetyPolicy:
         return current
 
     def _shortage(self, settings: Settings, *, spare: bool) -> Constraint | None:
+        """Return a constraint against just these settings if they would not fit in memory."""
         if not (reason := self.memory.shortage(settings, spare=spare)):
             return None
         shown = {knob: getattr(settings, knob) for knob in ("num_workers", "prefetch_factor", "batch_size")}

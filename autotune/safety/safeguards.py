@@ -104,6 +104,7 @@ def _prepare(loader: Any) -> str:
 
 
 def _start(loader: Any, real: Callable[[], Any]) -> Any:
+    """Handle `iter(loader)`: check a tuned loader before its first epoch, and start each under its safeguards."""
     if remark := _prepare(loader):
         name = type(loader.dataset).__name__
         warn_once(f"The loader over {name} runs with num_workers={loader.num_workers}, and not as tuned: {remark}")

@@ -38,6 +38,7 @@ class ChoiceRanking:
     ruled_out: set[tuple[str, int]] = dataclasses.field(default_factory=set)  # single values
 
     def add(self, combination: Combination, score: float) -> None:
+        """Note a combination's score. It takes the lead only if it is clearly better."""
         self.scores[combination] = score
         if score > _BETTER * self.scores[self.leader]:
             self.leader = combination
@@ -49,6 +50,7 @@ class ChoiceRanking:
             self.ruled_out |= untested
 
     def may_run(self, combination: Combination) -> bool:
+        """Whether this combination is untried, and has no value that is ruled out."""
         is_new = combination not in self.scores and combination not in self.excluded
         return is_new and not self.ruled_out.intersection(combination)
 
@@ -186,6 +188,7 @@ class ChoiceSearch:
         return self._session.run(request, evidence) or evidence
 
     def _read_batches(self, *, twice: bool = False) -> Record | None:
+        """Have the host read the first batches, to compare choices by. Returns None if no time is left."""
         evidence = self._baseline.evidence
         later = self._session.run(Request("batches", evidence.baseline, twice=twice), evidence)
         return later.records[-1] if later else None

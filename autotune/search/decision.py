@@ -95,6 +95,7 @@ class Decision:
         return (self.confirmation.runs(settings) if self.confirmation else []) or self.evidence.runs(settings)
 
     def _needs_check(self, settings: Settings) -> bool:
+        """Whether these settings have workers whose data has not been checked yet."""
         can_check = self.evidence.sample_costs is not None
         return can_check and settings.num_workers > 0 and not self.evidence.times_asked(Request("check", settings))
 

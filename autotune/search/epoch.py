@@ -88,6 +88,7 @@ class WholeEpoch:
 
 
 def _times(runs: list[Measurement], passes: float) -> Times | None:
+    """Return the seconds that so many passes take at the rate of these runs, or None if a pass has no length."""
     if not (seconds := [run.epoch_seconds for run in runs if run.epoch_seconds]):
         return None
     total = statistics.geometric_mean(seconds) * passes
@@ -117,6 +118,7 @@ def searched_part(group: LoaderGroup, evidence: Evidence, best: Recommendation) 
 
 
 def _rough_part(group: LoaderGroup) -> EpochPart:
+    """Return a part of the epoch as the survey timed it, for loaders that are not searched."""
     rough = Times(group.seconds * group.passes)
     return EpochPart(group.loaders, group.trains, rough, rough)
 
@@ -182,6 +184,7 @@ class EpochSearch:
         return min(self._session.limit, self._session.clock() + _BETWEEN_EPOCHS + 2 * self._training_seconds)
 
     def _run(self, request: Request) -> Record:
+        """Run a request that belongs to no loader's evidence, and show its progress."""
         self._session.progress.running(request)
         self._session.progress.recorded(record := self._runner.run(request, self._until()))
         return record

@@ -27,6 +27,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def _checked(result: int) -> int:
+    """Return the result of a C call, or raise OSError if it failed."""
     if result == -1:
         raise OSError(ctypes.get_errno(), f"A batch's buffer cannot be had: {os.strerror(ctypes.get_errno())}")
     return result
@@ -52,6 +53,7 @@ def _others_may_open() -> bool:
 
 
 def _reopen(path: str) -> int:
+    """Open a worker's buffer by its path under `/proc`, and return the descriptor."""
     # O_NOCTTY has no effect here but to tell a search's file guard that this is no write to a file.
     return _checked(_libc().open(path.encode(), os.O_RDWR | os.O_CLOEXEC | os.O_NOCTTY))
 
@@ -144,6 +146,7 @@ class BufferPool:
         self._drop([buffer for buffer in self._free if buffer.idle > _MAX_IDLE_BATCHES])
 
     def _drop(self, unused: list[Buffer]) -> None:
+        """Give the memory of these buffers back to the system."""
         for buffer in unused:
             buffer.resize(0)  # the training process may still have it mapped
             self._free.remove(buffer)

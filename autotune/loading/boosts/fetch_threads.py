@@ -13,6 +13,7 @@ _pool = functools.cache(ThreadPoolExecutor)  # a persistent worker keeps its thr
 
 
 def fits(dataset: Any, collate: Any) -> bool:
+    """Whether samples are fetched one by one, by index, from a dataset whose position is not saved."""
     is_by_item = not isinstance(dataset, IterableDataset) and not getattr(
         unwrap_subsets(dataset)[1], "__getitems__", None
     )
@@ -20,6 +21,7 @@ def fits(dataset: Any, collate: Any) -> bool:
 
 
 def adapt(fetcher: Fetcher, count: int) -> None:
+    """Make the fetcher load each batch's samples on `count` threads."""
     if fetcher.auto_collation and fits(fetcher.dataset, fetcher.collate_fn):
         fetcher.dataset = _ThreadedDataset(fetcher.dataset, _pool(count))
 

@@ -158,6 +158,7 @@ _receiver = functools.cache(BufferReceiver)
 
 
 def _arrived(number: int) -> torch.UntypedStorage:
+    """Return this storage of the batch that is being unpickled. Pickle calls it."""
     return _storages.get()[number]
 
 
@@ -175,11 +176,13 @@ def _holding(storage: torch.UntypedStorage, owner: object) -> torch.UntypedStora
 
 
 def _copied(memory: memoryview) -> torch.UntypedStorage:
+    """Return a storage with a private copy of these bytes."""
     _bytes_of(owner := torch.UntypedStorage(len(memory)))[:] = memory
     return _holding(owner[:], owner)
 
 
 def _borrow(handle: BufferHandle) -> torch.UntypedStorage:
+    """Return a storage over a worker's buffer, or a copy of it if the loop holds many buffers already."""
     if _receiver().holds_many:  # the loop keeps its batches, and each would hold a mapping
         return _copied(_receiver().take(handle))
     return _holding(_storage_over(memory := _receiver().take(handle)), memory)

@@ -13,6 +13,7 @@ def is_supported() -> bool:
 
 
 def start(_: object) -> None:
+    """Tell glibc's malloc to keep freed memory, so that each batch does not fault its pages in again."""
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_MMAP_THRESHOLD, _LARGEST)
     mallopt(_TRIM_THRESHOLD, _KEPT)

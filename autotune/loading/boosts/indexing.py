@@ -15,6 +15,7 @@ from autotune.loading.torch_internals import Fetcher
 
 
 def fits(dataset: Any, collate: Any) -> bool:
+    """Whether this is a plain TensorDataset with torch's collate function, so that indexing gives equal batches."""
     _, whole = unwrap_subsets(dataset)
     is_stock = collate is default_collate and reads_as(whole, TensorDataset) and not is_checkpointed(dataset)
     return is_stock and all(map(_stacks_alike, whole.tensors))
@@ -29,6 +30,7 @@ def _stacks_alike(tensor: Any) -> bool:
 
 
 def adapt(fetcher: Fetcher, _: object) -> None:
+    """Make the fetcher index the tensors with a whole batch at once."""
     if fetcher.auto_collation and fits(fetcher.dataset, fetcher.collate_fn):
         fetcher.dataset, fetcher.collate_fn = _Rows(fetcher.dataset), functools.partial(_collate, fetcher.collate_fn)
 
