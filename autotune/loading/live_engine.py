@@ -136,7 +136,7 @@ class LiveEngine(Engine):
             return self._iterator
         with kill_workers_on_error(), preserve_interrupts():
             iterator: Iterator[Any] = loader._get_iterator()
-        ignore_worker_deaths(iterator)
+            ignore_worker_deaths(iterator)
         loader._iterator = iterator if loader.persistent_workers else None
         return iterator
 

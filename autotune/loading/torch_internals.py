@@ -108,6 +108,9 @@ def ignore_worker_deaths(iterator: Any) -> None:
         torch._C._remove_worker_pids(id(iterator))
 
 
+_STUCK_LOCK_SECONDS = 2.0  # a queue's own thread holds its lock only to look at its buffer
+
+
 def kill_workers(iterator: Any) -> None:
     """Kill an iterator's workers. torch's own shutdown needs locks that a dead or a hung worker may hold."""
     iterator._shutdown = True
@@ -120,6 +123,9 @@ def kill_workers(iterator: Any) -> None:
         iterator._pin_memory_thread_done_event.set()
         wake_reader(iterator, thread.is_alive)
     for queue in getattr(iterator, "_index_queues", ()):
+        # A signal handler that raised inside `put()`, as torch's does when a worker dies, can leave this lock held.
+        queue._notempty.acquire(timeout=_STUCK_LOCK_SECONDS)
+        queue._notempty.release()
         queue.close()
 
 

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Ra
 from autotune import AutotuneWarning
 from autotune.live_run import feed as feed_module
 from autotune.live_run.watchdog import SHORT_OF_MEMORY, watchdog
+from autotune.loading.torch_internals import kill_workers
 from autotune.profiles.limits import SystemMemory
 from autotune.safety import seeding
 from tests.conftest import linux_only, wait_until
@@ -108,6 +109,14 @@ def test_settings_that_fail_are_dropped_and_their_batches_fetched_again(fault, m
     assert indices == list(range(64)) and not multiprocessing.active_children()
     [(failed, why)] = steered.feed.failures
     assert failed.num_workers == 3 and {"raise": "ZeroDivision", "crash": "died", "hang": "no batch came"}[fault] in why
+
+
+@pytest.mark.timeout(60)
+def test_workers_are_killed_although_a_signal_has_left_their_queue_locked():
+    iterator = iter(DataLoader(range(8), num_workers=1))
+    iterator._index_queues[0]._notempty.acquire()
+    kill_workers(iterator)
+    assert not iterator._workers[0].is_alive()
 
 
 @linux_only

@@ -19,7 +19,8 @@ from tests.conftest import FEW_KNOBS, FORK, ROOT, linux_only, ref, wait_until
 
 
 def test_a_search_replaces_a_stale_profile_with_one_that_training_uses_and_a_second_keeps_it(project):
-    keys = {"step": {"sleep_ms": 20}, "search": {"num_workers": [0, 1, 4]}}
+    # Without boosts, which a busy machine could make pay in one of the two searches.
+    keys = {"step": {"sleep_ms": 20}, "search": {"num_workers": [0, 1, 4], "boost": False}}
     project.configure(ref("Slow", ms=14), **keys)
     stale = project.profile(num_workers=4).path.read_text()
     project.configure(ref("Slow", ms=15), **keys)
