@@ -85,7 +85,7 @@ _ROWS = (
         "prefetch_factor",
         "prefetch",
         lambda _: (1, 2, 4, 8, 16, 32),
-        # A depth of 1 has no slack for a slow batch, so it counts as dearer than 2.
+        # A depth of 1 has no slack for a slow batch, so a depth of 2 wins a tie with it.
         lambda depth, _: 2.5 if depth == 1 else depth or 0,
         rank=3,
         needs_workers=True,

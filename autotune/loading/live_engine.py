@@ -129,7 +129,7 @@ class LiveEngine(Engine):
 
     def _iterate(self) -> Iterator[Any]:
         """Begin a pass on persistent workers, or start new ones."""
-        # Past `__iter__`, where hooks would take the copy for another loader of the script's.
+        # Bypass `__iter__`, where hooks would take the copy for another loader of the script's.
         loader = self.loader
         if loader._iterator is not None:
             self._waiting_for(lambda: loader._iterator._reset(loader))

@@ -64,7 +64,7 @@ def tuned(project, workers=0, **knobs):
 
 
 @pytest.mark.filterwarnings("ignore::autotune.AutotuneWarning")
-@settings(max_examples=5, suppress_health_check=list(HealthCheck))
+@settings(max_examples=8, suppress_health_check=list(HealthCheck))
 @given(TRAITS, st.integers(0, 2), st.booleans())
 @example(Traits("counted"), 2, True)
 @example(Traits("sharded", "python"), 0, True)
