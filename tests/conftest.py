@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import json
 import math
 import multiprocessing
@@ -111,8 +112,19 @@ def outcome_of(config, decision):
     return conclude(SearchResult(config, BoostSearch(decision, {}), decision.recommendation))
 
 
+_earlier_children = set()
+
+
+def own_children():
+    """The running processes that this test has started. An earlier test's may live on until they are collected."""
+    return [child for child in multiprocessing.active_children() if child.pid not in _earlier_children]
+
+
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
+    _earlier_children.update(child.pid for child in multiprocessing.active_children())
+    if _earlier_children & {child.pid for child in multiprocessing.active_children()}:
+        gc.collect()  # so that their descriptors and threads do not go in the middle of this test
     before = dict(os.environ)
     for name in before:
         if name.startswith(("AUTOTUNE", "_AUTOTUNE", "SLURM")) or "WORLD_SIZE" in name:

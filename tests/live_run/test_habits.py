@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import multiprocessing
 import pickle
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 import autotune
 from autotune.loading.fingerprints import fingerprint
 from autotune.safety.checks.samplers import LazySamplerJob
+from tests.conftest import own_children
 from tests.live_run.loaders import ByHand, Numbered, seed_all
 
 pytestmark = pytest.mark.usefixtures("runs")
@@ -60,7 +60,7 @@ def test_a_persistent_loader_keeps_its_order_and_one_set_of_workers(project, hab
         for epoch in range(3):
             autotune.live(loader) if epoch == live_from else None
             seen += [rows(loader), habit(loader)]
-        return seen, rows(loader), len(multiprocessing.active_children())
+        return seen, rows(loader), len(own_children())
 
     gc.collect()
     assert run(is_live_from) == run(None)
@@ -122,7 +122,7 @@ def test_a_loader_that_refers_to_itself_takes_its_workers_with_it_and_a_used_one
 
     list(autotune.live(Collating()))
     gc.collect()
-    assert not multiprocessing.active_children()
+    assert not own_children()
     loader = autotune.live(DataLoader(Numbered(4)))
     assert rows(loader) == rows(pickle.loads(pickle.dumps(loader)))
 

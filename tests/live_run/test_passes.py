@@ -22,7 +22,7 @@ from autotune.live_run.watchdog import SHORT_OF_MEMORY, watchdog
 from autotune.loading.torch_internals import kill_workers
 from autotune.profiles.limits import SystemMemory
 from autotune.safety import seeding
-from tests.conftest import linux_only, wait_until
+from tests.conftest import linux_only, own_children, wait_until
 from tests.live_run.loaders import ByHand, Fragile, Numbered, Shuffling, Tracing, draws, seed_all
 
 pytestmark = pytest.mark.usefixtures("forking")
@@ -106,7 +106,7 @@ def test_settings_that_fail_are_dropped_and_their_batches_fetched_again(fault, m
         assert workers[0] == 1
         if len(indices) == 10:
             steered.want(num_workers=3)
-    assert indices == list(range(64)) and not multiprocessing.active_children()
+    assert indices == list(range(64)) and not own_children()
     [(failed, why)] = steered.feed.failures
     assert failed.num_workers == 3 and {"raise": "ZeroDivision", "crash": "died", "hang": "no batch came"}[fault] in why
 
@@ -191,7 +191,7 @@ def test_an_interrupt_that_is_dropped_while_workers_are_forked_still_reaches_the
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         next(iter(steered))
-    assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler and not multiprocessing.active_children()
+    assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler and not own_children()
 
 
 @pytest.mark.parametrize("own", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}])
@@ -239,7 +239,7 @@ def test_changes_of_settings_leak_no_process_thread_or_descriptor():
             next(iterator)
         gc.collect()
         time.sleep(0.3)  # the queues' threads end
-        return len(multiprocessing.active_children()), psutil.Process().num_fds(), psutil.Process().num_threads()
+        return len(own_children()), psutil.Process().num_fds(), psutil.Process().num_threads()
 
     def change(times):
         for number in range(times):

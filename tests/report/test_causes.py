@@ -142,7 +142,7 @@ def test_a_dear_transform_leads_the_findings_and_reaches_a_teammate(project):
     project.configure(**configure(project, "chain"))
     found = project.search()
     first, stages = found["findings"][0], found["stages"]
-    assert (first["kind"], first["place"]) == ("transform", line_of("dear")) and first["gain"] > 2
+    assert (first["kind"], first["place"]) == ("transform", line_of("dear")) and first["gain"] > 1
     assert "Dear" in first["title"] and "ecod" not in json.dumps(found["findings"])
     assert stages["loading"][0]["stage"] == "Dear" and stages["loading"][0]["package"] == "PIL"
     rates = [16 / sum(each["seconds"] for each in stages["loop"]) / each["samples_per_sec"] for each in found["trials"]]

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import importlib
 import itertools
-import multiprocessing
 import os
 import random
 import resource
@@ -31,7 +30,7 @@ from autotune.safety.checks.reading import ReadResult
 from autotune.safety.checks.streams import _compare_reads
 from autotune.safety.in_training import _checked
 from autotune.safety.policy import ANY_WORKERS
-from tests.conftest import Project
+from tests.conftest import Project, own_children
 from tests.safety import datasets
 from tests.safety.datasets import GENERATORS, LENGTH, Traits, make
 from tests.safety.tuning import search
@@ -339,4 +338,4 @@ def test_a_dataset_that_deadlocks_after_a_fork_only_delays_training(project, for
     loader = load_tuned_loader(Deadlocking(12, ms=0), train=False)
     with pytest.warns(AutotuneWarning):
         assert len(list(loader)) == 3
-    assert loader.num_workers == 0 and not multiprocessing.active_children()
+    assert loader.num_workers == 0 and not own_children()

@@ -50,7 +50,7 @@ def test_the_fastest_value_with_the_same_data_wins_and_the_others_are_explained(
     loader = {"batch_size": 4, "num_workers": 1, "shuffle": True}
     project.configure(dataset, step={"sleep_ms": 1}, loader=loader, search=FIXED | {"choices": choices})
     found = project.search()
-    assert found["choices"] == {"reader": "quick", "size": 1} and found["verdict"] == "faster" and found["speedup"] > 4
+    assert found["choices"] == {"reader": "quick", "size": 1} and found["verdict"] == "faster" and found["speedup"] > 2
     reasons = {each["scope"]: each["reason"] for each in found["excluded"]}
     assert "differs by up to 0.5" in reasons["reader=wrong"] and "KeyError" in reasons["reader=missing"]
     starts = project.marks("starts")

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import multiprocessing
 import os
 import signal
 import time
@@ -13,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import autotune
-from tests.conftest import ROOT, wait_until
+from tests.conftest import ROOT, own_children, wait_until
 from tests.live_run.loaders import Numbered, draws, seed_all, telling
 
 
@@ -33,7 +32,7 @@ def test_what_the_step_raises_leaves_no_worker_and_no_other_trace(project, capsy
     seed_all()
     with pytest.raises(KeyError):
         autotune.tune_loader(telling(Numbered(ms=2), 4, shuffle=True, num_workers=2), step)
-    assert not multiprocessing.active_children() and (draws(), torch.get_num_threads()) == (expected, threads)
+    assert not own_children() and (draws(), torch.get_num_threads()) == (expected, threads)
     assert "really called" in capsys.readouterr().err and not list(project.folder.iterdir())
 
 
@@ -45,12 +44,12 @@ def test_an_interrupt_that_is_swallowed_still_ends_the_search(project):
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         autotune.tune_loader(telling(Numbered(ms=2), 4, num_workers=1), step)
-    assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler and not multiprocessing.active_children()
+    assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler and not own_children()
 
 
 def test_workers_outlast_an_interrupt_so_that_none_is_waited_for_in_vain(project, forking):
     def step(batch):
-        if workers := multiprocessing.active_children():
+        if workers := own_children():
             os.kill(workers[0].pid, signal.SIGINT)
             workers[0].join(1)
             raise KeyError(f"alive: {workers[0].is_alive()}")
