@@ -19,10 +19,10 @@ from autotune.config.settings import (
     Settings,
     WorkerInit,
     describe_knobs,
-    has_other_workers,
     knob_values,
     loader_arguments,
     monai_arguments,
+    needs_safeguards,
     overridden_arguments,
     with_knobs,
 )
@@ -86,14 +86,15 @@ def tuned_settings(config: _ConfigPath = None, *, strict: bool = False) -> Setti
     return _ResolvedSettings(**knob_values(settings), _resolution=resolution)
 
 
-def live(loader: _Loader, *, config: _ConfigPath = None) -> _Loader:
+def live(loader: _Loader, *, config: _ConfigPath = None, exact: bool = False) -> _Loader:
     """Make a loader tune itself while it is used, and return it. Its samples and their order stay the same.
 
-    It may be a DataLoader or something that holds one. No config is needed.
+    It may be a DataLoader or something that holds one. No config is needed. With `exact`, every batch and every random
+    number stays as it is, so that only boosts are tried.
     """
     from autotune.live_run.run import mark_as_live
 
-    mark_as_live(loader, config)
+    mark_as_live(loader, config, exact=exact)
     return loader
 
 
@@ -193,9 +194,9 @@ def _safeguarded(
 ) -> WorkerInit:
     """Mark a loader's `worker_init_fn` for the safeguards. In a search it needs none, as the search sets the knobs."""
     baseline = with_knobs(Settings(), **resolution.config.baseline | passed)
-    if os.environ.get(TRIAL_VARIABLE) or not (has_other_workers(baseline, tuned) or tuned.boosts):
+    if os.environ.get(TRIAL_VARIABLE) or not needs_safeguards(baseline, tuned):
         return init
-    from autotune.safety.safeguards import with_safeguards
+    from autotune.training.safeguards import with_safeguards
 
     return with_safeguards(init, resolution.tuning_info(baseline, plain), tuned)
 

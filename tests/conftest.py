@@ -29,7 +29,7 @@ from autotune.measure.timeline import Meter
 from autotune.profiles.machine import detect
 from autotune.profiles.storage import Measured, Profile, profile_folder, write_profile
 from autotune.report.outcome import conclude
-from autotune.safety.in_training import _checked
+from autotune.safety.late_check import _checked
 from autotune.search.boosts import BoostSearch
 from autotune.search.result import SearchResult
 from autotune.search.run import SearchOptions, hosted, wait_for_workload

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from autotune.config import values
 from autotune.config.environment import LIVE, WATCH
 from autotune.config.errors import AutotuneError, ConfigError
 from autotune.config.files import display_path, write_atomically
@@ -29,6 +30,7 @@ ConfigPath = Annotated[
     str | None, typer.Argument(metavar="[CONFIG]", help=f"Default: $AUTOTUNE_CONFIG, else {DEFAULT_NAME}.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Exact = Annotated[bool, typer.Option("--exact", help="Leave every batch and every random number as they are.")]
 Ranks = Annotated[int | None, typer.Option(min=1, help="Ranks on this node.")]
 Style = enum.Enum("Style", {name: name for name in ("hf", "timm", "hydra", "env", "json")})  # type: ignore[misc]
 
@@ -46,6 +48,7 @@ def search(
     allow_writes: Annotated[
         bool, typer.Option("--allow-writes", help="Start a script even where your files cannot be guarded.")
     ] = False,
+    exact: Exact = False,
     replace: Annotated[
         bool, typer.Option("--replace", help="Replace the config's command with the one given.")
     ] = False,
@@ -53,7 +56,7 @@ def search(
     """Run trials and write this machine's profile. For a script: search -- python train.py ARGS"""
     from autotune.cli import search as command
 
-    flags = {"dry_run": dry_run, "fresh": fresh, "allow_writes": allow_writes, "replace": replace}
+    flags = {"dry_run": dry_run, "fresh": fresh, "allow_writes": allow_writes, "replace": replace, "exact": exact}
     command.search(config, context.obj, budget, seed, ranks, as_json=as_json, **flags)
 
 
@@ -132,14 +135,26 @@ def run(
     config: ConfigPath = None,
     live: Annotated[bool, typer.Option("--live", help="Tune while it trains. Needs no config and no search.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Change nothing, and say where the time went.")] = False,
+    exact: Exact = False,
+    budget: Annotated[
+        str | None, typer.Option(metavar="TIME", help="With --live: tune for this long, and then only watch.")
+    ] = None,
 ) -> None:
     """Run a script with the profile applied, or tune it as it trains: run --live -- python train.py ARGS"""
     from autotune.cli import run as command
 
     if live and watch:
         raise ConfigError("--live changes settings and --watch does not. Give one of them.")
-    mode = LIVE if live else WATCH
-    command.run(optional_config(config), context.obj, mode if live or watch else "")
+    if not live and (exact or budget is not None):
+        hint = " For a profile, put 'exact: true' under 'search:'." if exact and not watch else ""
+        raise ConfigError(f"{'--exact' if exact else '--budget'} goes with --live.{hint}")
+    try:
+        with values.under("--budget"):
+            seconds = None if budget is None else values.duration(budget)
+    except values.Invalid as error:
+        raise ConfigError(str(error)) from None
+    mode, parsed = LIVE if live else WATCH, optional_config(config)
+    command.run(parsed.as_exact() if exact else parsed, context.obj, mode if live or watch else "", seconds)
 
 
 def _with_files(given: str | None) -> Config:

@@ -17,7 +17,7 @@ from autotune.profiles.resolver import ranks_of_only_profile, resolve, running_c
 from autotune.profiles.storage import chosen_profile, profile_folder
 
 
-def run(config: Config, words: list[str], mode: str) -> None:
+def run(config: Config, words: list[str], mode: str, budget: float | None = None) -> None:
     """Replace this process with the command, so that its signals and its exit status are the caller's."""
     if not (mode or config.path.exists() or profile_folder(config).exists()):
         raise ConfigError(
@@ -42,7 +42,9 @@ def run(config: Config, words: list[str], mode: str) -> None:
     command, environment = script_command(words, filled, folder)
     typed = shlex.join(words) if mode else ""
     started = dict(combination) if config.command else None  # a `dataset` config's are applied where it is built
-    launch = LaunchInfo(str(config.path), size, mode=mode, command=typed, choices=started)
+    launch = LaunchInfo(
+        str(config.path), size, mode=mode, command=typed, exact=config.exact, budget=budget, choices=started
+    )
     environment |= launch.as_environment()
     os.chdir(folder)
     if sys.platform == "win32":  # where exec does not keep the process

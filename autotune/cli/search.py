@@ -30,13 +30,14 @@ def search(
     fresh: bool,
     allow_writes: bool,
     replace: bool,
+    exact: bool,
 ) -> None:
     """Run a search, or with `dry_run` only describe it, and print the result."""
     if replace and not command:
         raise ConfigError("--replace needs the new command: autotune search --replace -- python train.py ARGS")
     if command and (done := save_command(Path(path := path or DEFAULT_NAME), command, replace=replace)):
         print(done, file=sys.stderr)
-    config = load_config(path)
+    config = load_config(path).as_exact() if exact else load_config(path)
     config.check_references()
     for warning in config.warnings():
         print(f"warning: {warning}", file=sys.stderr)
@@ -70,7 +71,8 @@ def _dry_run(config: Config, ranks: int, budget: float, as_json: bool) -> None:
 
     here, node = machine.detect(ranks), resources(ranks)
     baseline = with_knobs(Settings(), **config.baseline | config.fixed)
-    space = build_space(config.candidates, Workload(here, node, baseline, tuple(KNOBS), can_pin=here.gpu is not None))
+    workload = Workload(here, node, baseline, tuple(KNOBS), can_pin=here.gpu is not None)
+    space = build_space(config.candidates, workload, exact=config.exact)
     memory = {"memory_free_mb": node.memory_free, "shared_memory_free_mb": node.shared_memory_free}
     free = {name: count and count // 2**20 for name, count in memory.items()}
     offered = {name: choice.values for name, choice in config.choices.items()}

@@ -23,6 +23,8 @@ class LaunchInfo:
     key: str = ""  # which authenticates a connection to it
     mode: str = ""  # LIVE or WATCH, under `autotune run` with that flag
     command: str = ""  # as the user typed it then
+    exact: bool = False  # its `--exact`
+    budget: float | None = None  # its `--budget`, in seconds
     choices: dict[str, int] | None = None  # the index of each value in the command. None leaves that to the profile
 
     def as_environment(self) -> dict[str, str]:

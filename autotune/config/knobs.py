@@ -167,5 +167,7 @@ BOOSTS = {boost.name: boost for boost in _BOOST_ROWS}
 Boosts = tuple[tuple[str, str | int], ...]  # names and values, in the table's order
 
 
+# The boosts that need nothing of the dataset, with the words that turn them on.
+EXACT_BOOSTS = {boost.name: boost.on for boost in _BOOST_ROWS if boost.on and not boost.on_request}
 # The boosts that are tried together whenever there are workers, with the words that turn them on.
 WORKER_BOOSTS = {boost.name: boost.on for boost in _BOOST_ROWS if boost.needs_workers and not boost.on_request}

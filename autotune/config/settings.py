@@ -9,7 +9,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from autotune.config import values
-from autotune.config.knobs import BOOSTS, DEFAULT_PREFETCH, KNOBS, WORKER_ARGUMENTS, WORKER_SIZING_KNOBS, Boosts
+from autotune.config.knobs import (
+    BOOSTS,
+    DEFAULT_PREFETCH,
+    EXACT_BOOSTS,
+    KNOBS,
+    WORKER_ARGUMENTS,
+    WORKER_SIZING_KNOBS,
+    Boosts,
+)
 from autotune.config.threads import set_process_threads, set_worker_threads
 
 
@@ -52,6 +60,9 @@ class TuningInfo:
     reseed: bool = False  # its workers repeat random numbers unless they are reseeded
     is_vouched_for: bool = False  # the user has fixed the worker count, so no check is made
     trusts_stream: bool = False  # the config's `search.trust_stream`
+    listed: tuple[str, ...] = ()  # the knobs whose values the config gives
+    is_repair: bool = False  # the baseline's data is wrong or its workers crash, so that it is no place to start from
+    gain: float | None = None  # what the tuned settings were measured to give
 
     def is_about(self, dataset: object) -> bool:
         """Whether `dataset` is of the class that was tuned, as far as that is known."""
@@ -140,9 +151,21 @@ def queued_batches(settings: Settings) -> int:
     return settings.num_workers * (settings.prefetch_factor or 0)
 
 
-def without_step_threads(settings: Settings) -> Settings:
-    """Return the settings without `intra_op_threads`, the one knob that can change without new workers."""
-    return dataclasses.replace(settings, intra_op_threads=None)
+def needs_safeguards(baseline: Settings, tuned: Settings) -> bool:
+    """Whether a loader with the tuned settings has boosts, or could give other samples than with the baseline."""
+    has_other_queue = queued_batches(tuned) != queued_batches(baseline)
+    return has_other_workers(baseline, tuned) or has_other_queue or bool(tuned.boosts)
+
+
+def of_workers(settings: Settings) -> Settings:
+    """Return the settings without those that can change while the workers run: the step's threads, and exact boosts."""
+    boosts = tuple(pair for pair in settings.boosts if pair[0] not in EXACT_BOOSTS)
+    return dataclasses.replace(settings, intra_op_threads=None, boosts=boosts)
+
+
+def with_exact_boosts(settings: Settings, boosts: Boosts) -> Settings:
+    """Return the same workers as in `settings`, with the exact ones among `boosts` and no other exact one."""
+    return with_knobs(settings, **{name: dict(boosts).get(name) for name in EXACT_BOOSTS})
 
 
 def changed_knobs(before: Settings, after: Settings) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from autotune.config.choices import (
     mistyped_placeholders,
     parse_choices,
 )
+from autotune.config.environment import launch_info
 from autotune.config.errors import ConfigError
 from autotune.config.files import display_path
 from autotune.config.knobs import BOOSTS, KNOBS, WORKER_ARGUMENTS
@@ -50,6 +51,7 @@ _SEARCH_OPTIONS: dict[str, Callable[[Any], Any]] = {
     "allow_writes": values.flag,
     "writable": values.texts,
     "trust_stream": values.flag,
+    "exact": values.flag,
     "choices": parse_choices,
     "boost": lambda value: _is_auto(value) or values.flag(value),
 }
@@ -78,6 +80,7 @@ class Config:
     allow_writes: bool = False
     writable: tuple[str, ...] = ()  # absolute paths
     trust_stream: bool = False
+    exact: bool = False
     boost: bool = True
     named_boosts: dict[str, tuple[int, ...] | None] = dataclasses.field(default_factory=dict)  # None is `auto`
     choices: dict[str, Choice] = dataclasses.field(default_factory=dict)
@@ -99,6 +102,15 @@ class Config:
     def fixed(self) -> dict[str, Any]:
         """The knobs that have one value under `search:`."""
         return {knob: listed[0] for knob, listed in self.candidates.items() if listed and len(listed) == 1}
+
+    @property
+    def listed(self) -> tuple[str, ...]:
+        """The knobs that have one or more values under `search:`."""
+        return tuple(filter(self.candidates.get, self.candidates))
+
+    def as_exact(self) -> "Config":
+        """Return a copy that allows only what leaves every batch and every random number as they are."""
+        return dataclasses.replace(self, exact=True, candidates={}, named_boosts={})
 
     @property
     def allowed_boosts(self) -> dict[str, tuple[int, ...] | None]:
@@ -218,7 +230,9 @@ def optional_config(given: str | os.PathLike[str] | None) -> Config:
 
 
 def _with_environment(config: Config) -> Config:
-    """Apply `$AUTOTUNE_BOOST`."""
+    """Apply `$AUTOTUNE_BOOST`, and `--exact` if the process was started with it."""
+    if config.exact or launch_info().exact:
+        config = config.as_exact()
     try:
         return dataclasses.replace(config, boost=values.flag(os.environ.get("AUTOTUNE_BOOST") or True) and config.boost)
     except Invalid as error:

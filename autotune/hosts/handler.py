@@ -109,7 +109,11 @@ class RequestHandler:
         if request.kind == "inspect":
             costs = _sum_costs([checker.inspect(is_profiled=True) for checker in checkers])
             self._timer.epoch_samples = costs.epoch_samples or self._timer.epoch_samples
-            return Record(request, sample_costs=costs)
+            infos = zip(self._checkers.items(), self.group.loader_group.loaders, strict=True)
+            found = [
+                each.gather(trains=info.id.has_gradients) for (feed, each), info in infos if feed.loader is not None
+            ]
+            return Record(request, sample_costs=costs, check=merge_checks(found))
         if request.kind == "batches":
             each_loader = [read_first_batches(each.reader, twice=request.twice) for each in checkers]
             return Record(request, sample_batches=tuple(map(_interleave, zip(*each_loader, strict=True))))

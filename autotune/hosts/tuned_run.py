@@ -20,7 +20,7 @@ from autotune.loading.torch_internals import on_batches
 from autotune.profiles.identity import LoaderInfo, recognise
 from autotune.profiles.resolver import Resolution, resolve
 from autotune.profiles.storage import all_profiles, profile_loaders
-from autotune.safety.safeguards import apply_resolution, install_safeguards
+from autotune.training.safeguards import apply_resolution, install_safeguards
 
 _STEPS_BEFORE_WARNING = 20
 

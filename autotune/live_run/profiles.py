@@ -8,7 +8,7 @@ from autotune.config.errors import ProfileError
 from autotune.config.files import display_path, write_atomically
 from autotune.config.settings import changed_knobs
 from autotune.config.train_config import Config
-from autotune.live_run.loaders import LiveLoader
+from autotune.live_run.live_loader import LiveLoader
 from autotune.live_run.tuner import LiveTuner
 from autotune.profiles import machine
 from autotune.profiles.builder import build_profile, profile_path, rounded
@@ -38,6 +38,8 @@ class ProfileWriter:
                 self._write(loaders)
             elif self._path:
                 self._withdraw(self._path)
+            if refused := {each.info.name for each in loaders if each.has_started_from_profile and each.is_refused}:
+                self._remove_claims(refused)
         except (ProfileError, OSError) as error:
             self.message = f"No profile was written: {error}"
 
@@ -49,11 +51,23 @@ class ProfileWriter:
             path.unlink(missing_ok=True)
         self._path, self.message = None, f"The settings in {display_path(path)} failed later, and were taken out again."
 
+    def _remove_claims(self, names: set[str]) -> None:
+        """Make this machine's profile no longer say that these loaders' data has passed the checks."""
+        if not (path := profile_path(self._config, self._here)).exists():
+            return
+        entries = (profile := read_profile(path)).workload.get("loaders", [])
+        if claims := [each for each in entries if each["name"] in names and each.get("checked") is not False]:
+            entries = [each | {"checked": False} if each in claims else each for each in entries]
+            write_profile(dataclasses.replace(profile, workload=profile.workload | {"loaders": entries}))
+            self.message = f"The settings in {display_path(path)} failed a check, and it now says so."
+
     def _write(self, loaders: list[LiveLoader]) -> None:
         """Write the profile, and keep the earlier one's text so that it can be put back."""
         path = profile_path(self._config, self._here)
         if not self._path and path.exists():
             earlier = read_profile(path)
+            if earlier.searched and not loaders[0].has_own_iterator:
+                raise ProfileError(f"{display_path(path)} has settings for the workers, which this run could not try.")
             if not any(_may_replace(earlier, each.info) for each in loaders if each.trains):
                 raise ProfileError(
                     f"{display_path(path)} is for another workload. Delete it, or give this script a config of its own."
@@ -66,12 +80,16 @@ class ProfileWriter:
         """Make a profile of each loader's best settings. The earlier profile's other loaders and choices stay."""
         first, earlier = loaders[0], self._earlier
         plain, tuned = dataclasses.replace(first.plain, boosts=()), first.tuner.best
-        searched = list(_knobs(first)) if tuned != first.baseline else []
+        searched = list(_knobs(first)) if not first.feed.is_own(tuned) or plain != first.baseline else []
         if earlier and "batch_size" in earlier.searched:
             searched.append("batch_size")
         entries = [
             _entry(first, tuned=True),
-            *(_entry(each, settings=_knobs(each)) for each in loaders[1:] if each.has_gain),
+            *(
+                _entry(each, settings=_knobs(each))
+                for each in loaders[1:]
+                if each.has_gain and each.plain != each.baseline
+            ),
         ]
         if earlier:
             entries += [each for each in profile_loaders(earlier)[1:] if each.name not in {one.name for one in entries}]
@@ -105,12 +123,8 @@ def _knobs(loader: LiveLoader) -> dict[str, Any]:
 
 def _entry(loader: LiveLoader, **fields: Any) -> LoaderInfo:
     """Return a loader's entry in the profile. It counts as checked only if a check passed and nothing failed since."""
-    check = loader.safety.check
-    checked = bool(check or loader.is_checked_by_profile) and not loader.feed.stop_reason
-    reseed = (check and check.reseed) or None
-    return dataclasses.replace(
-        loader.info, num_workers=loader.baseline.num_workers, checked=checked, reseed=reseed, **fields
-    )
+    checked = loader.feed.evidence.is_gathered and not loader.feed.stop_reason
+    return dataclasses.replace(loader.info, num_workers=loader.baseline.num_workers, checked=checked, **fields)
 
 
 def _measured(tuner: LiveTuner) -> Measured:

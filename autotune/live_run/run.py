@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import math
 import multiprocessing
 import os
 import sys
@@ -22,10 +23,12 @@ from autotune.config.files import write_atomically
 from autotune.config.run_folders import create_run_folder
 from autotune.config.settings import Settings, WorkerInit, with_knobs
 from autotune.config.train_config import DEFAULT_NAME, Config, config_or_blank, optional_config
-from autotune.live_run.loaders import LiveLoader, WatchedLoader
+from autotune.live_run.live_loader import LiveLoader
 from autotune.live_run.profiles import ProfileWriter
 from autotune.live_run.summary import closing_lines, history_of
+from autotune.live_run.watched_loader import WatchedLoader
 from autotune.loading.building import inner_loader, settings_of, with_boosts
+from autotune.loading.engines import engine_for
 from autotune.loading.hooks import BACKWARD_HOOK, Layer, register
 from autotune.loading.live_engine import IteratorStandIn, can_replace_workers, store_iterator, stored_iterator
 from autotune.loading.registry import LoaderRegistry
@@ -35,10 +38,13 @@ from autotune.profiles import machine
 from autotune.profiles.identity import LoaderInfo
 from autotune.profiles.resolver import Resolution, resolve
 from autotune.report.history import HISTORY_FILE, RunHistory
-from autotune.safety.safeguards import apply_resolution, install_safeguards, with_baseline_workers
+from autotune.safety.policy import EXACT
+from autotune.safety.run_evidence import CheckBudget
 from autotune.search.comparison import Estimate
+from autotune.training.safeguards import apply_resolution, install_safeguards, with_baseline_workers
 
 _MAX_LOADERS = 64  # a script that makes ever new ones must not fill the memory with them
+_OWN_ITERATOR = "Its workers cannot be changed while it trains. 'autotune search' tunes them."
 _SAVE_SECONDS = 30.0
 _EXIT_PRIORITY = 100  # before multiprocessing ends the workers
 
@@ -50,8 +56,8 @@ class LiveRun:
         self.config, self._command, self._is_watched = config, command, is_watched
         self.totals, self._registry, self._lock = ProcessTotals(), LoaderRegistry(), threading.RLock()
         self.machine, self._world = machine.detect(), machine.world_size()  # the ranks may have parted by the end
-        self._loaders: dict[tuple[str, Settings, bool], WatchedLoader] = {}
-        self._profile = ProfileWriter(config, self.machine)
+        self._loaders: dict[tuple[str, Settings, str], WatchedLoader] = {}
+        self._profile, self.budget = ProfileWriter(config, self.machine), CheckBudget()
         self._folder: Path | None = None
         self._save_at = self.totals.began + _SAVE_SECONDS
         self._reported_batches = 0
@@ -85,7 +91,8 @@ class LiveRun:
         followed = None
         with self._lock, self.surviving_errors():
             followed = self._find_or_add(loader)
-        if not isinstance(followed, LiveLoader) and isinstance(stored_iterator(loader), IteratorStandIn):
+        is_ours = WorkerInit.of(loader).tuning or (isinstance(followed, LiveLoader) and followed.has_own_iterator)
+        if not is_ours and isinstance(stored_iterator(loader), IteratorStandIn):
             store_iterator(loader, None)  # torch takes the loader back
         return followed.begin(loader, real) if followed else real()
 
@@ -95,36 +102,52 @@ class LiveRun:
         if self._has_failed or len(self._loaders) >= _MAX_LOADERS:
             return known
         info, tuning = self._registry.identify(loader), WorkerInit.of(loader).tuning
-        if known and known.info.name == info.name and not isinstance(known, LiveLoader):
+        if known and known.info.name == info.name and not (isinstance(known, LiveLoader) and known.has_own_iterator):
             return known  # its settings may now be the profile's
         baseline = with_baseline_workers(_settings(loader), tuning) if tuning else _settings(loader)
-        if (key := (info.name, baseline, can_replace_workers(loader))) not in self._loaders:
+        if (key := (info.name, baseline, self._why_fixed(loader))) not in self._loaders:
             self._loaders[key] = self._add(loader, info, with_knobs(baseline, intra_op_threads=torch.get_num_threads()))
         elif not isinstance(self._loaders[key], LiveLoader) and not self._is_watched:
             self._apply_profile(loader, info)  # to a loader that has been built anew
         return self._loaders[key]
 
+    def _why_fixed(self, loader: Any) -> str:
+        """Say why the loader's workers must stay as they are, or return "" if evidence may allow others."""
+        if self.config.exact or getattr(loader.worker_init_fn, "is_exact", False):
+            return EXACT.reason
+        return "" if can_replace_workers(loader) else _OWN_ITERATOR
+
     def _add(self, loader: Any, info: LoaderInfo, baseline: Settings) -> WatchedLoader:
-        """Decide whether a new loader is tuned or only watched, and which settings it starts with."""
+        """Decide whether a new loader is tuned or only watched, and which settings it is to go over to."""
         init, is_stream = WorkerInit.of(loader), isinstance(loader.dataset, IterableDataset)
-        is_fixed = not can_replace_workers(loader) or (is_stream and init.tuning is not None)
-        has_profile = not self._is_watched and (is_fixed or is_stream) and self._apply_profile(loader, info)
-        if self._is_watched or is_fixed or has_profile:
+        fixed_because = self._why_fixed(loader)
+        resolution = None if self._is_watched or init.tuning else self._resolve(info)
+        # A profile has what a live run cannot get to: other workers for these loaders, or a repair.
+        is_repair = init.tuning.is_repair if init.tuning else bool(resolution and resolution.is_repair)
+        needs_profile = bool(fixed_because) or is_stream or is_repair
+        is_exact = fixed_because == EXACT.reason
+        has_profile = init.tuning or (
+            resolution and needs_profile and not is_exact and self._apply_profile(loader, info)
+        )
+        if self._is_watched or (needs_profile and has_profile) or not engine_for(loader).has_processes:
             watched = WatchedLoader(self, info, settings_of(loader))
-            watched.can_be_tuned = not (is_fixed or is_stream)
+            watched.can_be_tuned = not (fixed_because or is_stream)
             return watched
-        live = LiveLoader(self, info, baseline, loader)
+        live = LiveLoader(self, info, baseline, loader, fixed_because)
         if init.tuning:  # it is from load_tuned_loader()
             tuned = with_knobs(_settings(loader), intra_op_threads=baseline.intra_op_threads, **dict(init.boosts))
-            is_checked = bool(init.tuning.checked) and init.tuning.is_about(loader.dataset)
-            live.start_with(tuned, "its profile", is_checked=is_checked)
-        elif (resolution := self._resolve(info)) and (resolution.profile or (resolution.knobs and live.trains)):
+            live.start_with(tuned, "its profile")
+        elif resolution and not fixed_because and (resolution.profile or (resolution.knobs and live.trains)):
             plain = with_knobs(baseline, **resolution.knobs | {"batch_size": baseline.batch_size})
-            is_checked = bool(resolution.tuning_info(baseline, plain).checked)
+            is_measured = bool(resolution.tuning_info(baseline, plain).checked)
             source = resolution.source if resolution.profile else self.config.display_path
-            gain = _stored_gain(resolution) if is_checked else None
-            live.start_with(with_boosts(plain, resolution), source, is_checked=is_checked, gain=gain)
+            live.start_with(with_boosts(plain, resolution), source, _stored_gain(resolution) if is_measured else None)
         return live
+
+    @property
+    def is_budget_spent(self) -> bool:
+        """Whether the time that `--budget` gives for tuning is over."""
+        return time.perf_counter() - self.totals.began > (_launch().budget or math.inf)
 
     def _resolve(self, info: LoaderInfo) -> Resolution | None:
         """Find this loader's settings in the profile. A broken profile only gets a warning."""
@@ -184,6 +207,8 @@ class LiveRun:
             for each in self.loaders:
                 each.timer.cut()
                 each.take_intervals()
+                if isinstance(each, LiveLoader):
+                    each.take_failures()
             for line in closing_lines(self._save_history(has_ended=True)):
                 self.say(line)
             config = "" if self.config.display_path == DEFAULT_NAME else f" {self.config.display_path}"
@@ -209,6 +234,7 @@ class _LiveInit(WorkerInit):
     """The mark of `live()`. It is on the `worker_init_fn`, which frameworks keep when they rebuild a loader."""
 
     config: str = ""
+    is_exact: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Install the hook when unpickled, as a loader may be sent to another process to train there."""
@@ -216,13 +242,14 @@ class _LiveInit(WorkerInit):
         install_live_run()
 
 
-def mark_as_live(loader: Any, config: str | os.PathLike[str] | None) -> None:
+def mark_as_live(loader: Any, config: str | os.PathLike[str] | None, *, exact: bool) -> None:
     """Make one loader tune itself, for `autotune.live()`."""
     if (inner := inner_loader(loader)) is None:
         raise ConfigError(f"live() needs a DataLoader or something that holds one, not {type(loader).__name__}.")
     path = optional_config(config).path
     if not os.environ.get(TRIAL_VARIABLE):  # in a search, the search decides
-        inner.worker_init_fn = dataclasses.replace(_LiveInit(**vars(WorkerInit.of(inner))), config=str(path))
+        mark = _LiveInit(**vars(WorkerInit.of(inner)))
+        inner.worker_init_fn = dataclasses.replace(mark, config=str(path), is_exact=exact)
         install_live_run()
 
 

@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Iterator
 
-from autotune.live_run.loaders import LiveLoader, WatchedLoader
+from autotune.live_run.live_loader import LiveLoader
+from autotune.live_run.watched_loader import WatchedLoader
 from autotune.live_run.windows import Window
 from autotune.measure import accelerator
 from autotune.measure.batch_timer import IntervalStats
@@ -55,7 +56,7 @@ def _headline(loaders: list[WatchedLoader], is_watched: bool) -> str:
     if is_watched:
         return f"Nothing was changed. {waiting} ({waited / seconds:.0%})."
     tuned = [each for each in loaders if isinstance(each, LiveLoader)]
-    saved = sum(each.tuner.saved - each.safety.seconds for each in tuned)
+    saved = sum(each.tuner.saved - each.feed.evidence.seconds for each in tuned)
     has_gain = any(each.has_gain for each in tuned)
     if has_gain and saved > _NOTICEABLE:
         return f"Tuning saved about {format_duration(saved)}. {waiting}."

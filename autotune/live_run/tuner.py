@@ -140,6 +140,7 @@ class LiveTuner:
         self, loader: TunedLoader, start: Settings, gain: Estimate = NO_GAIN, first: Move | None = None
     ) -> None:
         self._loader, self._collector, self._reviews = loader, WindowCollector(loader.facts, start), _Reviews()
+        self._is_stopped = False
         self.saved = self._lost = 0.0  # seconds of the run
         self._harmless_wait = 0.0  # seconds for each batch, in which a device was found to work on
         self.start_over(start, gain, first)
@@ -156,6 +157,13 @@ class LiveTuner:
         """Start tuning again from the best settings, with each kind of move untried."""
         self.state: Trial | _Settled | None = None
         self._round = _Round(self.best, self.gain)
+
+    def stop(self) -> None:
+        """End any trial on the best settings, and start no more."""
+        self._is_stopped = True
+        if self.trial:
+            self.state = None
+            self._collector.switch(self.best)
 
     @property
     def wanted(self) -> Settings:
@@ -254,7 +262,9 @@ class LiveTuner:
         self._update_gain(window)
         if isinstance(self.state, _Settled) and not self._begins_another_round(self.state, window):
             return
-        if self._loader.is_another_trying():
+        if self._is_stopped:
+            self._settle(window)
+        if self._is_stopped or self._loader.is_another_trying():
             return
         plan, now = MovePlan(window), self._loader.clock()
         moves = [] if self.is_harmless(window.waiting) else list(plan.moves(with_guesses=now > _GUESSES_AFTER))

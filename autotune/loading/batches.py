@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import enum
 import math
 import pickle
 import statistics
@@ -173,6 +174,7 @@ class CachedBatch:
 
 _MAX_KEPT_TENSORS = 256  # tensors
 _KEPT_SHARE = 0.25  # of the descriptors and of the shared memory, which kept tensors may take
+_SMALL_TENSOR = 2**18  # bytes, which take about as long to copy as to receive
 _BATCHES_IN_USE = 2  # batches that any loop holds
 
 
@@ -183,36 +185,41 @@ class _Delivered(NamedTuple):
 
 
 class SharedTensorLimiter:
-    """Lets a loop keep tensors from its batches, as it could without workers. Call it with each batch.
+    """Lets a loop keep and resize tensors from its batches, as it could without workers. Call it with each batch.
 
-    A tensor from a worker holds a file descriptor and shared memory for as long as it lives. Once many earlier tensors
-    are still alive, new ones of their size are moved to ordinary memory.
+    A tensor from a worker cannot grow, and holds a file descriptor and shared memory for as long as it lives. So small
+    ones are moved to ordinary memory, and those of a short batch, which a loop may pad. Once many earlier tensors are
+    still alive, new ones of their size are moved too.
     """
 
     def __init__(self) -> None:
         self._max_tensors = min(_MAX_KEPT_TENSORS, (limits.open_files() or math.inf) * _KEPT_SHARE)
         self._max_bytes = (limits.shared_memory_free() or math.inf) * _KEPT_SHARE
         self._delivered: list[_Delivered] = []
-        self._batches, self._moved_up_to = 0, 0.0
+        self._batches, self._moved_up_to = 0, float(_SMALL_TENSOR)
 
-    def __call__(self, batch: Any) -> None:
+    def __call__(self, batch: Any, *, is_short: bool = False) -> None:
         self._batches += 1
         self._delivered = [each for each in self._delivered if not each.storage.expired()]
         kept = [each.size for each in self._delivered if each.batch <= self._batches - _BATCHES_IN_USE]
         if len(kept) > self._max_tensors or sum(kept) > self._max_bytes:
             self._moved_up_to = 2 * statistics.median(kept)
             self._delivered = [each for each in self._delivered if each.size > self._moved_up_to]
-        for tensor in filter(_is_shared, leaves(batch)):
+        copies: dict[int, torch.UntypedStorage] = {}  # views of one tensor stay so
+        for tensor in list(filter(_is_borrowed, leaves(batch))):
             storage = tensor.untyped_storage()
-            if storage.nbytes() > self._moved_up_to:
+            if is_short or storage.nbytes() <= self._moved_up_to:
+                if storage.data_ptr() not in copies:
+                    copies[storage.data_ptr()] = storage.clone()
+                with torch.no_grad():  # in place, so that the batch's containers stay as they are
+                    tensor.set_(copies[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride())
+            elif tensor.is_shared():
                 self._delivered.append(_Delivered(StorageWeakRef(storage), storage.nbytes(), self._batches))
-                continue
-            with torch.no_grad():  # in place, so that the batch's containers stay as they are
-                tensor.set_(storage.clone(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _is_shared(leaf: Any) -> bool:
-    return is_dense_tensor(leaf) and leaf.is_cpu and not leaf.is_quantized and leaf.is_shared()
+def _is_borrowed(leaf: Any) -> bool:
+    """Whether it is a tensor in memory that came from a worker."""
+    return is_dense_tensor(leaf) and leaf.is_cpu and not leaf.is_quantized and not leaf.untyped_storage().resizable()
 
 
 # Ends the path of an integer or a text: a label or an id, which seeded augmentation leaves alone.
@@ -221,21 +228,29 @@ EXACT = "#"
 
 def _as_array(tensor: torch.Tensor) -> Any:
     dense = (tensor.dequantize() if tensor.is_quantized else tensor).to_dense()
-    # NumPy lacks the small float types.
-    return (dense.float() if dense.is_floating_point() and dense.itemsize < 4 else dense).numpy(force=True)
+    # NumPy lacks the small float types. And a tensor that NumPy has seen can no longer be resized.
+    return (dense.float() if dense.is_floating_point() and dense.itemsize < 4 else dense.clone()).numpy(force=True)
 
 
-def flatten(value: Any, path: str, *, strict: bool = False, depth: int = 8) -> Iterator[tuple[str, Any]]:
+class Detail(enum.IntEnum):
+    """How much of a batch `flatten` describes."""
+
+    VALUES = enum.auto()
+    TYPES = enum.auto()  # also the types of its containers, and the dtypes and attributes of its tensors
+    LAYOUT = enum.auto()  # all that a loop could notice: also strides, and the pickles of objects without parts
+
+
+def flatten(value: Any, path: str, detail: Detail = Detail.VALUES, depth: int = 8) -> Iterator[tuple[str, Any]]:
     """Yield a batch's or a sample's content as NumPy arrays, texts and bytes, each with its path.
 
-    The items of a long list share one path. `strict` adds all else that a loop could notice: the types of the
-    containers, and the layout and the attributes of tensors.
+    The items of a long list share one path.
     """
-    if strict:
-        layout = (value.dtype, value.stride(), value.requires_grad) if is_dense_tensor(value) else ()
-        yield f"the type or layout of {path}", repr((type(value), layout))
+    if detail >= Detail.TYPES:
+        layout = (value.dtype, value.requires_grad) if is_dense_tensor(value) else ()
+        strides = value.stride() if layout and detail is Detail.LAYOUT else ()
+        yield f"the type or layout of {path}", repr((type(value).__name__, layout, strides))
     if isinstance(value, torch.Tensor):
-        if strict:
+        if detail >= Detail.TYPES:
             public = {name: part for name, part in vars(value).items() if not name.startswith("_")}
             yield from flatten(public, f"{path}.__dict__", depth=depth - 1)
         value = [part.numpy(force=True) for part in value.unbind()] if value.is_nested else _as_array(value)
@@ -251,12 +266,12 @@ def flatten(value: Any, path: str, *, strict: bool = False, depth: int = 8) -> I
             yield path, repr(list(value))
             return
         for index, part in enumerate(value):
-            yield from flatten(part, f"{path}[{'' if is_long else index}]", strict=strict, depth=depth - 1)
+            yield from flatten(part, f"{path}[{'' if is_long else index}]", detail, depth - 1)
     elif depth > 0 and (named := named_parts(value)):
         for name, part in named.items():
-            yield from flatten(part, f"{path}[{name!r}]", strict=strict, depth=depth - 1)
+            yield from flatten(part, f"{path}[{name!r}]", detail, depth - 1)
     else:
-        yield path, pickle.dumps(value) if strict else type(value).__name__
+        yield path, pickle.dumps(value) if detail is Detail.LAYOUT else type(value).__name__
 
 
 def rows_of(item: Any) -> list[Any]:

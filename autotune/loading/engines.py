@@ -4,8 +4,8 @@ To support a new kind of loader, subclass `Engine` and return it from `engine_fo
 """
 
 import contextlib
-import copy
 import dataclasses
+import functools
 import multiprocessing
 import sys
 import threading
@@ -40,12 +40,24 @@ class _SamplerProxy:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
         # Read anew for each index: some loaders keep one iterator for all their epochs.
-        while True:
-            try:
-                yield next(iter(self.indices))
-            except StopIteration:
-                return
+        return next(iter(self.indices))
+
+
+@functools.cache
+def _without_finalizer(cls: type) -> type:
+    return type(cls.__name__, (cls,), {"__del__": lambda self: None, "__module__": cls.__module__})
+
+
+def copy_loader(loader: Any) -> Any:
+    """Return a shallow copy of a loader. It does not run the class's `__del__`, which may delete the loader's data."""
+    cls: Any = type(loader)
+    clone: Any = object.__new__(_without_finalizer(cls) if hasattr(cls, "__del__") else cls)
+    vars(clone).update(vars(loader))
+    return clone
 
 
 class Engine:
@@ -141,7 +153,7 @@ class Engine:
 
     def _copy(self, loader: Any, settings: Settings | None) -> Any:
         """Return a shallow copy of the loader, without its workers, and with `settings` if they are given."""
-        clone = copy.copy(loader)
+        clone = copy_loader(loader)
         clone._iterator = None
         if settings:
             self.retune(clone, settings)
@@ -278,7 +290,7 @@ class StatefulEngine(Engine):
 
     def _copy(self, loader: Any, settings: Settings | None) -> Any:
         """Copy the loader. Without new settings, the copy takes over a loaded checkpoint and a started iterator."""
-        clone, self._original = copy.copy(loader), weakref.ref(loader)
+        clone, self._original = copy_loader(loader), weakref.ref(loader)
         # A loaded checkpoint, and the iterator that `state_dict()` made, serve one pass with its own workers.
         for each in (loader, clone) if settings else (loader,):
             each.next_iter_state, each._initial_iter_for_state_dict = None, False

@@ -1,13 +1,15 @@
 """Summarise the state of a dataset, so that two summaries show whether and where it has changed."""
 
-import collections
 import contextlib
 import functools
+import inspect
 import itertools
 import os
+import pickle
 import sys
 import types
 import zlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,11 +17,29 @@ import psutil
 import torch
 
 from autotune.config.settings import WorkerInit
-from autotune.loading.objects import SCALARS, SHARED_VALUES, is_user_code, names_in, walk_objects
+from autotune.loading.objects import (
+    CONTAINERS,
+    MAX_OBJECTS,
+    SCALARS,
+    SHARED_VALUES,
+    WALKED_ITEMS,
+    as_written,
+    is_part_of_loading,
+    is_user_code,
+    names_used_by,
+    parts_of,
+    walk_objects,
+)
 from autotune.loading.torch_internals import tensor_version
 
-_WHOLE_ARRAY = 2**24  # bytes; of a larger one some elements stand for all
-_WHOLE_LIST = 2 * 10**6
+# The most that is compared in full, each of which takes about a tenth of a second: the bytes of an array, and the
+# members of a container, and the objects among them that are not built-in.
+_WHOLE_BYTES, _WHOLE_LIST, _WHOLE_OBJECTS = 2**26, 300_000, 60_000
+_SOME_ELEMENTS = 4096  # of an array, which stand for all where it is not compared in full
+_MOST_IDS = 2 * 10**6  # members of a larger container, of which only a replacement is seen
+INCOMPLETE, _IN_PART = object(), ".__in_part__"
+# For a look at every batch: the objects, and the most members of a container that are entered, or told apart.
+_WATCHED_OBJECTS, _QUICK_MEMBERS, _QUICK_IDS = 96, 16, 1024
 
 
 def _token(value: Any) -> object:
@@ -27,13 +47,15 @@ def _token(value: Any) -> object:
     if isinstance(value, SCALARS):
         return len(value) if isinstance(value, str | bytes) and len(value) > 200 else repr(value)
     if isinstance(value, torch.Tensor):
-        with contextlib.suppress(TypeError, RuntimeError):  # not on the CPU, or no such type in NumPy
-            value = value.detach().numpy()
+        with contextlib.suppress(TypeError, RuntimeError):  # it has no strides, or no such type in NumPy
+            if value.is_cpu:
+                places = torch.arange(0, value.numel(), max(1, value.numel() // _SOME_ELEMENTS), device="cpu")
+                return tuple(value.shape), zlib.crc32(value.detach().take(places).numpy().tobytes())
     if isinstance(value, np.ndarray) and not isinstance(value, np.memmap) and value.dtype != object:
-        return value.shape, zlib.crc32(value.flat[:: max(1, value.size // 4096)].tobytes())
+        return value.shape, zlib.crc32(value.flat[:: max(1, value.size // _SOME_ELEMENTS)].tobytes())
     if isinstance(value, list) and len(value) <= 10**6:
         return len(value), sum(item is None for item in value)  # a cache with a slot for each sample
-    if isinstance(value, list | tuple | dict | set | collections.deque):
+    if isinstance(value, CONTAINERS):
         return len(value)
     if isinstance(value, functools._lru_cache_wrapper):
         return value.cache_info().currsize
@@ -47,50 +69,112 @@ def object_snapshot(root: Any, *, code: bool = False) -> dict[str, object]:
     return {path: _token(value) for path, value in walk_objects(root, code=code)}
 
 
+def is_shared_memory(value: Any) -> bool:
+    """Whether forked workers and the training process see each other's writes to this object."""
+    return isinstance(value, SHARED_VALUES) or (isinstance(value, torch.Tensor) and value.is_cpu and value.is_shared())
+
+
+def _member_ids(container: Any) -> int:
+    """Hash the identities of a container's members."""
+    members = itertools.chain(container, container.values()) if isinstance(container, dict) else container
+    return hash((len(container), *itertools.islice(map(id, members), _MOST_IDS)))
+
+
+class _TooLarge(Exception):
+    """A container holds too much to be compared in full."""
+
+
+class _DeepHash(pickle.Pickler):
+    """Hashes all that a long container holds. Pickle walks the built-in types far faster than Python could."""
+
+    def __init__(self, container: Any) -> None:
+        super().__init__(self)
+        self.value, self._bytes, self._objects = 0, 0, 0
+        self.dump(container)
+
+    def write(self, data: Any) -> None:
+        self.value, self._bytes = zlib.crc32(data, self.value), self._bytes + len(data)
+        if self._bytes > _WHOLE_BYTES:
+            raise _TooLarge
+
+    def reducer_override(self, value: Any) -> Any:
+        """Pickle any other object as a list of its token and its parts, so that none of its own code runs."""
+        if value is list:
+            return NotImplemented
+        self._objects += 1
+        if self._objects > _WHOLE_OBJECTS or (token := _exact_token(value)) is INCOMPLETE:
+            raise _TooLarge
+        parts = [] if isinstance(value, type) else parts_of(value, code=False, items=_WHOLE_LIST)
+        return list, (), None, iter([token, *parts])
+
+
 def _exact_token(value: Any) -> object:
     """Summarise one object so that a change to any element shows. It can be compared only within this process."""
-    if isinstance(value, SHARED_VALUES) or (isinstance(value, torch.Tensor) and value.is_cpu and value.is_shared()):
+    if is_shared_memory(value):
         return id(value)  # workers see what is written there
     if isinstance(value, torch.Tensor):
         return id(value), tensor_version(value), _token(value)
-    if type(value) is np.ndarray and value.nbytes <= _WHOLE_ARRAY:
-        return value.shape, zlib.crc32(value.tobytes())
-    if isinstance(value, list | dict | set | collections.deque) and len(value) <= _WHOLE_LIST:
-        items = itertools.chain(value, value.values()) if isinstance(value, dict) else value
-        return hash(tuple(map(id, items)))
+    if type(value) is np.ndarray:
+        return (value.shape, zlib.crc32(value.tobytes())) if value.nbytes <= _WHOLE_BYTES else INCOMPLETE
+    if isinstance(value, CONTAINERS):
+        return _member_ids(value) if len(value) <= _WHOLE_LIST else INCOMPLETE
     if isinstance(value, SCALARS):
         return hash(value) if isinstance(value, str | bytes) else _token(value)
     # Not all of an object can be seen, so one that was put in its place may differ in any way.
     return id(value), _token(value)
 
 
-def _loading_parts(loader: Any, **more: Any) -> dict[str, Any]:
+def _whole_token(value: Any) -> object:
+    """Like `_exact_token`, but also of the members of a long container, of which a walk takes only some."""
+    token = _exact_token(value)
+    if token is not INCOMPLETE and isinstance(value, CONTAINERS) and len(value) > WALKED_ITEMS:
+        try:
+            return _DeepHash(value).value
+        except (_TooLarge, RecursionError):
+            return INCOMPLETE
+    return token
+
+
+def loading_parts(loader: Any) -> dict[str, Any]:
     """Name the user's objects that a worker gets a copy of."""
     return {
         "dataset": loader.dataset,
         "collate_fn": loader.collate_fn,
         "worker_init_fn": WorkerInit.of(loader).user_fn,
-        **more,
     }
 
 
 def loader_description(loader: Any) -> tuple[object, ...]:
     """Return a hashable value that is equal for loaders whose datasets and functions were built alike."""
-    return tuple(object_snapshot(_loading_parts(loader), code=True).items())
+    return tuple(object_snapshot(loading_parts(loader), code=True).items())
 
 
-def fingerprint(loader: Any, **more: Any) -> dict[str, object]:
-    """Summarise, by path, all that a worker copies when it starts, and the objects in `more`.
+def fingerprint(loader: Any) -> dict[str, object]:
+    """Summarise, by path, all that a worker copies when it starts.
 
-    Of the environment, it covers the variables that the user's functions name.
+    Of the environment, it covers the variables that the user's functions name. What is too large to be compared in
+    full has a further entry, which `uncompared` finds.
     """
     found: dict[str, object] = {}
-    for path, value in itertools.islice(walk_objects(_loading_parts(loader, **more), code=True), 1, None):
-        found[path[1:]] = _exact_token(value)
+    tokens: dict[int, tuple[Any, object]] = {}  # with their objects, so that no id is used again
+    for path, value in itertools.islice(walk_objects(loading_parts(loader), code=True), 1, None):
+        if id(value) not in tokens:
+            tokens[id(value)] = value, _whole_token(value)
+        found[path[1:]] = token = tokens[id(value)][1]
+        if token is INCOMPLETE:
+            found[path[1:]] = _member_ids(value) if isinstance(value, CONTAINERS) else _token(value)
+            found[f"{path[1:]}{_IN_PART}"] = INCOMPLETE
         if isinstance(value, types.FunctionType) and is_user_code(value):
             named = (word for word in value.__code__.co_consts if isinstance(word, str) and word.isidentifier())
             found |= {f"${word}": os.environ.get(word) for word in named}
+    if len(found) >= MAX_OBJECTS - 1:
+        found[f"dataset{_IN_PART}"] = INCOMPLETE
     return found
+
+
+def uncompared(state: dict[str, object]) -> str:
+    """Return the path of something that a fingerprint covers only in part, or "" if it is complete."""
+    return next((path.removesuffix(_IN_PART) for path, token in state.items() if token is INCOMPLETE), "")
 
 
 def changed_paths(before: dict[str, object], after: dict[str, object]) -> list[str]:
@@ -98,23 +182,91 @@ def changed_paths(before: dict[str, object], after: dict[str, object]) -> list[s
     return [path for path in after | before if before.get(path) != after.get(path)]
 
 
-def paths_read_by(loader: Any, paths: list[str], **more: Any) -> list[str]:
+def paths_read_by(loader: Any, paths: list[str]) -> list[str]:
     """Keep the `paths` that loading may read: the dataset's own attributes, and what its code names.
 
     A dataset may hold much that it never reads, such as the trainer.
     """
     if not paths:
         return []
-    parts = (value for _, value in walk_objects(_loading_parts(loader, **more), code=True))
-    functions = (each for each in parts if isinstance(each, types.FunctionType) and is_user_code(each))
-    names = {name for each in functions for name in (*names_in(each.__code__), *each.__code__.co_freevars)}
+    names = names_used_by(loading_parts(loader))
     words = {path: [word for word in path.split(".") if not word.isdigit()] for path in paths}
     return [path for path in paths if len(words[path]) <= 2 or words[path][-1] in names]
+
+
+def _quick_token(value: Any, depth: int = 3) -> object:
+    """Summarise one object in microseconds. Of a large one, it sees the size or some elements."""
+    if isinstance(value, SCALARS):
+        return value if isinstance(value, str | bytes) else repr(value)
+    if isinstance(value, CONTAINERS):
+        if depth and len(value) <= _QUICK_MEMBERS:
+            return [_quick_token(each, depth - 1) for each in (value.items() if isinstance(value, dict) else value)]
+        return _member_ids(value) if len(value) <= _QUICK_IDS else len(value)
+    if is_shared_memory(value) or isinstance(value, np.ndarray | functools._lru_cache_wrapper):
+        return _token(value)
+    return (id(value), tensor_version(value)) if isinstance(value, torch.Tensor) else id(value)
+
+
+class AttributeWatch:
+    """Notices changes to the nearest attributes and variables of loading, quickly enough to look at every batch.
+
+    It covers those for which `is_watched(holder, name, value)` is true, and does not enter the object `without`.
+    """
+
+    def __init__(self, roots: dict[str, Any], is_watched: Callable[[Any, str, Any], bool], without: Any = None) -> None:
+        self._is_watched, self._decided, self._without = is_watched, dict[str, bool](), without
+        holders: dict[int, tuple[str, Any]] = {}
+        for path, value in walk_objects(roots, code=True, libraries=False, without=without):
+            if value is not without and not isinstance(value, CONTAINERS) and is_part_of_loading(value):
+                holders.setdefault(id(value), (as_written(path), value))
+        self._holders = list(itertools.islice(filter(_may_hold_data, holders.values()), _WATCHED_OBJECTS))
+        self._known = {path: _quick_token(value) for path, value in self.values().items()}
+
+    def values(self) -> dict[str, Any]:
+        """Return the watched values by their paths."""
+        values, decided = {}, self._decided
+        for holder_path, holder in self._holders:
+            for name, value in parts_of(holder):
+                if (path := f"{holder_path}.{name}") not in decided:
+                    decided[path] = not _is_code(name, value, holder) and self._is_watched(holder, str(name), value)
+                if decided[path] and (value is None or value is not self._without):
+                    values.setdefault(path, value)  # an instance's attribute hides its class's
+        return values
+
+    def changes(self) -> dict[str, Any]:
+        """Return the values that have changed since the last call, by their paths."""
+        values, before = self.values(), self._known
+        self._known = {path: _quick_token(value) for path, value in values.items()}
+        return {path: values.get(path) for path in changed_paths(before, self._known)}
+
+
+def _is_code(name: object, value: Any, holder: Any) -> bool:
+    """Whether a part is a module, a class or a method, as opposed to data that can change."""
+    is_method = isinstance(holder, type | types.FunctionType) and inspect.isroutine(value)
+    is_special = name == "bases" or (str(name).startswith("__") and str(name).endswith("__"))
+    return isinstance(value, types.ModuleType | type) or is_special or (is_method and not hasattr(value, "cache_info"))
+
+
+def _may_hold_data(named: tuple[str, Any]) -> bool:
+    """Whether it is an instance, or else a class or a function that has any data."""
+    holder = named[1]
+    if isinstance(holder, type) or inspect.isroutine(holder):
+        return not all(_is_code(name, value, holder) for name, value in parts_of(holder))
+    return True
 
 
 def files_being_read() -> list[Any]:
     """Return psutil's entries for the files that this process has open for reading."""
     return [file for file in psutil.Process().open_files() if getattr(file, "mode", "r") in ("r", "r+")]
+
+
+def file_stamps(paths: Iterable[str]) -> dict[str, object]:
+    """Return each file's size and time of change, or None for one that is missing."""
+    stamps: dict[str, object] = dict.fromkeys(paths)
+    for path in stamps:
+        with contextlib.suppress(OSError):
+            stamps[path] = (status := os.stat(path)).st_size, status.st_mtime_ns
+    return stamps
 
 
 def loading_state(*loaders: Any) -> object:

@@ -1,9 +1,6 @@
 """The engine of a live run, whose workers can be replaced, and may die or hang without the script noticing."""
 
-import contextlib
 import multiprocessing.connection
-import signal
-import threading
 import time
 import traceback
 from collections.abc import Iterator
@@ -14,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataP
 
 from autotune.config.settings import Settings
 from autotune.loading.engines import Engine, engine_for, kill_workers_on_error
+from autotune.loading.isolation import preserve_signals
 from autotune.loading.torch_internals import ignore_worker_deaths, index_sampler, wake_reader, workers_of
 
 _DYING_SECONDS = 0.5  # seconds; a worker's connections close before it is seen to have ended
@@ -22,8 +20,11 @@ _DYING_SECONDS = 0.5  # seconds; a worker's connections close before it is seen 
 def can_replace_workers(loader: Any) -> bool:
     """Whether a `LiveEngine` can stand in for the loader's own iterator without the script noticing.
 
-    That rules out loaders with their own iterator class or order, and DataPipes, whose start is a collective call.
+    That rules out loaders with their own iterator class or order, DataPipes, whose start is a collective call, and a
+    loader whose persistent workers are already running.
     """
+    if not isinstance(stored_iterator(loader), IteratorStandIn | None):
+        return False
     is_stock = engine_for(loader) is Engine and type(loader)._get_iterator is DataLoader._get_iterator
     on_cpu = (loader.generator.device if loader.generator else torch.get_default_device()).type == "cpu"
     is_pipe = isinstance(loader.dataset, IterDataPipe | MapDataPipe)
@@ -35,6 +36,10 @@ class BaseSeed(NamedTuple):
 
     value: int
     state: torch.Tensor  # of the generator that it was drawn from, just before
+
+    def later(self, batches: int) -> "BaseSeed":
+        """Return the seed for workers that start after so many batches, and must not repeat the first ones' draws."""
+        return self._replace(state=torch.Generator().manual_seed(self.value + batches).get_state()) if batches else self
 
 
 def begin_epoch(loader: Any, has_workers: bool, kept: BaseSeed | None) -> tuple[Iterator[Any], BaseSeed]:
@@ -70,39 +75,9 @@ def store_iterator(loader: Any, kept: IteratorStandIn | None) -> None:
     loader._iterator = kept
 
 
-def take_over_workers(iterator: Any) -> BaseSeed:
-    """End the persistent workers of one of torch's iterators, and return their base seed."""
-    iterator._shutdown_workers()
-    return BaseSeed(iterator._base_seed, torch.Generator().manual_seed(iterator._base_seed).get_state())
-
-
 def was_raised_in_worker(error: Exception) -> bool:
     """Whether the dataset raised the error in a worker, as opposed to a failure in passing a batch on."""
     return any(frame.f_code.co_name == "_process_data" for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
-@contextlib.contextmanager
-def preserve_interrupts() -> Iterator[None]:
-    """Raise a Ctrl-C again if it was lost in the block. Python drops exceptions from the handlers of a fork."""
-    handler, raised = signal.getsignal(signal.SIGINT), list[BaseException]()
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def recording(number: int, frame: Any) -> None:
-        try:
-            handler(number, frame)
-        except BaseException as error:
-            raised.append(error)
-            raise
-
-    signal.signal(signal.SIGINT, recording)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if raised:
-            raise raised.pop()
 
 
 class WorkersLost(RuntimeError):
@@ -134,11 +109,17 @@ class LiveEngine(Engine):
         if loader._iterator is not None:
             self._waiting_for(lambda: loader._iterator._reset(loader))
             return self._iterator
-        with kill_workers_on_error(), preserve_interrupts():
+        with kill_workers_on_error(), preserve_signals():
             iterator: Iterator[Any] = loader._get_iterator()
             ignore_worker_deaths(iterator)
         loader._iterator = iterator if loader.persistent_workers else None
         return iterator
+
+    def ask_for_more(self) -> None:
+        """Give the workers an item that the sampler did not have yet when torch last asked it."""
+        iterator: Any = self._iterator
+        if self.loader.num_workers and iterator._tasks_outstanding < iterator._prefetch_factor * iterator._num_workers:
+            iterator._try_put_index()
 
     def __next__(self) -> Any:
         return self._waiting_for(self._iterator.__next__)

@@ -1,5 +1,6 @@
 """Look inside a dataset: the objects that it holds, its wrappers, and which of its code is the user's."""
 
+import argparse
 import collections
 import contextlib
 import dis
@@ -11,6 +12,7 @@ import itertools
 import logging
 import multiprocessing.sharedctypes
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -21,15 +23,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import Dataset, Sampler, Subset
 
 from autotune.config.files import AUTOTUNE_FOLDER
 
 SCALARS = (int, float, str, bytes, type(None), np.generic)
 SHARED_VALUES = (multiprocessing.sharedctypes.SynchronizedBase,)
 _LEAVES = (*SCALARS, *SHARED_VALUES, np.ndarray, torch.Tensor, types.ModuleType, logging.Logger, io.IOBase)
-_MAX_OBJECTS = 20_000
+MAX_OBJECTS = 20_000
 _MAX_DEPTH = 10
+CONTAINERS = (dict, list, tuple, set, collections.deque)
+WALKED_ITEMS = 48  # of a long list
 
 
 def is_user_code(value: Any) -> bool:
@@ -66,7 +70,13 @@ def _used_by(function: types.FunctionType) -> list[tuple[Any, Any]]:
     return [*parts, *enumerate(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()]
 
 
-def _parts(value: Any, code: bool, items: int) -> list[tuple[Any, Any]]:
+def is_part_of_loading(value: Any) -> bool:
+    """Whether the user's code works with this object's attributes, which are not a library's own business."""
+    kinds = (*CONTAINERS, Dataset, Sampler, types.SimpleNamespace, argparse.Namespace)
+    return issubclass(type(value), kinds) or callable(value) or is_user_code(type(value))
+
+
+def parts_of(value: Any, code: bool = True, items: int = WALKED_ITEMS) -> list[tuple[Any, Any]]:
     """Return the objects that `value` holds directly, with their names or positions."""
     if isinstance(value, _LEAVES):
         return []
@@ -88,20 +98,40 @@ def _parts(value: Any, code: bool, items: int) -> list[tuple[Any, Any]]:
     return [*own.items(), *enumerate(hidden), ("class", type(value))]
 
 
-def walk_objects(root: Any, *, code: bool, items: int = 48) -> Iterator[tuple[str, Any]]:
+def walk_objects(
+    root: Any, *, code: bool, items: int = WALKED_ITEMS, libraries: bool = True, without: Any = None
+) -> Iterator[tuple[str, Any]]:
     """Yield the objects that `root` holds with their paths, nearest first. Of a long list it takes about `items`.
 
-    With `code`, it also enters the user's classes and functions, and the globals that those use.
+    With `code`, it also enters the user's classes and functions, and the globals that those use. Without `libraries`,
+    it enters only what `is_part_of_loading`. It never enters the object `without`.
     """
-    pending, seen = collections.deque([("", root, 0)]), {}
-    for _ in range(_MAX_OBJECTS):
+    pending, seen = collections.deque([("", root, 0)]), {id(without): without}
+    for _ in range(MAX_OBJECTS):
         if not pending:
             return
         path, value, depth = pending.popleft()
         yield path, value
-        if id(value) not in seen and depth < _MAX_DEPTH:
+        if id(value) not in seen and depth < _MAX_DEPTH and (libraries or is_part_of_loading(value)):
             seen[id(value)] = value
-            pending.extend((f"{path}.{name}", part, depth + 1) for name, part in _parts(value, code, items))
+            pending.extend((f"{path}.{name}", part, depth + 1) for name, part in parts_of(value, code, items))
+
+
+def as_written(path: str) -> str:
+    """Turn a path from `walk_objects` into the attributes that the user's code would name."""
+    return re.sub(r"\.class\b|\.bases\.\d+", "", path).removeprefix(".")
+
+
+def user_functions(root: Any, items: int = WALKED_ITEMS) -> list[types.FunctionType]:
+    """Return the user's functions and methods that `root` can reach."""
+    found = (value for _, value in walk_objects(root, code=True, items=items) if type(value) is types.FunctionType)
+    return [each for each in dict.fromkeys(found) if is_user_code(each)]
+
+
+def names_used_by(root: Any) -> set[str]:
+    """Return the names of all attributes and variables that the user's code in `root` uses."""
+    codes = [each.__code__ for each in user_functions(root)]
+    return {name for code in codes for name in (*names_in(code), *code.co_freevars)}
 
 
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))  # of libraries

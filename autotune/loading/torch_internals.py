@@ -4,6 +4,7 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ from typing import Any, Protocol
 
 import torch
 from torch.utils.data import dataloader, get_worker_info
-from torch.utils.data._utils import pin_memory, signal_handling, worker
+from torch.utils.data._utils import collate, pin_memory, signal_handling, worker
 
 
 def index_sampler(loader: Any) -> Any:
@@ -38,7 +39,28 @@ def tensor_version(tensor: torch.Tensor) -> int:
 
 def hide_worker_info() -> None:
     """Make `get_worker_info()` answer in this worker as it does without workers."""
+    adapt_in_worker(lambda fetcher: None)  # so that autotune itself still knows
     worker._worker_info = None
+    multiprocessing.current_process().daemon = False  # so that the dataset may start workers of its own
+
+
+def pose_as_worker(number: int, count: int) -> None:
+    """Make `get_worker_info()` answer in this worker as it does in worker `number` of `count`."""
+    info: Any = get_worker_info()
+    worker._worker_info = worker.WorkerInfo(id=number, num_workers=count, seed=info.seed + number, dataset=info.dataset)
+
+
+@contextlib.contextmanager
+def preserve_child_handler() -> Iterator[None]:
+    """Put the `SIGCHLD` handler back after the block. torch sets its own when it first starts workers."""
+    handler = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else None
+    was_set = signal_handling._SIGCHLD_handler_set
+    try:
+        yield
+    finally:
+        if handler is not None and signal_handling._SIGCHLD_handler_set != was_set:
+            signal.signal(signal.SIGCHLD, handler)
+            signal_handling._SIGCHLD_handler_set = was_set
 
 
 def forkserver_id() -> int | None:
@@ -65,13 +87,20 @@ def can_share_through() -> bool:
 
 @contextlib.contextmanager
 def sharing_through(allocate: Callable[[int], torch.UntypedStorage]) -> Iterator[None]:
-    """In the block, let `allocate` provide the shared memory that collate functions stack a batch into."""
+    """In the block, let `allocate` provide the shared memory that collate functions stack a batch into.
+
+    New shared memory is all zeros, which a function that pads may rely on. Only torch's own is known to fill it.
+    """
     kind: Any = torch.UntypedStorage
     real, thread = kind._new_shared, threading.get_ident()
 
     def new_shared(size: int, *, device: Any = "cpu") -> Any:
-        is_ours = threading.get_ident() == thread and torch.device(device).type == "cpu"
-        return allocate(size) if is_ours else real(size, device=device)
+        if threading.get_ident() != thread or torch.device(device).type != "cpu":
+            return real(size, device=device)
+        storage: Any = allocate(size)
+        if sys._getframe(2).f_code is not collate.collate_tensor_fn.__code__:  # it calls through a typed storage
+            storage.fill_(0)
+        return storage
 
     kind._new_shared = staticmethod(new_shared)
     try:
@@ -159,8 +188,14 @@ class Fetcher(Protocol):
 
 def can_adapt() -> bool:
     """Whether this torch's fetchers have the attributes of `Fetcher`."""
-    made = dataloader._DatasetKind.create_fetcher(dataloader._DatasetKind.Map, (), True, list, False)
-    return all(hasattr(made, name) for name in Fetcher.__annotations__)
+    return all(hasattr(new_fetcher((), list, True), name) for name in Fetcher.__annotations__)
+
+
+def new_fetcher(dataset: Any, collate_fn: Callable[[Any], Any], auto_collation: bool) -> Fetcher:
+    """Return torch's fetcher for a map dataset."""
+    kinds = dataloader._DatasetKind
+    fetcher: Fetcher = kinds.create_fetcher(kinds.Map, dataset, auto_collation, collate_fn, False)
+    return fetcher
 
 
 def fetcher_of(iterator: Any) -> Fetcher:

@@ -33,6 +33,7 @@ class Space:
     options: dict[str, tuple[Any, ...]]
     searched: tuple[str, ...]  # the knobs that have more than one value
     open_ended: tuple[str, ...] = ()  # the knobs left on `auto`
+    listed: tuple[str, ...] = ()  # the knobs whose values the user has given
 
     def nearest(self, knob: str, value: Any) -> Any:
         """Return the knob's option that is closest to `value`."""
@@ -48,14 +49,17 @@ class Space:
         return all(knob in free or getattr(settings, knob) in self.options[knob] for knob in KNOBS)
 
 
-def build_space(candidates: Mapping[str, tuple[Any, ...] | None], workload: Workload) -> Space:
-    """Make the space from the config's `candidates`. A knob that cannot be tuned here keeps the baseline's value."""
+def build_space(candidates: Mapping[str, tuple[Any, ...] | None], workload: Workload, *, exact: bool = False) -> Space:
+    """Make the space from the config's `candidates`. A knob that cannot be tuned here keeps the baseline's value.
+
+    If the run is to be `exact`, all do.
+    """
     options: dict[str, tuple[Any, ...]] = {}
     searched, open_ended = [], []
     for knob, row in KNOBS.items():
         listed, baseline = candidates.get(knob), getattr(workload.baseline, knob)
         is_unasked = row.on_request and knob not in candidates
-        if knob not in workload.tunable or is_unasked or (row.needs_accelerator and not workload.can_pin):
+        if exact or knob not in workload.tunable or is_unasked or (row.needs_accelerator and not workload.can_pin):
             options[knob] = (baseline,)
             continue
         automatic = row.values(KnobBounds(workload.resources.cpus_per_rank, workload.epoch_samples, baseline))
@@ -69,7 +73,7 @@ def build_space(candidates: Mapping[str, tuple[Any, ...] | None], workload: Work
     if workload.has_worker_init and workload.baseline.num_workers:
         # Without workers torch would skip the user's worker_init_fn.
         options["num_workers"] = tuple(filter(None, options["num_workers"])) or (workload.baseline.num_workers,)
-    return Space(options, tuple(searched), tuple(open_ended))
+    return Space(options, tuple(searched), tuple(open_ended), tuple(filter(candidates.get, candidates)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +96,7 @@ class Evidence:
     gpu_busy_weight: float = 0.1
     script: bool = False  # the workload is the user's own script, and not a `dataset` config
     trusts_stream: bool = False
+    is_exact: bool = False  # nothing may change that could change a batch or a random number
 
     def plus(self, record: Record) -> Evidence:
         """Return the evidence with one more record, corrected for what is known already."""

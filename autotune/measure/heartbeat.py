@@ -36,3 +36,20 @@ class Heartbeat:
         if STACKS_SIGNAL:
             descriptor = os.open(self.folder / f"{STACKS_PREFIX}{os.getpid()}", os.O_WRONLY | os.O_CREAT)
             faulthandler.register(STACKS_SIGNAL, file=descriptor)
+
+
+class Deadline(Heartbeat):
+    """Stands in for a heartbeat where a job has so many seconds in all, whatever progress it makes."""
+
+    def __init__(self, seconds: float) -> None:
+        self.timeout, self._ends_at = seconds, time.monotonic() + seconds
+
+    def require_progress(self) -> None:
+        if time.monotonic() > self._ends_at:
+            raise TimeoutError(f"a worker hung for {self.timeout:.0f} s")
+
+    def beat(self) -> None:
+        pass
+
+    def report_stacks(self) -> None:
+        pass

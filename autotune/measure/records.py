@@ -228,6 +228,7 @@ class Constraint:
     test: Callable[[Settings], bool] | None = dataclasses.field(default=None, compare=False, repr=False)
     is_fault: bool = False  # it was observed and not inferred, so it counts against the baseline too
     is_memory: bool = False  # it is about memory or descriptors running out
+    vouched_by: str = ""  # it stands for missing evidence, which the user makes up for by listing this knob's values
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from autotune.profiles.identity import LoaderInfo, recognise
 from autotune.profiles.limits import MB, SystemMemory
 from autotune.profiles.machine import Machine
 from autotune.profiles.storage import (
+    Measured,
     Profile,
     all_profiles,
     allowed_boost,
@@ -47,9 +48,15 @@ class Resolution:
     boost: dict[str, Any] = dataclasses.field(default_factory=dict)  # the profile's, if it may be used
     is_trusted: bool = False  # the profile is fresh and of this machine, so its data checks still hold
 
+    @property
+    def is_repair(self) -> bool:
+        """Whether the search found the baseline's own data wrong, or its workers unable to run."""
+        return self.profile is not None and self.profile.measured.verdict == "repaired"
+
     def tuning_info(self, baseline: Settings, plain: Settings) -> TuningInfo:
         """Say what is known of the safety of going from `baseline` to these settings."""
-        recorded = self.recorded
+        recorded, measured = self.recorded, self.profile.measured if self.profile else Measured()
+        rates = measured.samples_per_sec, measured.baseline_samples_per_sec
         checked = recorded.checked if recorded else None
         if not self.is_trusted or (recorded and checked and recorded.num_workers != baseline.num_workers):
             checked = False
@@ -61,6 +68,9 @@ class Resolution:
             reseed=bool(recorded and recorded.reseed),
             is_vouched_for="num_workers" in self.config.fixed,
             trusts_stream=self.config.trust_stream,
+            listed=self.config.listed,
+            is_repair=self.is_repair,
+            gain=rates[0] / rates[1] if rates[0] and rates[1] and self.is_trusted else None,
         )
 
 
@@ -112,7 +122,7 @@ def resolve(
         if stale:
             problem = f"{display_path(profile.path)} is stale: {stale}."
             complain(problem, "Using it, except for batch size, persistence and boosts.")
-        knobs, boost = _knobs_for(profile, recorded, bool(stale)), {}
+        knobs, boost = {} if config.exact else _knobs_for(profile, recorded, bool(stale)), {}
         if not stale and (recorded is None or recorded.tuned):
             boost = allowed_boost(profile, config)
         source, scale = display_path(profile.path), 1.0
@@ -226,7 +236,7 @@ def running_choices(config: Config, profile: Profile | None) -> Combination:
     """
     if (launched := _launched_choices(config)) is not None:
         return launched
-    return (profile and not stale_keys(profile, config) and picked_choices(profile, config)) or ()
+    return (profile and not (config.exact or stale_keys(profile, config)) and picked_choices(profile, config)) or ()
 
 
 def _launched_choices(config: Config) -> Combination | None:

@@ -94,7 +94,8 @@ class Profile:
 
 def tuned_knobs(profile: Profile, config: Config) -> dict[str, Any]:
     """Return the knobs that training takes from a fresh profile."""
-    return {knob: getattr(profile.settings, knob) for knob in profile.searched if knob not in config.fixed}
+    searched = () if config.exact else profile.searched
+    return {knob: getattr(profile.settings, knob) for knob in searched if knob not in config.fixed}
 
 
 def allowed_boost(profile: Profile, config: Config) -> dict[str, Any]:
@@ -105,6 +106,8 @@ def allowed_boost(profile: Profile, config: Config) -> dict[str, Any]:
     allowed = config.allowed_boosts
     if not allowed or any(name in BOOSTS and name not in allowed for name in profile.boost):
         return {}
+    if config.exact:
+        return {name: value for name, value in profile.boost.items() if name in BOOSTS}
     return {name: value for name, value in profile.boost.items() if name not in config.fixed}
 
 

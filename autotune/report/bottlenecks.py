@@ -57,7 +57,7 @@ def bottleneck_findings(run: RunAnalysis, *, has_step: bool, is_explained: bool)
         yield _idle_cores(run, is_explained)
     per_sample = run.ranking.policy.memory.grown
     grown = per_sample * (run.evidence.epoch_samples or 0)
-    if grown > run.evidence.workload.resources.memory_free / 2:
+    if run.ranking.policy.memory.is_leaking:
         yield Finding(
             "growth",
             "tuned",

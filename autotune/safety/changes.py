@@ -1,9 +1,12 @@
 """Notice that a script changes its dataset. Workers have copies of it, and would see the change late or never."""
 
 import time
+from pathlib import Path
 from typing import Any
 
-from autotune.loading.fingerprints import changed_paths, fingerprint, paths_read_by
+from autotune.config.files import display_path
+from autotune.loading.fingerprints import changed_paths, file_stamps, fingerprint, paths_read_by
+from autotune.loading.objects import as_written
 from autotune.measure.batch_timer import PAUSE_FACTOR
 from autotune.measure.feed_group import FeedGroup
 from autotune.measure.records import Constraint
@@ -13,30 +16,53 @@ from autotune.safety.policy import ANY_WORKERS, PERSISTENCE
 class ChangeDetector:
     """Compares a loader's dataset, collate function and `worker_init_fn` with how they were when last remembered.
 
-    `more` names further objects to compare, such as the sampler.
+    `files` has the files that loading reads as it sets itself up, with their stamps. It may be filled later.
     """
 
-    def __init__(self, **more: Any) -> None:
-        self._more = more
+    def __init__(self, files: dict[str, object] | None = None) -> None:
+        self._files = {} if files is None else files
         self.known: dict[str, object] = {}  # the fingerprint that was remembered
+        self._stamps: dict[str, object] = {}
         self._due = 0.0
+
+    def _fingerprint(self, loader: Any) -> dict[str, object]:
+        began = time.perf_counter()
+        state = fingerprint(loader)
+        self._due = began + PAUSE_FACTOR * (time.perf_counter() - began)
+        return state
+
+    def _changed_files(self) -> list[str]:
+        return list(map(display_path, map(Path, changed_paths(self._files | self._stamps, file_stamps(self._files)))))
 
     def remember(self, loader: Any) -> list[str]:
         """Remember how the loader is now. Returns the paths that have changed since the last time."""
-        before, self.known = self.known, fingerprint(loader, **self._more)
-        return changed_paths(before, self.known) if before else []
+        before, self.known = self.known, self._fingerprint(loader)
+        files, self._stamps = self._changed_files(), file_stamps(self._files)
+        return [*map(as_written, changed_paths(before, self.known)), *files] if before else []
 
     def look(self, loader: Any) -> list[str]:
         """Return the paths that have changed and that loading reads. What is remembered stays."""
-        began = time.perf_counter()
-        paths = paths_read_by(loader, changed_paths(self.known, fingerprint(loader, **self._more)), **self._more)
-        self._due = began + PAUSE_FACTOR * (time.perf_counter() - began)
-        return paths
+        paths = paths_read_by(loader, changed_paths(self.known, self._fingerprint(loader)))
+        return [*map(as_written, paths), *self._changed_files()]
 
     @property
     def is_due(self) -> bool:
         """Whether enough time has passed since the last look for another to cost the run almost nothing."""
         return time.perf_counter() >= self._due
+
+
+def changed_in_epoch(path: str) -> str:
+    """Say why a script that changes this during an epoch keeps its workers."""
+    return (
+        f"The script changes {path} during an epoch, which other workers would see too late. Change it between "
+        "epochs, or apply it to the batch in the loop."
+    )
+
+
+def against_persistence(path: str) -> Constraint:
+    """Make the constraint for a dataset of which this part cannot be compared in full."""
+    reason = f"{path} is too large to compare between epochs, so persistent workers could miss a change to it."
+    return Constraint(PERSISTENCE, reason)
 
 
 class ScriptChanges:
@@ -62,9 +88,5 @@ class ScriptChanges:
                 reason = f"The script changes {paths[0]} between epochs, so workers must start again to see it."
                 self.constraints[PERSISTENCE] = Constraint(PERSISTENCE, reason)
             elif paths := paths_read_by(loader, paths):
-                reason = (
-                    f"The script changes {paths[0]} during an epoch, which workers would not see until the next. "
-                    "Keep it in shared memory, as in torch.tensor(0).share_memory_()."
-                )
-                self.constraints[ANY_WORKERS] = Constraint(ANY_WORKERS, reason)
+                self.constraints[ANY_WORKERS] = Constraint(ANY_WORKERS, changed_in_epoch(paths[0]))
         return before == self._passes

@@ -4,6 +4,7 @@ Every data check uses it. Importing it does not import torch, as the driver comp
 """
 
 import hashlib
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,19 +12,69 @@ import numpy as np
 
 from autotune.measure.records import SampleBatches
 
+_KEPT_FLOATS = 4096  # of one array
+_ROUNDING_STEPS = 32  # of its largest value, by which the order of a sum may change an array
 Digest = dict[str, bytes]  # a hash for each part of a sample or a batch, by its path
 
 
 def digest(value: Any, path: str = "sample", *, strict: bool = False) -> Digest:
     """Hash each leaf of `value`, by its path. `strict` also hashes container types and tensor layouts."""
-    from autotune.loading.batches import flatten
+    from autotune.loading.batches import Detail, flatten
 
+    return _hashes(flatten(value, path, Detail.LAYOUT if strict else Detail.VALUES))
+
+
+def _hashes(parts: Iterable[tuple[str, Any]]) -> Digest:
+    """Hash the parts that `flatten` yields. Those that share a path share a hash."""
     hashes: dict[str, Any] = {}
-    for part_path, part in flatten(value, path, strict=strict):
+    for part_path, part in parts:
         content = repr(part.shape).encode() + part.tobytes() if isinstance(part, np.ndarray) else part
         hasher = hashes.setdefault(part_path, hashlib.blake2b(digest_size=8))
         hasher.update(content.encode() if isinstance(content, str) else content)
     return {part_path: hasher.digest() for part_path, hasher in hashes.items()}
+
+
+class BatchSummary:
+    """What is kept of a batch, to tell later whether another process has loaded the same.
+
+    Floats may differ in their last bits, as sums depend on the number of threads. So a large array of them is kept as
+    some of its elements and the means of its blocks, and all else as a hash.
+    """
+
+    def __init__(self, batch: Any) -> None:
+        from autotune.loading.batches import Detail, flatten
+
+        self._floats: dict[str, list[Any]] = {}
+        exact = []
+        for path, part in flatten(batch, "batch", Detail.TYPES):
+            if isinstance(part, np.ndarray) and part.dtype.kind == "f" and part.size:
+                self._floats.setdefault(path, []).append(_thinned(part))
+                exact.append((path, repr(part.shape)))
+            else:
+                exact.append((path, part))
+        self._hashes = _hashes(exact)
+
+    def differences(self, other: "BatchSummary") -> str:
+        """Name a few parts in which the batches differ, or return "" if they are equal."""
+        paths = differing_parts([(self._hashes, other._hashes)])
+        for path in self._floats.keys() - paths:
+            if not all(map(_are_close, self._floats[path], other._floats.get(path, ()))):
+                paths.add(path)
+        return describe_paths(paths)
+
+
+def _thinned(array: Any) -> Any:
+    """Return evenly spread elements of an array, and the mean of the block that each begins."""
+    flat, step = array.reshape(-1), math.ceil(array.size / _KEPT_FLOATS)
+    with np.errstate(all="ignore"):
+        means = np.add.reduceat(flat, np.arange(0, flat.size, step), dtype=np.float64) / step
+    return np.concatenate([flat[::step], means.astype(flat.dtype)])
+
+
+def _are_close(one: Any, other: Any) -> bool:
+    largest = np.abs(one[np.isfinite(one)]).max(initial=0)
+    rounding = _ROUNDING_STEPS * min(np.finfo(one.dtype).eps, np.finfo(np.float32).eps)
+    return bool(np.allclose(one, other, rtol=0, atol=rounding * float(largest), equal_nan=True))
 
 
 def differing_parts(pairs: Iterable[tuple[Digest, Digest]]) -> set[str]:

@@ -39,6 +39,11 @@ class MemoryBudget:
         self._copyable = min([evidence.workload.object_bytes, *(times.shared for times, _ in loads[:1])])
         self._sizes: dict[int | None, tuple[float, float, int]] = {}
 
+    @property
+    def is_leaking(self) -> bool:
+        """Whether what the workers keep would take half of the free memory by the end of an epoch."""
+        return self.grown * (self._evidence.epoch_samples or 0) > self._evidence.workload.resources.memory_free / 2
+
     def _size(self, batch_size: int | None) -> tuple[float, float, int]:
         """Return the bytes, the shared bytes and the tensors of the largest batch of this size."""
         if batch_size not in self._sizes:

@@ -13,12 +13,15 @@ from autotune.config.settings import (
     changed_knobs,
     describe_knobs,
     has_other_workers,
+    of_workers,
     queued_batches,
     restarts_workers,
+    with_exact_boosts,
     with_knobs,
 )
 from autotune.measure.evidence import Evidence
 from autotune.measure.records import EXHAUSTED, Constraint, Failure, Request, checked_workers
+from autotune.profiles.limits import MB
 from autotune.safety.memory import MemoryBudget
 
 # Changes to the baseline that a check can rule out. Records store these texts in `Constraint.against`.
@@ -26,6 +29,7 @@ OTHER_COUNTS = "other worker counts"
 UNPROVEN_COUNTS = "other worker counts, for want of proof"  # unless the user sets `trust_stream`
 OTHER_WORKERS = "other workers"
 MORE_WORKERS = "more workers"
+ANY_CHANGE = "other settings for the workers"  # which leaves the exact level
 ANY_WORKERS = "any workers"
 NO_WORKERS = "no workers"
 RESTARTS = "workers that restart"
@@ -33,6 +37,8 @@ PERSISTENCE = "persistent workers"
 LONGER_QUEUE = "a longer queue"
 LARGER_BATCHES = "larger batches"
 
+VOUCH = "If that is harmless, list the worker counts under 'search:', as in 'num_workers: [2, 4, 8]'."
+EXACT = Constraint(ANY_CHANGE, "The run is to be exact, so its workers stay. Without --exact they are tuned too.")
 _MAX_GPU_MEMORY = 0.9  # the share of it that a larger batch may take
 _MAX_UNEVEN_COUNTS = 4  # worker counts that change a stream's epoch, after which no others are tried
 
@@ -46,6 +52,7 @@ _IS_CHANGE: dict[str, Callable[[Settings, Settings], bool]] = {
     OTHER_COUNTS: lambda old, new: _readers(new) != _readers(old),
     UNPROVEN_COUNTS: lambda old, new: _readers(new) != _readers(old),
     OTHER_WORKERS: has_other_workers,
+    ANY_CHANGE: lambda old, new: of_workers(old) != of_workers(with_knobs(new, batch_size=old.batch_size)),
     MORE_WORKERS: lambda old, new: _readers(new) > _readers(old),
     ANY_WORKERS: lambda old, new: new.num_workers > 0 and not old.num_workers,
     NO_WORKERS: lambda old, new: old.num_workers > 0 and not new.num_workers,
@@ -56,14 +63,14 @@ _IS_CHANGE: dict[str, Callable[[Settings, Settings], bool]] = {
 }
 
 
-def at_least(reason: str, floor: dict[str, int], **flags: bool) -> Constraint:
+def at_least(reason: str, floor: dict[str, int], *, is_fault: bool = False, is_memory: bool = False) -> Constraint:
     """Make a constraint against the settings in which every knob of `floor` has at least that value."""
 
     def test(settings: Settings) -> bool:
         return all((getattr(settings, knob) or 0) >= value for knob, value in floor.items())
 
     words = ", ".join(knob if value is True else f"{knob} >= {value}" for knob, value in floor.items())
-    return Constraint(words, reason, test, **flags)
+    return Constraint(words, reason, test, is_fault, is_memory)
 
 
 def _worker_counts(against: str, reason: str, counts: Collection[int], is_fault: bool = False) -> Constraint:
@@ -83,7 +90,12 @@ class SafetyPolicy:
             *self._from_failures(),
             *self._from_gpu_memory(),
             *self._from_ignored_batch_sizes(),
+            *self._from_growth(),
         ]
+        if self.baseline_fault:  # its data is wrong or its workers crash, so it cannot be the one to stay
+            self.constraints = [each for each in self.constraints if each.against not in (ANY_CHANGE, LONGER_QUEUE)]
+        if evidence.is_exact:
+            self.constraints.insert(0, EXACT)
         self._refusals: dict[Settings, Constraint | None] = {evidence.baseline: self.baseline_fault}
 
     def rules_out(self, constraint: Constraint, settings: Settings) -> bool:
@@ -124,14 +136,15 @@ class SafetyPolicy:
     def nearest_allowed(self, wanted: Settings, current: Settings) -> Settings:
         """Return the allowed settings that come closest to `wanted`, on the way there from `current`.
 
-        The result has only values that the config offers or that `current` has. It is `current` if nothing is allowed.
+        The result has only values that the config offers or that `current` has. If nothing else is allowed, it is
+        `current` with the exact boosts of `wanted`, which need no evidence.
         """
-        space = self._evidence.space
+        space, least = self._evidence.space, with_exact_boosts(current, wanted.boosts or current.boosts)
         changes = {knob: value for knob, value in changed_knobs(current, wanted).items() if knob in KNOBS}
         listed = [knob for knob, value in changes.items() if value is not None and knob not in space.open_ended]
         wanted = with_knobs(wanted, **{knob: space.nearest(knob, changes[knob]) for knob in listed})
         if not wanted.num_workers:
-            return wanted if self.allows(wanted) else current
+            return wanted if self.allows(wanted) else least
         low, high = sorted((wanted.num_workers, current.num_workers))
         counts = {count for count in (*space.options["num_workers"], low, high) if count and low <= count <= high}
         depth = wanted.prefetch_factor or 0
@@ -145,7 +158,7 @@ class SafetyPolicy:
             fits = count <= current.num_workers and queued_batches(settings) <= queued_batches(current)
             if not (refusal := self.refusal(settings)) or (fits and refusal not in self.constraints):
                 return settings
-        return current
+        return least
 
     def _shortage(self, settings: Settings, *, spare: bool) -> Constraint | None:
         """Return a constraint against just these settings if they would not fit in memory."""
@@ -181,10 +194,14 @@ class SafetyPolicy:
 
     def _from_records(self) -> Iterable[Constraint]:
         """Collect the constraints that checks and runners have stated themselves. The latest of each kind counts."""
-        stated = {}
+        stated: dict[str, Constraint] = {}
+        vouched = {*self._evidence.space.listed}
+        if self._evidence.trusts_stream and self._evidence.workload.stream:
+            vouched.add("num_workers")
         for record in self._evidence.records:
             for constraint in (*record.constraints, *(record.check.constraints if record.check else ())):
-                stated[constraint.against] = constraint
+                if constraint.vouched_by not in vouched:
+                    stated[constraint.against] = constraint
             if record.request.kind == "sizes" and record.failure:
                 reason = "It could not be checked whether batches vary in size."
                 stated[LARGER_BATCHES] = Constraint(LARGER_BATCHES, reason)
@@ -252,6 +269,15 @@ class SafetyPolicy:
         if "num_workers" in floor:
             return {"num_workers": floor["num_workers"]} if floor["num_workers"] else {}
         return floor
+
+    def _from_growth(self) -> Iterator[Constraint]:
+        """Allow no more workers if their memory grows without bound. Each may come to hold all that one would."""
+        if self.memory.is_leaking:
+            reason = (
+                f"Loading keeps {self.memory.grown / MB:,.2f} MB for each sample, which more workers would multiply. "
+                "Look for a cache or a list in the dataset that is never emptied."
+            )
+            yield Constraint(MORE_WORKERS, reason, is_memory=True)
 
     def _from_gpu_memory(self) -> Iterator[Constraint]:
         """Rule out each larger batch size whose step nearly fills the GPU, and those above it."""

@@ -1,8 +1,9 @@
 """Seed the random generators that loading uses, so that other workers neither repeat nor change augmentations.
 
-With a profile, `Reseeding` seeds each worker anew. In a live run, `BatchSeeder` seeds each batch.
+`BatchSeeder` seeds each batch. For a loader that keeps torch's own iterator, `Reseeding` seeds each worker.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -17,13 +18,16 @@ import torch
 from torch.utils.data import get_worker_info
 
 from autotune.config.settings import Settings, WorkerInit, restarts_workers
-from autotune.loading.objects import walk_objects
+from autotune.loading.objects import is_user_code, walk_objects
 from autotune.loading.torch_internals import Fetcher, adapt_in_worker, in_worker
 from autotune.measure.failures import as_internal_error
 from autotune.profiles.machine import world_size
+from autotune.safety.comparison import digest
 
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _LIST_ITEMS = 2000  # of a list, such as a ConcatDataset's parts
+_MAX_SEEN = 2**18  # batches of an epoch that are remembered
+_CHOSEN_SEED = 2**32  # torch's own seeds are far larger than those that people choose
 
 
 def global_generators() -> list[Any]:
@@ -32,13 +36,20 @@ def global_generators() -> list[Any]:
     return [*(function.__self__ for function in functions), torch.default_generator]
 
 
-def held_generators(*roots: Any) -> list[Any]:
+@functools.lru_cache(maxsize=1024)
+def _class_generators(cls: type) -> list[Any]:
+    """Return the generators that a library's class keeps for all its instances, as MONAI's transforms do."""
+    bases = () if is_user_code(cls) else cls.__mro__
+    return [each for base in bases for each in vars(base).values() if issubclass(type(each), _KINDS)]
+
+
+def held_generators(*roots: Any, without: Any = None) -> list[Any]:
     """Return the other generators that these objects or their code can reach. A worker gets copies of them."""
-    found = {
-        id(value): value
-        for _, value in walk_objects(roots, code=True, items=_LIST_ITEMS)
-        if issubclass(type(value), _KINDS)
-    }
+    found = {}
+    for _, value in walk_objects(roots, code=True, items=_LIST_ITEMS, without=without):
+        for each in _class_generators(value) if isinstance(value, type) else [value]:
+            if issubclass(type(each), _KINDS):
+                found[id(each)] = each
     for generator in global_generators():
         found.pop(id(generator), None)
     on_cpu = (each for each in found.values() if not isinstance(each, torch.Generator) or each.device.type == "cpu")
@@ -139,11 +150,10 @@ NO_BASE_SEEDS: BaseSeeds = (b"",) * 4
 
 
 class SeededIndices(NamedTuple):
-    """An item of the sampler, with what its batch's seeds are made from."""
+    """An item of the sampler, with the seeds of its batch."""
 
     item: Any
-    base_seeds: BaseSeeds
-    number: int
+    seeds: BaseSeeds
 
 
 def current_base_seeds(dataset: Any, collate: Any = None) -> BaseSeeds:
@@ -151,21 +161,54 @@ def current_base_seeds(dataset: Any, collate: Any = None) -> BaseSeeds:
     return *map(state_digest, global_generators()), b"".join(map(state_digest, held_generators(dataset, collate)))
 
 
-def derive_seeds(base_seeds: BaseSeeds, *numbers: int) -> BaseSeeds:
-    """Mix numbers, such as the epoch's seed, into base seeds."""
-    return tuple(
-        hashlib.blake2b(base_seed + repr(numbers).encode(), digest_size=16).digest() for base_seed in base_seeds
-    )
+def derive_seeds(base_seeds: BaseSeeds, *values: object) -> BaseSeeds:
+    """Mix values, such as the epoch's seed, into base seeds."""
+    mixed = repr(values).encode()
+    return tuple(hashlib.blake2b(base_seed + mixed, digest_size=16).digest() for base_seed in base_seeds)
 
 
-@dataclasses.dataclass(frozen=True)
-class BaseSeedsJob:
-    """A check's job that returns `current_base_seeds` as they are in a worker."""
+class EpochSeeds:
+    """Gives each batch of an epoch seeds that are made of the epoch's and the batch's indices.
 
-    collate: Any
+    Unlike a batch's number, its indices stay the same when a script resumes in the middle of the epoch.
+    """
 
-    def __call__(self, dataset: Any, heartbeat: object) -> BaseSeeds:
-        return current_base_seeds(dataset, self.collate)
+    def __init__(self, seeds: BaseSeeds) -> None:
+        self._seeds, self._seen = seeds, collections.Counter[bytes]()
+
+    def of(self, item: Any) -> SeededIndices:
+        """Return the epoch's next item with its seeds. An item that comes again gets others."""
+        if len(self._seen) >= _MAX_SEEN:  # an epoch may have no end
+            self._seeds, self._seen = derive_seeds(self._seeds), collections.Counter()
+        is_plain = type(item) is int or (type(item) is list and all(type(index) is int for index in item))
+        key = hashlib.blake2b(repr(item if is_plain else digest(item)).encode(), digest_size=8).digest()
+        self._seen[key] += 1
+        return SeededIndices(item, derive_seeds(self._seeds, key, self._seen[key]))
+
+
+class RepeatedSeeds:
+    """Tells apart epochs with one seed, where the script's own loading would draw in the training process.
+
+    Its draws would go on from one epoch to the next, unless the script sets the generators back.
+    """
+
+    def __init__(self) -> None:
+        self.drawn: list[Any] = []  # the generators that loading draws from
+        self._first_states: dict[int, list[bytes]] = {}  # by the epoch's seed
+
+    def tell_apart(self, seed: int) -> list[bytes]:
+        """Return what makes this epoch differ from the first with its seed. One draw stands in for all of loading's."""
+        if len(self._first_states) >= _MAX_SEEN:
+            self._first_states.clear()
+        states = list(map(state_digest, self.drawn))
+        for each in self.drawn:
+            torch.rand(1, generator=each, device="cpu") if isinstance(each, torch.Generator) else each.random()
+        return [] if self._first_states.setdefault(seed, states) == states else states
+
+
+def chosen_seed() -> int | None:
+    """Return the seed that the script has given torch, or None if it has given none."""
+    return seed if (seed := torch.initial_seed()) < _CHOSEN_SEED else None
 
 
 class BatchSeeder:
@@ -183,13 +226,13 @@ class BatchSeeder:
         return [*global_generators(), *held_generators(*self._parts)]
 
     def _fetch_seeded(self, seeded: SeededIndices) -> Any:
-        """Seed each generator from its base seed and the batch's number, and then fetch the batch."""
+        """Seed each generator from the batch's seeds, and then fetch the batch."""
         with as_internal_error():
             generators = self._generators
         with preserve_generators([] if in_worker() else generators):  # the training process's own must not notice
             with as_internal_error():
                 for place, generator in enumerate(generators):
-                    key = b"%b%d/%d" % (seeded.base_seeds[min(place, len(NO_BASE_SEEDS) - 1)], place, seeded.number)
+                    key = b"%b%d" % (seeded.seeds[min(place, len(NO_BASE_SEEDS) - 1)], place)
                     seed_with(generator, hashlib.blake2b(key, digest_size=8).digest())
             return self._fetch(seeded.item)
 

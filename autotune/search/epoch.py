@@ -224,7 +224,8 @@ class EpochSearch:
         # The process has one count of threads, which the training loader's search has chosen.
         threads = self._best.settings.intra_op_threads
         workload = dataclasses.replace(workload, baseline=with_knobs(workload.baseline, intra_op_threads=threads))
-        space = build_space(self._candidates | {"intra_op_threads": (threads,)}, workload)
+        candidates = self._candidates | {"intra_op_threads": (threads,)}
+        space = build_space(candidates, workload, exact=self._evidence.is_exact)
         evidence = dataclasses.replace(self._evidence, workload=workload, space=space, records=())
         session.progress.ready(workload)
         decision = session.for_other_loaders(evidence, share).search_knobs(evidence)

@@ -22,19 +22,19 @@ from autotune.config.settings import TuningInfo, WorkerInit
 from autotune.config.threads import set_process_threads
 from autotune.config.train_config import DEFAULT_NAME, Config, blank_config
 from autotune.hosts.local_runner import LocalRunner
-from autotune.loading.engines import kill_workers_on_error
+from autotune.loading.engines import copy_loader, kill_workers_on_error
 from autotune.measure.evidence import Evidence, build_space
 from autotune.measure.feed import FeedContext
 from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.records import Record, Request
 from autotune.measure.timeline import Meter
-from autotune.safety.in_training import HANG_SECONDS
-from autotune.safety.safeguards import retune_safely
+from autotune.safety.late_check import HANG_SECONDS
 from autotune.safety.seeding import global_generators, held_generators, preserve_generators
 from autotune.search.result import SearchResult, require_settings
 from autotune.search.run import SearchOptions
 from autotune.search.session import Progress, Session
 from autotune.search.study import Study
+from autotune.training.safeguards import retune_safely
 
 _REALLY_CALLED = (
     "The step is really called, hundreds of times and also on repeated batches. If it trains a model, build that "
@@ -79,14 +79,19 @@ def tuned_copy(loader: Any, result: SearchResult) -> tuple[Any, str]:
     # What loading here has left in the dataset came after the checks, so they must be made again.
     checked = best.is_checked and not evidence.has_loading_state
     reseed = bool(best.check and best.check.reseed)
-    tuning = TuningInfo(evidence.baseline, best.plain, type(loader.dataset).__name__, checked, reseed)
+    name, gain = type(loader.dataset).__name__, best.gain.value if best.gain else None
+    tuning = TuningInfo(
+        evidence.baseline, best.plain, name, checked, reseed, is_repair=best.verdict == "repaired", gain=gain
+    )
     return clone, retune_safely(clone, best.settings, tuning)
 
 
 def _copy(loader: Any) -> Any:
     """Copy a loader, without the marks of an earlier tuning and without the original's workers."""
-    clone = copy.copy(loader)
+    clone = copy_loader(loader)
     vars(clone).update(_iterator=None, worker_init_fn=WorkerInit.of(loader).user_fn)
+    if hasattr(loader, "__del__"):
+        clone._original = loader  # which cleans up for both, and so must live as long
     return clone
 
 

@@ -134,7 +134,7 @@ class TrialPlan:
         workload = self._evidence.workload
         most = max(*self._options["num_workers"], self._baseline.num_workers)
         grows = "batch_size" in self._space.open_ended
-        if not (most or grows):
+        if not (most or grows or "indexing" in workload.boosts):
             return
         yield (first := Request("inspect", self._baseline))
         if not self._evidence.sample_costs:

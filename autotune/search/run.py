@@ -220,7 +220,7 @@ class _Phases:
         study = self._new_study(evidence)
         session = Session(self.runner, study, aim, limit, self.progress, self.folder.add, new_study=self._new_study)
         has_choices = any(len(each.values) > 1 for each in config.choices.values())
-        may_choose = has_choices and workload.nodes == 1
+        may_choose = has_choices and workload.nodes == 1 and not config.exact
         first = dataclasses.replace(session, aim=ready + (aim - ready) * _BASELINE_SHARE) if may_choose else session
         knobs = first.search_knobs(first.resume(evidence, earlier), self._committed_settings((), workload))
         require_settings(knobs, ready - began, limit - ready)
@@ -231,15 +231,17 @@ class _Phases:
             result = search_after_knobs(session, self.runner, self.config, knobs)
         notes = list(result.notes)
         if has_choices and not may_choose:
-            notes.append("The choices were not searched, which needs one node. The baseline's stay.")
+            why = "as they may change the batches" if config.exact else "which needs one node"
+            notes.append(f"The choices were not searched, {why}. The baseline's stay.")
         crash = self.runner.crash
         if crash and not any(crash.message in note for note in (result.rest.notes if result.rest else ())):
             notes.append(f"The script crashed once, perhaps over a pass that the search shortened:\n{crash.details}")
         return dataclasses.replace(result, committed=self.committed, notes=tuple(notes))
 
     def _new_evidence(self, workload: Workload) -> Evidence:
-        config, space = self.config, build_space(self.config.candidates, workload)
-        return Evidence(workload, space, (), config.gpu_busy_weight, bool(config.command), config.trust_stream)
+        config, space = self.config, build_space(self.config.candidates, workload, exact=self.config.exact)
+        is_script = bool(config.command)
+        return Evidence(workload, space, (), config.gpu_busy_weight, is_script, config.trust_stream, config.exact)
 
     def _new_study(self, evidence: Evidence) -> Study:
         from autotune.search.study import Study
@@ -249,7 +251,7 @@ class _Phases:
 
     def _committed_settings(self, combination: Combination, workload: Workload) -> Settings | None:
         """Return the plain settings that training now gets from the profile, if that has these choices."""
-        if not self.committed or picked_choices(self.committed, self.config) != combination:
+        if not self.committed or self.config.exact or picked_choices(self.committed, self.config) != combination:
             return None
         return with_knobs(workload.baseline, **tuned_knobs(self.committed, self.config))
 

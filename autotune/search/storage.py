@@ -91,7 +91,7 @@ def _search_key(config: Config, workload: Workload) -> str:
         )
     facts = (workload.machine, workload.baseline, workload.world, workload.epoch_samples)
     same = (config.hashes, expanded, sorted(config.candidates.items()), config.gpu_busy_weight, facts)
-    return hashlib.sha256(ascii(same).encode()).hexdigest()
+    return hashlib.sha256(ascii((*same, "exact") if config.exact else same).encode()).hexdigest()
 
 
 class SearchFolder:

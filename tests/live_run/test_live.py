@@ -122,7 +122,7 @@ def test_a_dataset_that_hangs_in_a_worker_only_delays_the_run(monkeypatch, tuned
             time.sleep(600 if torch.utils.data.get_worker_info() else 0.005)
             return index
 
-    monkeypatch.setattr("autotune.live_run.feed._MIN_HANG_SECONDS", 1.0)
+    monkeypatch.setattr("autotune.training.feed._MIN_HANG_SECONDS", 1.0)
     until(autotune.live(DataLoader(Hanging("hang"), 4)), lambda batch: tuned().feed.stop_reason)
     assert "hung" in tuned().feed.stop_reason
 

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
 from autotune import AutotuneWarning
-from autotune.live_run import feed as feed_module
-from autotune.live_run.watchdog import SHORT_OF_MEMORY, watchdog
+from autotune.training import feed as feed_module
+from autotune.training.watchdog import SHORT_OF_MEMORY, watchdog
 from autotune.loading.torch_internals import kill_workers
 from autotune.profiles.limits import SystemMemory
 from autotune.safety import seeding
@@ -274,6 +274,6 @@ def test_a_stream_that_may_not_repeat_is_waited_for_and_never_started_again(monk
 
 def test_an_error_in_the_watchdog_is_logged_and_it_goes_on(monkeypatch, caplog):
     caplog.set_level(logging.DEBUG, "autotune")
-    monkeypatch.setattr("autotune.live_run.watchdog.WorkerWatchdog._look", lambda self: 1 / 0)
+    monkeypatch.setattr("autotune.training.watchdog.WorkerWatchdog._look", lambda self: 1 / 0)
     watchdog(os.getpid())
     wait_until(lambda: caplog.text.count("ZeroDivisionError") > 1)

@@ -28,7 +28,7 @@ from autotune.measure.records import Request
 from autotune.measure.timeline import Meter
 from autotune.safety.checks.reading import ReadResult
 from autotune.safety.checks.streams import _compare_reads
-from autotune.safety.in_training import _checked
+from autotune.safety.late_check import _checked
 from autotune.safety.policy import ANY_WORKERS
 from tests.conftest import Project, own_children
 from tests.safety import datasets
@@ -333,7 +333,7 @@ def test_a_dataset_that_deadlocks_after_a_fork_only_delays_training(project, for
             time.sleep(600 if torch.utils.data.get_worker_info() else 0)
             return super().__getitem__(index)
 
-    monkeypatch.setattr("autotune.safety.in_training.HANG_SECONDS", 1.0)
+    monkeypatch.setattr("autotune.safety.late_check.HANG_SECONDS", 1.0)
     tuned(project)
     loader = load_tuned_loader(Deadlocking(12, ms=0), train=False)
     with pytest.warns(AutotuneWarning):

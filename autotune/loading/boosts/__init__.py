@@ -4,11 +4,12 @@ Each boost is a module here, named as in the table in `config/knobs.py`. It defi
 
 - `is_supported()`: whether this torch version and platform allow it.
 - `fits(dataset, collate)`: whether it can work on a loader that batches this dataset.
-- `start(value)`: runs in each worker as it starts.
-- `adapt(fetcher, value)`: changes the fetcher of each epoch.
+- `start(value)`: runs in each worker, before the first batch for which the boost is on. It is not undone.
+- `adapt(fetcher, value, is_on)`: changes the fetcher of each epoch, which works as before while `is_on()` is false.
 - `attach(iterator)`: runs in the training process once the workers have started.
 """
 
+import ctypes
 import dataclasses
 import functools
 import importlib
@@ -52,27 +53,57 @@ def usable_boosts(loader: Any) -> set[str]:
     return set(filter(fits, filter(_is_supported, BOOSTS))) if engine_for(loader).has_processes else set()
 
 
-def _adapt(boosts: Boosts, fetcher: Fetcher) -> None:
-    for boost, value in boosts:
-        if adapt := _function_of(boost, "adapt"):
-            adapt(fetcher, value)
+class BoostSwitch:
+    """Turns boosts on and off in workers that are running, through a flag for each in shared memory."""
+
+    def __init__(self) -> None:
+        self._flags = multiprocessing.RawArray(ctypes.c_bool, len(BOOSTS))
+
+    def set(self, boosts: Boosts) -> None:
+        """Turn these boosts on, and the others off, from each worker's next batch."""
+        self._flags[:] = [name in dict(boosts) for name in BOOSTS]
+
+    def reader(self, boost: str) -> Callable[[], bool]:
+        """Return a function that says whether the boost is on now."""
+        return functools.partial(self._flags.__getitem__, list(BOOSTS).index(boost))
 
 
 @dataclasses.dataclass(frozen=True)
-class _BoostedInit:
-    """A `worker_init_fn` that runs the loader's own, and then starts the boosts."""
+class BoostedInit:
+    """A `worker_init_fn` that runs the loader's own, and then sets the boosts up. Without a `switch`, all are on."""
 
-    init: Callable[[int], None]
+    init: Callable[[int], None] | None
     boosts: Boosts
+    switch: BoostSwitch | None = None
 
     def __call__(self, worker_id: int) -> None:
-        self.init(worker_id)
-        if not multiprocessing.current_process().daemon:  # a thread of the training process
-            return
+        if self.init:
+            self.init(worker_id)
+        if multiprocessing.current_process().daemon:  # and not a thread of the training process
+            adapt_in_worker(functools.partial(self._adapt_in_worker, dict(self.boosts)))
+
+    def _reader(self, boost: str) -> Callable[[], bool]:
+        return self.switch.reader(boost) if self.switch else lambda: True
+
+    def adapt(self, fetcher: Fetcher, *, in_worker: bool) -> None:
+        """Change a fetcher for each boost that works where it runs."""
         for boost, value in self.boosts:
-            if start := _function_of(boost, "start"):
-                start(value)
-        adapt_in_worker(functools.partial(_adapt, self.boosts))
+            if (in_worker or not BOOSTS[boost].needs_workers) and (adapt := _function_of(boost, "adapt")):
+                adapt(fetcher, value, self._reader(boost))
+
+    def _adapt_in_worker(self, unstarted: dict[str, Any], fetcher: Fetcher) -> None:
+        """Adapt a worker's fetcher, and have it start each boost that it finds on for the first time."""
+        self.adapt(fetcher, in_worker=True)
+        fetch, readers = fetcher.fetch, {boost: self._reader(boost) for boost in unstarted}
+
+        def start_and_fetch(indices: Any) -> Any:
+            for boost in [boost for boost in unstarted if readers[boost]()]:
+                value = unstarted.pop(boost)
+                if start := _function_of(boost, "start"):
+                    start(value)
+            return fetch(indices)
+
+        fetcher.fetch = start_and_fetch
 
 
 def _make_iterator(loader: Any, real: Callable[[], Any]) -> Any:
@@ -80,11 +111,12 @@ def _make_iterator(loader: Any, real: Callable[[], Any]) -> Any:
     init = loader.worker_init_fn
     if not (boosts := getattr(init, "boosts", ())):
         return real()
+    boosted = init if isinstance(init, BoostedInit) else BoostedInit(init, boosts)
     if not loader.num_workers:
-        in_place = tuple(pair for pair in boosts if not BOOSTS[pair[0]].needs_workers)
-        _adapt(in_place, fetcher_of(iterator := real()))
+        iterator = real()
+        boosted.adapt(fetcher_of(iterator), in_worker=False)
         return iterator
-    loader.worker_init_fn = _BoostedInit(init, boosts)  # only while torch takes it
+    loader.worker_init_fn = boosted  # only while torch takes it
     try:
         iterator = real()
     finally:

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import mmap
 import os
+import resource
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -47,9 +48,14 @@ def _path_of(descriptor: int) -> str:
     return f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
-def _others_may_open() -> bool:
-    """Whether other processes can open this one's descriptors. They cannot after a change of user."""
-    return bool(_libc().prctl(_GET_DUMPABLE, 0, 0, 0, 0) == 1)
+def may_lend() -> bool:
+    """Whether this process can lend buffers now. A script can change that at any time, so ask for each batch.
+
+    After a change of user, others cannot open its descriptors. Under a limit on address space, the buffers' mappings
+    could take what the script needs.
+    """
+    is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+    return not is_limited and bool(_libc().prctl(_GET_DUMPABLE, 0, 0, 0, 0) == 1)
 
 
 def _reopen(path: str) -> int:
@@ -74,7 +80,7 @@ class _MemoryMap:
 
 
 _HEADER = 64  # bytes, which keeps torch's alignment
-_FREE, _LENT, _LOST = range(3)  # lost: a forked process may still be reading it
+_FREE, _LENT, _LOST = range(3)  # lost: never used again, as when a forked process may still be reading it
 _GROWTH = 2  # a buffer serves sizes within this factor of its first
 _TIGHT = 0.75  # it is cut to size for less than this share of it, as the loop may keep it
 _MAX_IDLE_BATCHES = 32  # batches after which an unused buffer goes, as after a burst of kept ones
@@ -119,6 +125,11 @@ class Buffer:
         on_release(view, setattr, self, "_is_viewed", False)
         return view
 
+    def give_up(self) -> None:
+        """Free its memory, although the training process may still have it mapped, and tell that process so."""
+        self.resize(0)
+        self._mapping.bytes[0] = _LOST
+
     def lend(self) -> BufferHandle:
         """Mark the buffer as in use by the training process, and return its handle."""
         self._mapping.bytes[0] = _LENT
@@ -148,7 +159,7 @@ class BufferPool:
     def _drop(self, unused: list[Buffer]) -> None:
         """Give the memory of these buffers back to the system."""
         for buffer in unused:
-            buffer.resize(0)  # the training process may still have it mapped
+            buffer.give_up()
             self._free.remove(buffer)
 
     @property
@@ -194,7 +205,9 @@ class BufferReceiver:
         """Return a buffer's memory. The buffer goes back to its worker when the returned view is gone."""
         if len(self._mappings) >= _MAX_MAPPED:
             self.forget()
-        mapping = self._mappings[handle[:2]] = self._mappings.get(handle[:2]) or _mapped(handle)
+        if not (mapping := self._mappings.get(handle[:2])):
+            self._mappings = {key: each for key, each in list(self._mappings.items()) if each.bytes[0] != _LOST}
+            mapping = self._mappings[handle[:2]] = _mapped(handle)
         view = mapping.bytes[_HEADER : _HEADER + handle.size]
         self._held.add(id(view))
         on_release(view, self._give_back, mapping, handle, id(view), self._forks)
@@ -225,4 +238,4 @@ def lending_works() -> bool:
     """Try to lend a buffer within this process, as sandboxes differ in what their /proc allows."""
     (buffer := Buffer(1)).use(1)
     mapping = _mapped(buffer.lend())
-    return mapping.bytes[0] == _LENT and _others_may_open()
+    return mapping.bytes[0] == _LENT and may_lend()

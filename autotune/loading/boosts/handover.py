@@ -26,6 +26,7 @@ from autotune.loading.boosts.buffers import (
     BufferReceiver,
     bytes_at,
     lending_works,
+    may_lend,
     on_release,
 )
 from autotune.loading.torch_internals import Fetcher, can_share_through, exit_with_parent, sharing_through
@@ -48,8 +49,10 @@ def attach(iterator: object) -> None:
     on_release(iterator, _receiver().forget)
 
 
-def adapt(fetcher: Fetcher, _: object) -> None:
-    fetcher.fetch = functools.partial(_sender().fetch, fetcher.fetch)
+def adapt(fetcher: Fetcher, _: object, is_on: Callable[[], bool]) -> None:
+    """Make the fetcher pack each batch, while the boost is on and the worker can lend buffers."""
+    fetch = fetcher.fetch
+    fetcher.fetch = lambda indices: _sender().fetch(fetch, indices) if is_on() and may_lend() else fetch(indices)
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
@@ -118,7 +121,7 @@ class _Sender:
     def _allocate(self, size: int) -> torch.UntypedStorage:
         """Return storage for a tensor that is being stacked: a pooled buffer if it is large, so it needs no copy."""
         if size >= _LARGE and not self._pool.is_exhausted:
-            with contextlib.suppress(OSError):  # as under a limit on descriptors or address space
+            with contextlib.suppress(OSError):  # as under a limit on descriptors
                 buffer, memory = self._pool.get(size)
                 self._stacked[(storage := _storage_over(memory)).data_ptr()] = buffer
                 return storage

@@ -29,10 +29,11 @@ def _stacks_alike(tensor: Any) -> bool:
     return bool(tensor.ndim <= 3 or tensor.is_contiguous())  # stacked images keep a channels-last layout
 
 
-def adapt(fetcher: Fetcher, _: object) -> None:
+def adapt(fetcher: Fetcher, _: object, is_on: Callable[[], bool]) -> None:
     """Make the fetcher index the tensors with a whole batch at once."""
     if fetcher.auto_collation and fits(fetcher.dataset, fetcher.collate_fn):
-        fetcher.dataset, fetcher.collate_fn = _Rows(fetcher.dataset), functools.partial(_collate, fetcher.collate_fn)
+        fetcher.dataset = _Rows(fetcher.dataset, is_on)
+        fetcher.collate_fn = functools.partial(_collate, fetcher.collate_fn)
 
 
 class _Columns(list[torch.Tensor]):
@@ -55,14 +56,14 @@ def _positions(subsets: list[Subset[Any]], indices: Any) -> Any:
 class _Rows:
     """Stands in for a TensorDataset, and fetches a whole batch at once."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Any, is_on: Callable[[], bool]) -> None:
+        self._dataset, self._is_on = dataset, is_on
 
     def __getitems__(self, indices: Any) -> Any:
         # Looked at for each batch, as a script without workers may change the dataset at any time.
         subsets, whole = unwrap_subsets(self._dataset)
         with contextlib.suppress(IndexError, ValueError, TypeError, RuntimeError):  # odd indices go torch's way
             rows = _positions(subsets, indices)
-            if rows.ndim == 1 and rows.dtype.kind == "i" and fits(whole, default_collate):
+            if self._is_on() and rows.ndim == 1 and rows.dtype.kind == "i" and fits(whole, default_collate):
                 return _Columns(tensor.index_select(0, torch.from_numpy(rows)) for tensor in whole.tensors)
         return [self._dataset[index] for index in indices]

@@ -7,18 +7,26 @@ from typing import Any
 
 from autotune.config.settings import Settings
 from autotune.loading.engines import engine_for
+from autotune.loading.fingerprints import fingerprint, loading_parts, uncompared
 from autotune.loading.objects import walk_objects
 from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.records import Constraint, DataCheck, SampleCosts, checked_workers
+from autotune.safety.changes import against_persistence
 from autotune.safety.checks.batches import UNEVEN, SizeJob, check_boosts
 from autotune.safety.checks.maps import check_epochs, check_map
 from autotune.safety.checks.randomness import RandomnessCheck
 from autotune.safety.checks.reading import MAP_SECONDS, DatasetReader
+from autotune.safety.checks.repeats import Refusal, ReloadJob, check_repeats
+from autotune.safety.checks.samplers import check_sampler
 from autotune.safety.checks.streams import StreamCheck, fixed_parts
-from autotune.safety.checks.workers import JobFailed
+from autotune.safety.checks.workers import HasEffect, JobFailed, JobWorkers
+from autotune.safety.effects import held_channel
+from autotune.safety.observer import WorkerRules
 from autotune.safety.policy import MORE_WORKERS, NO_WORKERS
-from autotune.safety.seeding import reseeding_for
+from autotune.safety.seeding import NO_BASE_SEEDS, SeededIndices, reseeding_for
+from autotune.safety.sharing import names_read_by_script
 
+_FEW_SAMPLES = 4  # in the batch that is loaded again
 _LONGEST_STREAM = 20.0  # seconds for one process
 _IN_A_WORKER = Constraint(NO_WORKERS, "Without workers the dataset fails, or torch would skip its worker_init_fn.")
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
@@ -48,6 +56,7 @@ class DataChecker:
     ) -> None:
         self.reader = reader = DatasetReader(loader, heartbeat, indices)
         self._baseline, self.is_stream = baseline, reader.is_stream
+        self.files: set[str] = set()  # that loading has read by its first sample, once `effects` has run
         self._randomness = RandomnessCheck(reader, baseline)
         self._check_stream = StreamCheck(reader, self._randomness, longest)
 
@@ -55,6 +64,42 @@ class DataChecker:
         """Return what reading a sample costs, and with `is_profiled` also where that time goes."""
         self.reader.is_profiled = is_profiled
         return self.reader.sample_costs()
+
+    def effects(self) -> Constraint | None:
+        """Read a few samples in a worker that can have no effects. Returns a constraint if they would have had any."""
+        reader, loader = self.reader, self.reader.loader
+        if channel := held_channel(loading_parts(loader), is_stream=self.is_stream):
+            return Refusal.of_effect(channel).constraint
+        job = reader.job(None if self.is_stream else reader.indices(1)[:1], 0, max_samples=1, min_samples=1)
+        try:
+            with JobWorkers(loader, reader.heartbeat, int(reader.has_init), job, is_guarded=True) as workers:
+                workers.results()
+                self.files = workers.files
+        except HasEffect as effect:
+            return Refusal.of_effect(str(effect)).constraint
+        except JobFailed:
+            pass  # the other checks say why
+        return None
+
+    def gather(self, *, trains: bool) -> DataCheck:
+        """Gather the evidence that a real run would, before it gave the loader's workers other settings."""
+        reader, loader = self.reader, self.reader.loader
+        constraints = [against_persistence(path)] if (path := uncompared(fingerprint(loader))) else []
+        if self.is_stream or held_channel(loading_parts(loader), is_stream=False):
+            return DataCheck(constraints=(*constraints, *filter(None, [self.effects()])))
+        constraints += filter(None, [check_sampler(loader, reader.heartbeat).constraint])
+        own_workers, parts = self._baseline.num_workers or reader.reference_workers, loading_parts(loader)
+        rules = WorkerRules(script_reads=frozenset() if self._baseline.num_workers else names_read_by_script(parts))
+        indices, is_batched = reader.reference.indices or [], loader.batch_sampler is not None
+        seeded = SeededIndices(indices[:_FEW_SAMPLES] if is_batched else indices[0], NO_BASE_SEEDS)
+        job = ReloadJob(seeded, loader.collate_fn, is_batched, rules, not self._baseline.num_workers)
+        try:
+            check_repeats(loader, job, reader.heartbeat, own_workers, trains=trains)
+        except Refusal as refusal:
+            constraints.append(refusal.constraint)
+        except JobFailed:
+            pass  # the collate function may need a whole batch, which training itself will check
+        return DataCheck(constraints=tuple(constraints))
 
     def failing_sample(self, indices: list[Any]) -> JobFailed | None:
         """Return the error of the first of these samples that also fails when it is read alone, or None."""

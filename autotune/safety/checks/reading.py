@@ -27,7 +27,7 @@ from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.profiler import BatchRecipe, Stacks, main_hotspot, profile_loading, sample_stacks
 from autotune.measure.records import LoadingProfile, SampleCosts
 from autotune.measure.worker_timer import Stopwatch, bytes_read
-from autotune.safety.checks.workers import Job, JobFailed, start_job_workers
+from autotune.safety.checks.workers import Job, JobFailed, JobWorkers
 from autotune.safety.comparison import Digest, digest
 from autotune.safety.seeding import Reseeding
 
@@ -35,7 +35,7 @@ from autotune.safety.seeding import Reseeding
 _RACY_CALLS = frozenset({"seek", "lseek", "write", "flush", "close", "__exit__", "copy_", "fill_"})
 _READ_AGAIN = 7  # samples
 _SLOWEST_PROFILED = 2.0  # seconds for a sample
-_CACHED_SHARE = 0.5  # of its first reading; a sample that takes less the second time comes from a cache
+CACHED_SHARE = 0.5  # of its first reading; a sample that takes less the second time comes from a cache
 
 
 @dataclasses.dataclass
@@ -107,9 +107,9 @@ class ReadJob:
                 read.sample_bytes = batch_size_in_bytes(item).batch_bytes // max(1, len(rows))
             heartbeat.beat()
         read.seconds, read.read_bytes = time.perf_counter() - began, bytes_read() - first_bytes
-        if self.again and costs and before != object_snapshot(dataset, code=True) and not _is_bounded(dataset):
+        if self.again and costs and before != object_snapshot(dataset, code=True) and not has_bounded_cache(dataset):
             share = _share_when_read_again(self._items(dataset, ReadResult()), costs[:_READ_AGAIN])
-            read.memoized = share * (read.cpu + read.blocked) / read.timed if share < _CACHED_SHARE else None
+            read.memoized = share * (read.cpu + read.blocked) / read.timed if share < CACHED_SHARE else None
         if self.recipe and costs and statistics.fmean(costs) < _SLOWEST_PROFILED:
             try:
                 stream = self._items(dataset, ReadResult()) if read.complete else items
@@ -152,7 +152,7 @@ def _share_when_read_again(items: Iterator[Any], costs: list[float]) -> float:
     return statistics.median(shares)
 
 
-def _is_bounded(dataset: Any) -> bool:
+def has_bounded_cache(dataset: Any) -> bool:
     """Whether the dataset's cache says that it can hold less than half of the samples."""
     caches = (value for _, value in walk_objects(dataset, code=True) if hasattr(type(value), "cache_info"))
     sizes = [cache.cache_info().maxsize or math.inf for cache in caches]
@@ -205,6 +205,8 @@ class DatasetReader:
     """Runs the checks' jobs on one loader's dataset. `indices(count)` gives indices of a map dataset."""
 
     def __init__(self, loader: Callable[[], Any], heartbeat: Heartbeat, indices: Callable[[int], list[Any]]) -> None:
+        self.is_guarded = False  # its reads must have no effects, as they are made beside real training
+        self.stream_seconds = _STREAM_SECONDS
         self._get_loader, self.heartbeat, self.indices = loader, heartbeat, indices
         self.is_stream = isinstance(self.loader.dataset, IterableDataset)
         self.has_init = WorkerInit.of(self.loader).user_fn is not None
@@ -219,13 +221,13 @@ class DatasetReader:
     @contextlib.contextmanager
     def waiting_worker(self, job: Job) -> Iterator[Callable[[], Any]]:
         """Start a worker that takes its copy of the dataset now. Provides a function that has it do the job."""
-        with start_job_workers(self.loader, self.heartbeat, 1, job, 0) as results:
-            yield lambda: results()[0]
+        with JobWorkers(self.loader, self.heartbeat, 1, job, is_guarded=self.is_guarded) as waiting:
+            yield lambda: waiting.results()[0]
 
     def in_workers(self, workers: int, job: Job, seed: int = 0, reseed: Reseeding | None = None) -> list[Any]:
         """Run a job in each of `workers` workers, and return their results."""
-        with start_job_workers(self.loader, self.heartbeat, workers, job, seed, reseed) as results:
-            return results()
+        with JobWorkers(self.loader, self.heartbeat, workers, job, seed, reseed, is_guarded=self.is_guarded) as started:
+            return started.results()
 
     def job(self, indices: list[Any] | None, seconds: float, **options: Any) -> ReadJob:
         """Make a `ReadJob` for this loader."""
@@ -247,8 +249,8 @@ class DatasetReader:
         """The samples as they are without workers. They are read on first use."""
         self._state = fingerprint(self.loader)
         if self.is_stream:
-            first = self.read_alone(self.job(None, _STREAM_SECONDS), 1)
-            seconds = 2 * _STREAM_SECONDS if first.complete else _GLIMPSE_SECONDS
+            first = self.read_alone(self.job(None, self.stream_seconds), 1)
+            seconds = 2 * self.stream_seconds if first.complete else _GLIMPSE_SECONDS
             return ReferenceReads(
                 None, first, self.read_alone(self.job(None, seconds, **self._second_read_options(None)), 2)
             )

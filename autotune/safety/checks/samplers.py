@@ -1,20 +1,24 @@
 """Check whether a sampler's items may be drawn sooner than the script's own loader would draw them."""
 
 import dataclasses
-import itertools
-import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler
 
 from autotune.loading.batches import length_of
-from autotune.loading.objects import walk_objects
+from autotune.loading.fingerprints import AttributeWatch
+from autotune.loading.objects import definition_line, walk_objects
 from autotune.loading.torch_internals import index_sampler
+from autotune.measure.failures import failure_from, is_from_signal_handler
 from autotune.measure.heartbeat import Heartbeat
+from autotune.measure.records import Constraint, format_place
+from autotune.safety.checks.workers import JobWorkers
+from autotune.safety.policy import LONGER_QUEUE, VOUCH
 from autotune.safety.seeding import global_generators, held_generators, preserve_generators, state_digest
 
-_SECONDS = 0.3
+_MAX_DRAWS = 600  # of an epoch, which a check makes
+_LAST_ITEMS = 2  # of an epoch, at which a sampler may use anything. Some look one batch ahead
 
 
 def _innermost(sampler: Any) -> Any:
@@ -38,26 +42,70 @@ def sampler_generators(loader: Any) -> list[Any]:
     sampler = _innermost(index_sampler(loader))
     if is_torch_sampler(sampler):
         return [generator] if (generator := getattr(sampler, "generator", None)) else []
-    of_dataset = set(map(id, held_generators(loader.dataset)))
-    return [each for each in held_generators(sampler) if id(each) not in of_dataset]
+    return held_generators(sampler, without=loader.dataset)
+
+
+def watch_sampler(sampler: Any, dataset: Any) -> AttributeWatch:
+    """Watch a sampler's attributes, without those of the dataset that it holds."""
+    return AttributeWatch({"sampler": sampler}, lambda holder, name, value: True, without=dataset)
 
 
 @dataclasses.dataclass(frozen=True)
-class LazySamplerJob:
-    """A job that tells whether a sampler draws an epoch's later items from a source that outlasts the epoch."""
+class _LastingDrawJob:
+    """A job that finds the first of an epoch's later draws to use what outlasts the epoch.
+
+    It returns that draw's number and what it uses, or None. An epoch's first draw is never made early.
+    """
 
     sampler: Any
 
-    def __call__(self, dataset: Any, heartbeat: Heartbeat) -> bool:
-        of_dataset = {id(value) for _, value in walk_objects(dataset, code=False)}
-        if any(
-            isinstance(each, Iterator) and id(each) not in of_dataset
-            for _, each in walk_objects(self.sampler, code=False)
-        ):
-            return True
+    def __call__(self, dataset: Any, heartbeat: Heartbeat) -> tuple[int, str] | None:
+        for path, each in walk_objects({"sampler": self.sampler}, code=False, without=dataset):
+            if isinstance(each, Iterator):
+                return 1, f"takes from the iterator in {path[1:]}"
         items = iter(self.sampler)
         next(items, None)
-        before, until = list(map(state_digest, global_generators())), time.perf_counter() + _SECONDS
-        for _ in itertools.takewhile(lambda _: time.perf_counter() < until, items):
-            pass
-        return before != list(map(state_digest, global_generators()))
+        generators = [*global_generators(), *held_generators(self.sampler, dataset)]
+        before, attributes = list(map(state_digest, generators)), watch_sampler(self.sampler, dataset)
+        for number in range(1, _MAX_DRAWS):
+            has_ended = next(items, items) is items
+            heartbeat.beat()
+            if paths := list(attributes.changes()):
+                return number, f"changes {paths[0]}"
+            if before != list(map(state_digest, generators)):
+                return number, "draws from a generator that outlasts it"
+            if has_ended:
+                return number, ""
+        return None
+
+
+class SamplerCheck(NamedTuple):
+    """How far ahead of the script's own loader a sampler may be drawn from."""
+
+    held_back: int  # the items at an epoch's end that must be drawn when the script's loader would draw them
+    constraint: Constraint | None = None  # against drawing any item early
+
+
+def check_sampler(loader: Any, heartbeat: Heartbeat) -> SamplerCheck:
+    """Find out whether the sampler's draws are its own, so that the time at which they are made changes nothing."""
+    sampler, length = index_sampler(loader), epoch_length(loader)
+    if is_torch_sampler(sampler) and not sampler_generators(loader):
+        return SamplerCheck(0)
+    try:
+        with JobWorkers(loader, heartbeat, 0, _LastingDrawJob(sampler), is_guarded=True) as workers:
+            found = workers.results()[0]
+    except Exception as error:
+        if is_from_signal_handler(error):
+            raise
+        found = 1, f"cannot be checked ({failure_from(error, 'load').message})"
+    if found is None:
+        return SamplerCheck(_LAST_ITEMS)
+    number, what = found
+    if not what or (length and number >= length - _LAST_ITEMS):
+        return SamplerCheck(max(0, (length or 0) - number))
+    place = format_place(definition_line(type(_innermost(sampler)).__iter__))
+    reason = (
+        f"During an epoch its sampler {what}{place}, so loading further ahead could change the order. Draw the whole "
+        f"epoch as __iter__ begins, or from a generator that is made there. {VOUCH}"
+    )
+    return SamplerCheck(0, Constraint(LONGER_QUEUE, reason, vouched_by="num_workers"))

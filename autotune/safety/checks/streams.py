@@ -14,6 +14,7 @@ from autotune.safety.comparison import Digest, describe_paths
 from autotune.safety.policy import OTHER_COUNTS, UNPROVEN_COUNTS
 from autotune.safety.seeding import Reseeding
 
+_FEW = 4  # samples of each worker, from which an overlap can be told
 _AGREEMENTS = 3  # workers that draw their shards at random can agree by chance, so a repeat must show again
 _SHARD = "Split the stream between workers with torch.utils.data.get_worker_info()."
 _RACE = "Open files and connections inside __iter__, so that workers share none."
@@ -95,10 +96,9 @@ def _read_the_same(workers: list[ReadResult], fixed: set[str], again: Callable[[
     """Whether the workers read the same samples, instead of a share each."""
     if len(workers) < 2:
         return False
-    if (
-        len(counts := _count_samples(workers[0].samples, fixed)) <= len(workers[0].samples) / 2
-    ):  # nothing identifies a sample
-        return _agree_when_seeded(again)
+    counts = _count_samples(workers[0].samples, fixed)
+    if len(counts) <= len(workers[0].samples) / 2:  # nothing identifies a sample
+        return len(counts) > 1 and _agree_when_seeded(again)  # if all of it is random, each may be a fresh one
     return counts == _count_samples(workers[1].samples, fixed) and counts == _count_samples(
         again(False)[1].samples, fixed
     )
@@ -198,11 +198,12 @@ def _compare_start(
         return None
     repeats = f"With {len(workers)} workers the same samples come from more than one worker. {_SHARD}"
     distinct, count = len(set(_identities(first.samples, fixed))), len(first.samples)
-    if fixed and count >= 8 and distinct > 0.9 * count:
+    if fixed and count >= 2 * _FEW and distinct > 0.9 * count:
         chance = 1 - distinct / count  # data has real duplicates too
 
         def overlap(reads: list[ReadResult]) -> bool:
-            seen = [set(_identities(read.samples, fixed)) for read in reads]
+            # Only as far as the reference has shown no repeats. An endless stream comes round again.
+            seen = [set(_identities(read.samples[: max(_FEW, count // len(reads))], fixed)) for read in reads]
             shared = sum(map(len, seen)) - len(set().union(*seen))
             return shared > max(1, (0.05 + 2 * chance * len(reads)) * sum(map(len, seen)))
 

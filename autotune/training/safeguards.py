@@ -4,51 +4,82 @@ The safeguards act when a loader starts iterating, because frameworks rebuild lo
 `worker_init_fn`.
 """
 
+import contextlib
 import dataclasses
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from autotune.config.errors import warn_once
-from autotune.config.knobs import THREAD_KNOBS
-from autotune.config.settings import Settings, TuningInfo, WorkerInit, describe_changes, has_other_workers, with_knobs
+from autotune.config.knobs import THREAD_KNOBS, WORKER_ARGUMENTS
+from autotune.config.settings import (
+    Settings,
+    TuningInfo,
+    WorkerInit,
+    describe_changes,
+    has_other_workers,
+    needs_safeguards,
+    of_workers,
+    with_knobs,
+)
 from autotune.config.threads import inherited_worker_threads
 from autotune.loading.boosts import install_boosts
 from autotune.loading.building import settings_of, with_boosts
 from autotune.loading.engines import engine_for
 from autotune.loading.hooks import Layer, apply_step_threads, register
+from autotune.loading.isolation import isolating_forks
 from autotune.loading.torch_internals import on_batches
 from autotune.profiles.identity import LoaderInfo
 from autotune.profiles.resolver import Resolution
 
+if TYPE_CHECKING:
+    from autotune.training.tuned_feed import TunedFeed
+
+
+def _new_safeguard(loader: Any, tuning: TuningInfo) -> "_Safeguard | TunedFeed":
+    """Set a tuned loader's safeguards up. It imports the checks only now, so that building a loader stays quick."""
+    from autotune.loading.live_engine import can_replace_workers
+    from autotune.safety.late_check import is_all_torch
+    from autotune.training.tuned_feed import TunedFeed
+
+    if loader.worker_init_fn.boosts and not tuning.is_about(loader.dataset):
+        engine_for(loader).retune(loader, tuning.plain)  # the boosts were checked and timed on another dataset
+    init = loader.worker_init_fn
+    tuned = with_knobs(settings_of(loader), worker_threads=init.threads, **dict(init.boosts))
+    baseline = with_baseline_workers(tuned, tuning)
+    needs_evidence = of_workers(tuned) != of_workers(baseline) and not (tuning.is_vouched_for or is_all_torch(loader))
+    is_map = not isinstance(loader.dataset, torch.utils.data.IterableDataset)
+    if needs_evidence and is_map and can_replace_workers(loader) and not tuning.is_repair:
+        return TunedFeed.of(loader, baseline, tuned, tuning)
+    return _Safeguard(loader, tuning)
+
 
 class _Safeguard:
-    """The safeguards of one loader. It imports the checks only when needed, so that building a loader stays quick."""
+    """The safeguards of a loader that keeps torch's own iterator, and so has its tuned settings from the start."""
 
     def __init__(self, loader: Any, tuning: TuningInfo) -> None:
         from autotune.loading.batches import SharedTensorLimiter
         from autotune.safety.changes import ChangeDetector
-        from autotune.safety.in_training import check_tuned_loader
+        from autotune.safety.late_check import check_tuned_loader
         from autotune.safety.seeding import reseeding_for
 
         engine = engine_for(loader)
-        if loader.worker_init_fn.boosts and not tuning.is_about(loader.dataset):
-            engine.retune(loader, tuning.plain)  # the boosts were checked and timed on another dataset
         self._baseline = baseline = with_baseline_workers(settings_of(loader), tuning)
-        settings, repeats, self.remark = check_tuned_loader(loader, baseline, tuning)
+        settings, repeats, self.remark, files = check_tuned_loader(loader, baseline, tuning)
         if (required := engine.required_workers(loader)) not in (None, settings.num_workers):
             settings = with_knobs(settings, num_workers=required)
             self.remark = f"its checkpoint needs num_workers={required}"
         if settings != settings_of(loader):  # this also drops the boosts
             engine.retune(loader, dataclasses.replace(settings, worker_threads=loader.worker_init_fn.threads))
-        if has_other_workers(baseline, settings) and engine.has_processes:
+        self._has_other_workers = has_other_workers(baseline, settings) and engine.has_processes
+        if self._has_other_workers:
             reseed = reseeding_for(loader, baseline, repeats=repeats)
             loader.worker_init_fn = dataclasses.replace(loader.worker_init_fn, reseed=reseed)
-        self._has_first_workers = bool(settings.num_workers) and not baseline.num_workers and engine.has_processes
+        self._has_first_workers = self._has_other_workers and not baseline.num_workers
         self._loader = weakref.ref(loader)
-        self._limiter, self._detector = SharedTensorLimiter(), ChangeDetector()
+        self._limiter, self._detector = SharedTensorLimiter(), ChangeDetector(dict(files))
         self._changed_in_epoch = False
         self._iterators = weakref.WeakSet[Any]()
 
@@ -67,7 +98,8 @@ class _Safeguard:
                 engine.draw_as_if_restarted(loader)
         elif self._has_first_workers:
             self._detector.remember(loader)
-        iterator = real()
+        with isolating_forks() if self._has_other_workers else contextlib.nullcontext():
+            iterator = real()
         if self._has_first_workers and iterator not in self._iterators:
             self._iterators.add(iterator)
             on_batches(iterator, self._on_batch)
@@ -86,21 +118,21 @@ class _Safeguard:
             )
 
 
-_safeguards: weakref.WeakKeyDictionary[Any, _Safeguard] = weakref.WeakKeyDictionary()
+_safeguards: weakref.WeakKeyDictionary[Any, "_Safeguard | TunedFeed"] = weakref.WeakKeyDictionary()
 
 
 def with_baseline_workers(settings: Settings, tuning: TuningInfo) -> Settings:
-    """Return a tuned loader's `settings` with the worker count and the persistence that it had untuned."""
-    baseline = tuning.baseline
-    return with_knobs(settings, num_workers=baseline.num_workers, persistent_workers=baseline.persistent_workers)
+    """Return a tuned loader's `settings` with the workers that it had untuned, and without boosts."""
+    knobs = {knob: getattr(tuning.baseline, knob) for knob in ("num_workers", *WORKER_ARGUMENTS)}
+    return with_knobs(dataclasses.replace(settings, boosts=()), **knobs)
 
 
 def _prepare(loader: Any) -> str:
     """Set a tuned loader's safeguards up, the first time. Returns why they took settings back, if they did."""
     if loader in _safeguards or not (tuning := WorkerInit.of(loader).tuning):
         return ""
-    _safeguards[loader] = _Safeguard(loader, tuning)
-    return _safeguards[loader].remark
+    safeguard = _safeguards[loader] = _new_safeguard(loader, tuning)
+    return safeguard.remark if isinstance(safeguard, _Safeguard) else ""
 
 
 def _start(loader: Any, real: Callable[[], Any]) -> Any:
@@ -127,7 +159,7 @@ class _GuardedInit(WorkerInit):
 
 def with_safeguards(init: WorkerInit, tuning: TuningInfo, settings: Settings) -> WorkerInit:
     """Return the `worker_init_fn` for a loader with the tuned `settings`, marked for safeguards if it needs any."""
-    if not (has_other_workers(tuning.baseline, settings) or settings.boosts):
+    if not needs_safeguards(tuning.baseline, settings):
         return init
     install_safeguards()
     return dataclasses.replace(_GuardedInit(**vars(init)), tuning=tuning)

@@ -1,0 +1,213 @@
+"""Check that loading is repeatable: a batch comes out the same from its seed, whichever worker loads it and when.
+
+That one test covers counters, tables that are built on the way, and shards for each worker. It passes harmless state,
+such as a file that is opened late, a memo, or a transform's last parameters.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import pickle
+import time
+from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+
+from autotune.loading.batches import leaves, length_of
+from autotune.loading.fingerprints import AttributeWatch
+from autotune.loading.objects import definition_line, unwrap_subsets
+from autotune.loading.torch_internals import new_fetcher
+from autotune.measure.heartbeat import Heartbeat
+from autotune.measure.records import Constraint, format_place
+from autotune.safety.checks.workers import HasEffect, JobFailed, JobWorkers
+from autotune.safety.comparison import BatchSummary
+from autotune.safety.effects import BrokenRule
+from autotune.safety.observer import CHANGES, RuleKeeper, WorkerRules
+from autotune.safety.policy import ANY_CHANGE, VOUCH
+from autotune.safety.seeding import (
+    BaseSeeds,
+    BatchSeeder,
+    SeededIndices,
+    current_base_seeds,
+    derive_seeds,
+    global_generators,
+    state_digest,
+)
+from autotune.safety.sharing import is_data, is_read_by_loading, memory_kept_in
+
+_WITHOUT_SHARING = "Work it out before training, or return it as a part of the batch."
+RANDOM_EVALUATION = "It is not trained on and draws random numbers, so other workers would evaluate on other ones."
+
+
+class Refusal(Exception):
+    """The evidence does not allow other settings for the workers."""
+
+    def __init__(self, reason: str, *, can_be_vouched_for: bool = False) -> None:
+        super().__init__(reason)
+        if can_be_vouched_for:
+            self.constraint = Constraint(ANY_CHANGE, f"{reason} {VOUCH}", vouched_by="num_workers")
+        else:
+            self.constraint = Constraint(ANY_CHANGE, reason)
+
+    @classmethod
+    def of(cls, constraint: Constraint) -> "Refusal":
+        """Make a refusal for the reason of a narrower constraint."""
+        return cls(constraint.reason.removesuffix(f" {VOUCH}"), can_be_vouched_for=bool(constraint.vouched_by))
+
+    @classmethod
+    def of_effect(cls, effect: str, *, can_be_vouched_for: bool = True) -> "Refusal":
+        reason = f"Loading {effect}, so no batch can be read again to check it."
+        return cls(reason, can_be_vouched_for=can_be_vouched_for)
+
+    @classmethod
+    def of_rule(cls, error: BrokenRule, *, can_be_vouched_for: bool = True) -> "Refusal":
+        """Make the refusal for a broken rule. If torch has passed the error on, its last line is the rule."""
+        rule = str(error).strip().splitlines()[-1].rpartition("BrokenRule: ")[2]
+        if rule.startswith(CHANGES):
+            return cls(f"{rule}, and a worker would change only its own copy. {_WITHOUT_SHARING}")
+        return cls(f"{rule}, which only the script's own loading may do.", can_be_vouched_for=can_be_vouched_for)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reloaded:
+    """What a fresh worker made of a batch."""
+
+    summary: BatchSummary
+    base_seeds: BaseSeeds  # as the worker's generators were before it loaded anything
+    written: tuple[str, ...]  # the paths of the data that loading changed
+    sharing: str  # what the loop would lose by getting the batch from a worker, in words
+    seconds: float  # of its last load
+    draws_globally: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class ReloadJob:
+    """A job that loads one seeded batch."""
+
+    seeded: SeededIndices
+    collate_fn: Any
+    is_batched: bool
+    rules: WorkerRules
+    is_first_worker: bool  # the script has none, so that the batch must survive the hand-over
+    warms_up: bool = False  # it first loads another sample and the batch's last, as a worker with a past has
+    grown: Sequence[tuple[Any, int]] = ()  # lists and dicts are first cut back to these lengths
+    loads_twice: bool = False
+
+    def __call__(self, dataset: Any, heartbeat: Heartbeat) -> Reloaded:
+        parts = {"dataset": dataset, "collate_fn": self.collate_fn}
+        for container, length in self.grown:
+            while len(container) > length:
+                container.popitem() if isinstance(container, dict) else container.pop()
+        base_seeds, keeper = current_base_seeds(*parts.values()), RuleKeeper(self.rules, parts)
+        attributes = AttributeWatch(parts, is_read_by_loading(parts))
+        fetcher, draws = new_fetcher(dataset, self.collate_fn, self.is_batched), list[bool]()
+        fetcher.fetch = functools.partial(_noting_draws, fetcher.fetch, draws)
+        BatchSeeder(fetcher)
+        if self.warms_up:
+            last = list(self.seeded.item)[-1] if self.is_batched else self.seeded.item
+            for index in (*_far_from(last, dataset), last):
+                with contextlib.suppress(Exception):  # the collate function may need a whole batch
+                    seeds = derive_seeds(self.seeded.seeds, "warm-up")
+                    fetcher.fetch(SeededIndices([index] if self.is_batched else index, seeds))
+        for _ in range(2 if self.loads_twice else 1):
+            heartbeat.beat()
+            began = time.perf_counter()
+            batch = fetcher.fetch(self.seeded)
+        seconds = time.perf_counter() - began
+        written = tuple(path for path, value in attributes.changes().items() if is_data(value))
+        summary = BatchSummary(batch)
+        sharing = _sharing(batch, summary, parts) if self.is_first_worker else ""
+        if not sharing:
+            keeper.check()
+        return Reloaded(summary, base_seeds, written, sharing, seconds, any(draws))
+
+
+def _far_from(index: Any, dataset: Any) -> list[int]:
+    """Return an index in the other half of the dataset, or none if its indices are not plain numbers."""
+    length = length_of(dataset)
+    return [(index + length // 2) % length] if length and type(index) is int else []
+
+
+def _noting_draws(fetch: Callable[[Any], Any], draws: list[bool], item: Any) -> Any:
+    """Fetch a batch, and add to `draws` whether that drew from a global generator."""
+    before = list(map(state_digest, global_generators()))
+    batch = fetch(item)
+    draws.append(before != list(map(state_digest, global_generators())))
+    return batch
+
+
+def _sharing(batch: Any, summary: BatchSummary, parts: dict[str, Any]) -> str:
+    """Say why this batch cannot come from a worker in place of the training process, or return "" if it can."""
+    if any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves(batch)):
+        return "Its samples need gradients, which do not flow back into a worker."
+    if path := memory_kept_in(batch, parts):
+        return f"A batch is the memory of {path}, which loading keeps. Return a copy, as with .clone()."
+    try:
+        arrived = pickle.loads(ForkingPickler.dumps(batch))
+    except Exception as error:
+        return f"A batch cannot be sent from a worker ({type(error).__name__}: {error})."
+    if lost := summary.differences(BatchSummary(arrived)):
+        return (
+            f"A batch from a worker loses something ({lost}). Return plain tensors, and their attributes beside them."
+        )
+    return ""
+
+
+def start_reload(loader: Any, job: ReloadJob, heartbeat: Heartbeat, own_workers: int, *, like_own: bool) -> JobWorkers:
+    """Start the job in a fresh worker: one like the script's first, or one with a number and a count that none has."""
+    number, count = (0, own_workers) if like_own else (own_workers + 1, own_workers + 2)
+    workers = JobWorkers(loader, heartbeat, min(1, count), job, pose=(number, count), is_guarded=True)
+    workers.release()
+    return workers
+
+
+def reloaded_by(workers: JobWorkers) -> Reloaded:
+    """Wait for a reload. Raises `Refusal` if loading has broken a rule, or if its batch cannot come from a worker."""
+    try:
+        reloaded: Reloaded = workers.results()[0]
+    except HasEffect as effect:
+        raise Refusal.of_effect(str(effect)) from None
+    except BrokenRule as error:
+        raise Refusal.of_rule(error) from None
+    if reloaded.sharing:
+        raise Refusal(reloaded.sharing)
+    return reloaded
+
+
+def require_equal(loader: Any, expected: BatchSummary, reloaded: Reloaded) -> None:
+    """Raise `Refusal` unless the reloaded batch is the expected one."""
+    if parts := expected.differences(reloaded.summary):
+        getter = getattr(type(unwrap_subsets(loader.dataset)[1]), "__getitem__", None)
+        cause = f" Loading changes {', '.join(reloaded.written[:3])}." if reloaded.written else ""
+        raise Refusal(
+            f"A fresh worker loads another batch ({parts}){format_place(definition_line(getter))}.{cause} Make each "
+            "sample depend only on its index, and on random generators that exist before the first sample."
+        )
+
+
+def check_repeats(loader: Any, job: ReloadJob, heartbeat: Heartbeat, own_workers: int, *, trains: bool) -> Reloaded:
+    """Load a batch in a worker like the script's own, and in another that has a past. Returns the first one's.
+
+    Raises `Refusal` if they differ. A loader that is not trained on must give the same batch from any seed.
+    """
+    seeded = job.seeded if trains else job.seeded._replace(seeds=derive_seeds(job.seeded.seeds, "other"))
+    other_job = dataclasses.replace(job, seeded=seeded, warms_up=True, loads_twice=False)
+    with (
+        start_reload(loader, dataclasses.replace(job, grown=()), heartbeat, own_workers, like_own=True) as first,
+        start_reload(loader, other_job, heartbeat, own_workers, like_own=False) as second,
+    ):
+        own = reloaded_by(first)
+        try:
+            other = reloaded_by(second)
+        except JobFailed:
+            if not job.grown:
+                raise
+            # The dataset needs what was cut from it, as when a flag says that a table has been filled.
+            return check_repeats(loader, dataclasses.replace(job, grown=()), heartbeat, own_workers, trains=trains)
+    if not trains and (own.draws_globally or own.summary.differences(other.summary)):
+        check_repeats(loader, job, heartbeat, own_workers, trains=True)  # a fault comes first
+        raise Refusal(RANDOM_EVALUATION, can_be_vouched_for=True)
+    require_equal(loader, own.summary, other)
+    return own

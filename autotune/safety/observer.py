@@ -1,0 +1,204 @@
+"""Watch loading where it runs: the script's own for its first batch, and that of added workers for every batch."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import itertools
+import multiprocessing
+import operator
+import pickle
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from autotune.loading.fingerprints import AttributeWatch, file_stamps, files_being_read, is_shared_memory
+from autotune.loading.isolation import drop_signal_handlers
+from autotune.loading.objects import walk_objects
+from autotune.loading.torch_internals import Fetcher, adapt_in_worker
+from autotune.safety.effects import BrokenRule, EffectWatch
+from autotune.safety.seeding import generator_state, global_generators, held_generators, state_digest
+from autotune.safety.sharing import is_data, is_read_by_loading
+
+CHANGES = "Loading changes"  # begins the message of a rule on attributes
+_REPORT_BYTES = 2**15
+_MAX_COUNTED = 10**6  # slots of a list
+
+
+@dataclasses.dataclass
+class FirstBatch:
+    """What the script's own loading did up to the end of its first batch, beside giving it."""
+
+    effect: str = ""  # as `EffectWatch` found it
+    shared_writes: tuple[str, ...] = ()  # the paths of what it changed in shared memory
+    draws: bool = False  # from any generator that outlasts the batch
+    files: dict[str, object] = dataclasses.field(default_factory=dict)  # that it read, with their `file_stamps`
+    growths: tuple[int, ...] = ()  # the entries that each of its lists, dicts and caches gained
+    seconds: float = 0.0
+
+
+def _entries(value: Any) -> int | None:
+    """Count the entries of a dict or a cache, or the filled slots of a list. None for any other object."""
+    if isinstance(value, functools._lru_cache_wrapper):
+        return value.cache_info().currsize
+    if isinstance(value, list) and len(value) <= _MAX_COUNTED:
+        return sum(map(operator.is_not, value, itertools.repeat(None)))
+    return len(value) if isinstance(value, dict) else None
+
+
+class FirstBatchWatch:
+    """Fills in a `FirstBatch` from the blocks in which the script's loading runs, in the process that runs it."""
+
+    def __init__(self, parts: dict[str, Any]) -> None:
+        self._parts, self.found = parts, FirstBatch()
+        self._effects = EffectWatch(blocks=False, connections=isinstance(parts["dataset"], IterableDataset))
+        self.drawn: list[tuple[Any, Any]] = []  # the generators that it drew from, with their states before
+        self.grown: list[tuple[Any, int]] = []  # the lists and dicts that it added to, with their lengths before
+
+    @contextlib.contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """Watch a block for effects and for the files that it reads."""
+        were_open = {file.path for file in files_being_read()}
+        try:
+            with self._effects:
+                yield
+        finally:
+            opened = {file.path for file in files_being_read()} - were_open  # also by native code
+            self.found.effect = self._effects.found
+            self.found.files = file_stamps(self._effects.files | opened) | self.found.files
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Watch a block for those, and also for its random draws and what it changes."""
+        found, held = self.found, held_generators(*self._parts.values())
+        states = [(each, generator_state(each), state_digest(each)) for each in (*global_generators(), *held)]
+        shared = AttributeWatch(self._parts, lambda holder, name, value: is_shared_memory(value))
+        objects = {id(value): value for _, value in walk_objects(self._parts, code=True, libraries=False)}
+        sizes = [(each, count) for each in objects.values() if (count := _entries(each)) is not None]
+        lengths = [(each, len(each)) for each, _ in sizes if isinstance(each, list | dict)]
+        try:
+            with self.setting_up():
+                began = time.perf_counter()
+                yield
+                found.seconds = time.perf_counter() - began
+        finally:
+            self.drawn += [(each, state) for each, state, digest in states if state_digest(each) != digest]
+            self.grown += [(each, length) for each, length in lengths if len(each) > length]
+            found.draws |= bool(self.drawn) or len(held_generators(*self._parts.values())) > len(held)
+            found.shared_writes += tuple(shared.changes())
+            found.growths += tuple(filter(None, ((_entries(each) or 0) - count for each, count in sizes)))
+
+
+def _worker_parts(collate_fn: Any) -> dict[str, Any]:
+    info = get_worker_info()
+    assert info
+    return {"dataset": info.dataset, "collate_fn": collate_fn}
+
+
+class ObservedInit:
+    """A `worker_init_fn` for the script's own workers, the first of which reports its `FirstBatch`."""
+
+    def __init__(self, init: Callable[[int], None], collate_fn: Any) -> None:
+        self._init, self._collate_fn = init, collate_fn
+        self._report = multiprocessing.RawArray(ctypes.c_char, _REPORT_BYTES)
+
+    def __call__(self, worker_id: int) -> None:
+        if worker_id:
+            self._init(worker_id)
+            return
+        watch = FirstBatchWatch(_worker_parts(self._collate_fn))
+        with watch.setting_up():
+            self._init(worker_id)
+        # From here on, as torch calls a stream's `__iter__` before it shows the fetcher.
+        (watching := contextlib.ExitStack()).callback(self._send, watch.found)
+        watching.enter_context(watch.loading())
+
+        def adapt(fetcher: Fetcher) -> None:
+            fetcher.fetch = functools.partial(_fetch_and_close, fetcher.fetch, watching)
+
+        adapt_in_worker(adapt)
+
+    def _send(self, found: FirstBatch) -> None:
+        if len(report := pickle.dumps(found)) <= _REPORT_BYTES:
+            self._report.raw = report
+
+    def first_batch(self) -> FirstBatch | None:
+        """Return the first worker's report, or None if it has made none."""
+        return pickle.loads(self._report.raw) if self._report.raw[0] else None
+
+
+def _fetch_and_close(fetch: Callable[[Any], Any], watching: contextlib.ExitStack, indices: Any) -> Any:
+    try:
+        return fetch(indices)
+    finally:
+        watching.close()
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkerRules:
+    """What loading may not do in a worker that autotune has added."""
+
+    allows_effects: bool = False  # the user has vouched for them
+    script_reads: frozenset[str] = frozenset()  # the attributes that it may not change, as the script would not see it
+    keeps_nothing: bool = False  # it may change no attribute or generator, as the next epoch would find another state
+
+
+class RuleKeeper:
+    """Raises `BrokenRule` in the place of a batch whose loading has broken a rule."""
+
+    def __init__(self, rules: WorkerRules, parts: dict[str, Any]) -> None:
+        self._rules, self._attributes = rules, None
+        if rules.keeps_nothing:
+            self._attributes = AttributeWatch(parts, is_read_by_loading(parts))
+        elif rules.script_reads:
+            self._attributes = AttributeWatch(
+                parts, lambda holder, name, value: name in rules.script_reads and not is_shared_memory(value)
+            )
+        self._generators = [*global_generators(), *held_generators(*parts.values())] if rules.keeps_nothing else []
+        self._states = list(map(state_digest, self._generators))
+
+    def check(self) -> None:
+        """Raise if loading has changed what it may not since the last call."""
+        changes = self._attributes.changes() if self._attributes else {}
+        if paths := [path for path, value in changes.items() if is_data(value)]:
+            why = "which its next epoch reads" if self._rules.keeps_nothing else "which the script reads"
+            raise BrokenRule(f"{CHANGES} {paths[0]}, {why}")
+        if self._states != list(map(state_digest, self._generators)):
+            raise BrokenRule("Its stream draws random numbers")
+
+
+@dataclasses.dataclass(frozen=True)
+class GuardedInit:
+    """A `worker_init_fn` for added workers, which holds their loading to the rules."""
+
+    init: Callable[[int], None]
+    collate_fn: Any
+    rules: WorkerRules
+
+    def __call__(self, worker_id: int) -> None:
+        drop_signal_handlers()  # a worker that is not forked has got them by importing the script
+        parts = _worker_parts(self.collate_fn)
+        is_stream = isinstance(parts["dataset"], IterableDataset)
+        effects = EffectWatch(blocks=not self.rules.allows_effects, connections=is_stream)
+        with effects:
+            self.init(worker_id)
+        keeper = RuleKeeper(self.rules, parts)
+        # From here on, as torch calls a stream's `__iter__` before it shows the fetcher.
+        (starting := contextlib.ExitStack()).enter_context(effects)
+
+        def fetch_by_the_rules(fetch: Callable[[Any], Any], indices: Any) -> Any:
+            try:
+                with effects:
+                    return fetch(indices)
+            finally:
+                if effects.found and not self.rules.allows_effects:  # the dataset may have caught the error
+                    raise BrokenRule(f"Loading {effects.found}")
+                keeper.check()
+
+        def adapt(fetcher: Fetcher) -> None:
+            starting.close()
+            fetcher.fetch = functools.partial(fetch_by_the_rules, fetcher.fetch)
+
+        adapt_in_worker(adapt)
