@@ -224,7 +224,7 @@ class AttributeWatch:
 
     def values(self) -> dict[str, Any]:
         """Return the watched values by their paths."""
-        values, decided = {}, self._decided
+        values, decided = dict[str, Any](), self._decided
         for holder_path, holder in self._holders:
             for name, value in parts_of(holder):
                 if (path := f"{holder_path}.{name}") not in decided:

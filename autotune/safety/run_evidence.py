@@ -36,7 +36,7 @@ from autotune.safety.checks.workers import JobWorkers
 from autotune.safety.comparison import BatchSummary
 from autotune.safety.effects import held_channel
 from autotune.safety.observer import FirstBatch, WorkerRules
-from autotune.safety.policy import ANY_CHANGE, NO_WORKERS, PERSISTENCE
+from autotune.safety.policy import ANY_CHANGE, LONGER_QUEUE, NO_WORKERS, PERSISTENCE
 from autotune.safety.seeding import NO_BASE_SEEDS, SeededIndices, current_base_seeds, derive_seeds
 from autotune.safety.sharing import names_read_by_script
 
@@ -82,7 +82,7 @@ class RunEvidence:
     ) -> None:
         self._baseline, self.budget, self.trains = baseline, budget, trains
         self._is_stream = isinstance(loader.dataset, IterableDataset)
-        self._is_vouched_for = "num_workers" in listed and not self._is_stream
+        self.is_vouched_for = "num_workers" in listed and not self._is_stream
         self._dataset: Callable[[], Any] = lambda: None
         with contextlib.suppress(TypeError):  # a list has no weak references
             self._dataset = weakref.ref(loader.dataset)
@@ -97,6 +97,7 @@ class RunEvidence:
         self.rules = WorkerRules()
         self.base_seeds = NO_BASE_SEEDS
         self.sampler: SamplerCheck | None = None
+        self.sampler_change = ""  # that was seen during an epoch, as the reason against a longer queue
         self.is_memoized = False  # the dataset keeps what it has read
         self.seconds = 0.0  # for which checks have paused training
 
@@ -112,7 +113,7 @@ class RunEvidence:
 
     def refuse(self, refusal: Refusal) -> None:
         """Note a refusal, unless the user has vouched for what it is about."""
-        if refusal.constraint.vouched_by and self._is_vouched_for:
+        if refusal.constraint.vouched_by and self.is_vouched_for:
             return
         self.constraints.append(dataclasses.replace(refusal.constraint, vouched_by=""))
 
@@ -170,7 +171,7 @@ class RunEvidence:
         """Work out what added workers may not do."""
         needs_names = not (self._baseline.num_workers or self._is_stream)
         names = names_read_by_script(loading_parts(loader)) if needs_names else frozenset[str]()
-        self.rules = WorkerRules(allows_effects=self._is_vouched_for, script_reads=names)
+        self.rules = WorkerRules(allows_effects=self.is_vouched_for, script_reads=names)
 
     def reload_job(self, loader: Any, seeded: SeededIndices, **options: Any) -> ReloadJob:
         is_batched, is_first = loader.batch_sampler is not None, not self._baseline.num_workers
@@ -214,10 +215,13 @@ class RunEvidence:
                 self.sampler = check_sampler(loader, Deadline(timeout))
             if self.sampler and self.sampler.constraint:
                 self.constraints.append(self.sampler.constraint)
+        if self.sampler and self.sampler_change and not self.sampler.constraint:  # so it was the script's doing
+            self.sampler = SamplerCheck(0, Constraint(LONGER_QUEUE, self.sampler_change))
+            self.constraints.append(Constraint(LONGER_QUEUE, self.sampler_change))
 
     def early_items(self, length: int | None) -> float:
         """Count the items at an epoch's start that may be drawn sooner than the script's own loader would."""
-        if self.sampler is None or (self.sampler.constraint and not self._is_vouched_for):
+        if self.sampler is None or (self.sampler.constraint and not self.is_vouched_for):
             return 0
         return math.inf if length is None else length - self.sampler.held_back
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from autotune.config.settings import Settings, of_workers
 from autotune.loading.fingerprints import AttributeWatch, loading_parts, uncompared
 from autotune.loading.isolation import isolating_forks, pause_alarm
-from autotune.loading.live_engine import BaseSeed, IteratorStandIn, WorkersLost, begin_epoch
+from autotune.loading.live_engine import BaseSeed, IteratorStandIn, WorkersLost, begin_epoch, was_raised_in_worker
 from autotune.loading.torch_internals import index_sampler
 from autotune.measure.batch_timer import PAUSE_FACTOR
 from autotune.measure.failures import InternalError, as_internal_error, failure_from, is_from_signal_handler
@@ -231,6 +231,8 @@ class LiveIterator(IteratorStandIn):
             return False
         elif isinstance(error, BrokenRule) and not pool.is_own:
             feed.refuse(Refusal.of_rule(error))
+        elif was_raised_in_worker(error) and not (pool.is_own or self._may_replace(pool)):
+            return False  # the script's own workers would have raised it, and new ones would see a later dataset
         elif not pool.is_own and type(error) not in feed.data_errors:
             failure = failure_from(error, "load")
             why = pool.engine.fault if isinstance(error, WorkersLost) else ""

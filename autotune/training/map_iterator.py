@@ -15,7 +15,7 @@ from autotune.measure.failures import as_internal_error, is_from_signal_handler
 from autotune.measure.timeline import PEEK_BATCHES
 from autotune.safety.changes import changed_in_epoch
 from autotune.safety.checks.repeats import Refusal
-from autotune.safety.checks.samplers import watch_sampler
+from autotune.safety.checks.samplers import LAST_ITEMS, watch_sampler
 from autotune.safety.observer import FirstBatchWatch
 from autotune.safety.seeding import (
     BatchSeeder,
@@ -27,6 +27,8 @@ from autotune.safety.seeding import (
 )
 from autotune.training.feed import LiveFeed, WorkerPool
 from autotune.training.iterators import LiveIterator
+
+_WATCHED_BATCHES = 64  # at a run's start, in which the sampler is watched although nothing depends on it yet
 
 
 class EpochIndices:
@@ -53,9 +55,9 @@ class EpochIndices:
         """Whether items have been drawn that the script's own loader would not have drawn yet."""
         return self._draws > self._due
 
-    @property
-    def is_near_its_end(self) -> bool:
-        return self._rest is None or self._draws > self.early_items
+    def is_near(self, length: int | None) -> bool:
+        """Whether the draws have come to the epoch's end, where a sampler may count its epochs."""
+        return self._rest is None or (length is not None and self._draws > length - LAST_ITEMS)
 
     def has(self, number: int) -> bool:
         """Whether the item with this number is there. It is drawn now if it has not been yet, and may be."""
@@ -159,10 +161,10 @@ class MapIterator(LiveIterator):
     def _start(self) -> None:
         """Start the epoch's first workers, or new ones after an interrupt."""
         feed = self._feed
-        if not self._last_pool and not (feed.stop_reason or feed.has_failed):
-            feed.first_draw_seconds = self._indices.first_draw_seconds
+        if not self._last_pool and not (feed.stop_reason or feed.has_failed or feed.evidence.is_vouched_for):
             sampler, dataset = index_sampler(self._loader), self._loader.dataset
             self._sampler_watch = self._carefully(lambda: watch_sampler(sampler, dataset), None)
+        feed.first_draw_seconds = self._indices.first_draw_seconds
         self._add_pool(feed.own_settings() if self._may_be_peek else feed.wanted)
 
     def _add_pool(self, settings: Settings) -> None:
@@ -211,9 +213,6 @@ class MapIterator(LiveIterator):
         feed, last = self._feed, self._pools[-1]
         if self._may_be_peek and self._indices.delivered < PEEK_BATCHES:
             return
-        if queued_batches(feed.wanted) > queued_batches(feed.baseline):
-            self._indices.early_items = feed.evidence.early_items(feed.length)
-            self._sampler_has_changed()
         wanted = self._wanted = feed.wanted
         if of_workers(wanted) == of_workers(last.settings):
             last.settings = wanted
@@ -225,15 +224,24 @@ class MapIterator(LiveIterator):
             self._add_pool(wanted)
 
     def _sampler_has_changed(self) -> bool:
-        """Look whether the script has changed the sampler in this epoch. If so, go back to its settings for good."""
-        watch, check = self._sampler_watch, self._feed.evidence.sampler
-        is_own_doing = check and (check.constraint or self._indices.is_near_its_end)
-        if not watch or is_own_doing or not (paths := self._carefully(lambda: list(watch.changes()), list[str]())):
+        """Look whether the sampler has changed in this epoch, which rules a longer queue out.
+
+        Returns whether the loader had one, and so goes back to the script's own settings.
+        """
+        feed, indices, watch = self._feed, self._indices, self._sampler_watch
+        has_longer_queue = queued_batches(feed.wanted) > queued_batches(feed.baseline) or indices.is_ahead
+        if not watch or not (has_longer_queue or feed.batches < _WATCHED_BATCHES) or indices.is_near(feed.length):
             return False
-        doubt = " The next few batches were drawn before the change." if self._indices.is_ahead else ""
-        self._feed.refuse(Refusal(changed_in_epoch(paths[0]) + doubt))
-        self._indices.early_items = 0
-        return True
+        if not (paths := self._carefully(lambda: list(watch.changes()), list[str]())):
+            return False
+        self._sampler_watch, reason = None, changed_in_epoch(paths[0])
+        if has_longer_queue:
+            doubt = " The next few batches were drawn before the change." if indices.is_ahead else ""
+            feed.refuse(Refusal(reason + doubt))
+            indices.early_items = 0
+        else:
+            feed.evidence.sampler_change = reason
+        return has_longer_queue and not self._pools[-1].is_own
 
     def _fetch(self) -> Any:
         """Return the epoch's next batch, after starting or switching workers if others are wanted."""
@@ -243,7 +251,7 @@ class MapIterator(LiveIterator):
             raise StopIteration
         if not self._pools:
             self._start()
-        elif self._script_has_changed(self._pools[-1]) or (indices.is_ahead and self._sampler_has_changed()):
+        elif self._script_has_changed(self._pools[-1]) or self._sampler_has_changed():
             self._replace_pools()
         elif feed.wanted is not self._wanted:
             self._switch()

@@ -35,6 +35,8 @@ class StreamIterator(LiveIterator):
         self._pools.appendleft(pool)
         self._positions[pool] = 0
         self._begin(pool, self._seed, None)
+        if not (pool.is_own or self._script_watch):  # from now on, as it reads ahead also while it waits
+            self._watch_script(pool)
         return pool
 
     def _find(self, settings: Settings) -> WorkerPool | None:
@@ -93,7 +95,6 @@ class StreamIterator(LiveIterator):
         self._pools.remove(pool)
         self._pools.append(pool)
         self._lead_with(pool)
-        self._watch_script(pool)
 
     def _start_again(self, error: Exception, pool: WorkerPool | None) -> None:
         """Go on with the script's own settings, or raise the error if it is theirs."""
@@ -105,9 +106,10 @@ class StreamIterator(LiveIterator):
 
     def _fetch(self) -> Any:
         """Return the stream's next batch, after switching workers if others are wanted."""
-        feed, leader = self._feed, self._pools[-1]
-        if self._script_has_changed(leader):
-            self._drop(leader)
+        feed, added = self._feed, [pool for pool in self._pools if not pool.is_own]
+        if added and self._script_has_changed(added[-1]):
+            for pool in added:
+                self._drop(pool)
             self._read_with(feed.wanted)
         elif feed.wanted is not self._wanted:
             self._wanted = feed.wanted

@@ -9,11 +9,11 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from autotune.config.settings import with_knobs
+from autotune.loading.building import settings_of
+from autotune.measure.batch_timer import BatchTimer, ProcessTotals
 from autotune.training.feed import LiveFeed
 from autotune.training.iterators import StreamIterator
 from autotune.training.map_iterator import MapIterator
-from autotune.loading.building import settings_of
-from autotune.measure.batch_timer import BatchTimer, ProcessTotals
 from tests.workloads import crowd
 
 

@@ -17,11 +17,11 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
 from autotune import AutotuneWarning
-from autotune.training import feed as feed_module
-from autotune.training.watchdog import SHORT_OF_MEMORY, watchdog
 from autotune.loading.torch_internals import kill_workers
 from autotune.profiles.limits import SystemMemory
 from autotune.safety import seeding
+from autotune.training import feed as feed_module
+from autotune.training.watchdog import SHORT_OF_MEMORY, watchdog
 from tests.conftest import linux_only, own_children, wait_until
 from tests.live_run.loaders import ByHand, Fragile, Numbered, Shuffling, Tracing, draws, seed_all
 

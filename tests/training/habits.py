@@ -207,7 +207,10 @@ HABITS = {
         ),
         "shard for each worker": habit(
             workers,
-            top="def start(number):\n    get_worker_info().dataset.mine = itertools.count(number, get_worker_info().num_workers)",
+            top="""
+                def start(number):
+                    get_worker_info().dataset.mine = itertools.count(number, get_worker_info().num_workers)
+            """,
             build="arguments['worker_init_fn'] = start",
             sample="value += next(self.mine)",
         ),
@@ -276,7 +279,7 @@ HABITS = {
             "for self.position in range(len(self)):\n    yield [self.position] * SIZE",
             step="kept.append([torch.tensor(order.position)])",
         ),
-        "growing batches": habit(is_map, step="loader.batch_sampler.batch_size = SIZE + step % 2"),
+        "growing batches": habit(is_map, step="loader.batch_sampler.batch_size ^= 1"),
     },
     "change": {
         "none": habit(),
@@ -291,9 +294,11 @@ HABITS = {
         ),
         "a file for the first sample": habit(
             init="self.labels = None",
-            sample="self.labels = np.load('labels.npy') if self.labels is None else self.labels; value += int(self.labels[0])",
+            sample="""
+                self.labels = np.load("labels.npy") if self.labels is None else self.labels
+                value += int(self.labels[0])
+            """,
             epoch="np.save('labels.npy', np.full(N, epoch))",
-            needs=lambda script: not script["persistent"] and script["loop"] != "leaves early",
         ),
         "at each step": habit(step="data.level += 1"),
         "at one step": habit(step="data.level += (epoch, step) == (1, 4)"),

@@ -18,7 +18,7 @@ import torch
 from autotune.loading.batches import leaves, length_of
 from autotune.loading.fingerprints import AttributeWatch
 from autotune.loading.objects import definition_line, unwrap_subsets
-from autotune.loading.torch_internals import new_fetcher
+from autotune.loading.torch_internals import Fetcher, new_fetcher
 from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.records import Constraint, format_place
 from autotune.safety.checks.workers import HasEffect, JobFailed, JobWorkers
@@ -37,6 +37,7 @@ from autotune.safety.seeding import (
 )
 from autotune.safety.sharing import is_data, is_read_by_loading, memory_kept_in
 
+_ENOUGH_SAMPLES = 4
 _WITHOUT_SHARING = "Work it out before training, or return it as a part of the batch."
 RANDOM_EVALUATION = "It is not trained on and draws random numbers, so other workers would evaluate on other ones."
 
@@ -75,6 +76,7 @@ class Reloaded:
     """What a fresh worker made of a batch."""
 
     summary: BatchSummary
+    others: list[BatchSummary]  # of further samples, if the batch has too few to tell
     base_seeds: BaseSeeds  # as the worker's generators were before it loaded anything
     written: tuple[str, ...]  # the paths of the data that loading changed
     sharing: str  # what the loop would lose by getting the batch from a worker, in words
@@ -105,12 +107,9 @@ class ReloadJob:
         fetcher, draws = new_fetcher(dataset, self.collate_fn, self.is_batched), list[bool]()
         fetcher.fetch = functools.partial(_noting_draws, fetcher.fetch, draws)
         BatchSeeder(fetcher)
+        indices = list(self.seeded.item) if self.is_batched else [self.seeded.item]
         if self.warms_up:
-            last = list(self.seeded.item)[-1] if self.is_batched else self.seeded.item
-            for index in (*_far_from(last, dataset), last):
-                with contextlib.suppress(Exception):  # the collate function may need a whole batch
-                    seeds = derive_seeds(self.seeded.seeds, "warm-up")
-                    fetcher.fetch(SeededIndices([index] if self.is_batched else index, seeds))
+            self._load_each(fetcher, [*_spread_from(indices[-1], dataset, 1), indices[-1]], "warm-up")
         for _ in range(2 if self.loads_twice else 1):
             heartbeat.beat()
             began = time.perf_counter()
@@ -121,13 +120,27 @@ class ReloadJob:
         sharing = _sharing(batch, summary, parts) if self.is_first_worker else ""
         if not sharing:
             keeper.check()
-        return Reloaded(summary, base_seeds, written, sharing, seconds, any(draws))
+        # Where loading keeps state, a batch of very few samples may be equal by chance.
+        missing = _ENOUGH_SAMPLES - len(set(map(repr, indices))) if written else 0
+        others = self._load_each(fetcher, _spread_from(indices[0], dataset, missing), "more")
+        return Reloaded(summary, others, base_seeds, written, sharing, seconds, any(draws))
+
+    def _load_each(self, fetcher: Fetcher, indices: list[Any], purpose: str) -> list[BatchSummary]:
+        """Load each of these samples as a batch of its own."""
+        summaries, seeds = [], derive_seeds(self.seeded.seeds, purpose)
+        for index in indices:
+            with contextlib.suppress(Exception):  # the collate function may need a whole batch
+                summaries.append(
+                    BatchSummary(fetcher.fetch(SeededIndices([index] if self.is_batched else index, seeds)))
+                )
+        return summaries
 
 
-def _far_from(index: Any, dataset: Any) -> list[int]:
-    """Return an index in the other half of the dataset, or none if its indices are not plain numbers."""
-    length = length_of(dataset)
-    return [(index + length // 2) % length] if length and type(index) is int else []
+def _spread_from(index: Any, dataset: Any, count: int) -> list[int]:
+    """Return so many other indices, spread evenly over the dataset. None, if its indices are not plain numbers."""
+    if not (length := length_of(dataset)) or type(index) is not int:
+        return []
+    return [(index + length * part // (count + 1)) % length for part in range(1, count + 1)]
 
 
 def _noting_draws(fetch: Callable[[Any], Any], draws: list[bool], item: Any) -> Any:
@@ -210,4 +223,6 @@ def check_repeats(loader: Any, job: ReloadJob, heartbeat: Heartbeat, own_workers
         check_repeats(loader, job, heartbeat, own_workers, trains=True)  # a fault comes first
         raise Refusal(RANDOM_EVALUATION, can_be_vouched_for=True)
     require_equal(loader, own.summary, other)
+    for expected, found in zip(own.others, other.others, strict=False):
+        require_equal(loader, expected, dataclasses.replace(other, summary=found))
     return own

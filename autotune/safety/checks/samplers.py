@@ -18,7 +18,7 @@ from autotune.safety.policy import LONGER_QUEUE, VOUCH
 from autotune.safety.seeding import global_generators, held_generators, preserve_generators, state_digest
 
 _MAX_DRAWS = 600  # of an epoch, which a check makes
-_LAST_ITEMS = 2  # of an epoch, at which a sampler may use anything. Some look one batch ahead
+LAST_ITEMS = 2  # of an epoch, at which a sampler may use anything. Some look one batch ahead
 
 
 def _innermost(sampler: Any) -> Any:
@@ -99,9 +99,9 @@ def check_sampler(loader: Any, heartbeat: Heartbeat) -> SamplerCheck:
             raise
         found = 1, f"cannot be checked ({failure_from(error, 'load').message})"
     if found is None:
-        return SamplerCheck(_LAST_ITEMS)
+        return SamplerCheck(LAST_ITEMS)
     number, what = found
-    if not what or (length and number >= length - _LAST_ITEMS):
+    if not what or (length and number >= length - LAST_ITEMS):
         return SamplerCheck(max(0, (length or 0) - number))
     place = format_place(definition_line(type(_innermost(sampler)).__iter__))
     reason = (
