@@ -22,6 +22,7 @@ from autotune.config.settings import Settings, with_knobs
 from autotune.config.train_config import HASH_VERSION, load_config
 from autotune.hosts.factories import build_runner
 from autotune.hosts.messages import HostSetup
+from autotune.live_run import run as live_run
 from autotune.measure.evidence import Evidence, build_space
 from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.records import Request
@@ -35,6 +36,7 @@ from autotune.search.result import SearchResult
 from autotune.search.run import SearchOptions, hosted, wait_for_workload
 from autotune.search.session import Progress, Session
 from autotune.search.study import Study
+from autotune.training.tuned_feed import _recent
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -71,6 +73,7 @@ QUICK = (
     "tests/report/test_epoch",
     "tests/report/test_exports",
     "tests/live_run/test_tuner",
+    "tests/training/test_generated_scripts.py::test_a_few",
     "tests/test_released",
     "is_reseeded",
     "one_host_serves",
@@ -132,6 +135,7 @@ def clean_environment(monkeypatch):
 
     errors.warn_once.cache_clear()
     _checked.clear()
+    _recent.clear()
     yield
     monkeypatch.undo()
     os.environ.clear()
@@ -264,6 +268,17 @@ def forking():
     multiprocessing.set_start_method("fork", force=True)
     yield
     multiprocessing.set_start_method(before, force=True)
+
+
+@pytest.fixture
+def runs(project, forking, monkeypatch):
+    """The live runs of a test in this process. They end with it."""
+    made, real = [], live_run.LiveRun
+    monkeypatch.setattr(live_run, "LiveRun", lambda *given, **options: made.append(real(*given, **options)) or made[-1])
+    yield made
+    for run in made:
+        run.report()
+    live_run._run_for.cache_clear()
 
 
 def wait_until(condition, seconds=60):

@@ -102,7 +102,7 @@ def test_a_validation_loader_inherits_no_training_habits(tuned):
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 @pytest.mark.parametrize("threads", [1, 3])
 def test_thread_knobs_reach_torch_blas_and_opencv(project, context, threads):
-    project.configure()
+    project.configure(loader={"batch_size": 4, "num_workers": 1})
     project.profile(num_workers=1, intra_op_threads=2, worker_threads=threads)
     loader = load_tuned_loader(
         workloads.ThreadCounts(), multiprocessing_context=context, worker_init_fn=workloads.note_worker

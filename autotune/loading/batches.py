@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import enum
 import math
+import os
 import pickle
 import statistics
 import timeit
@@ -256,6 +257,8 @@ def flatten(value: Any, path: str, detail: Detail = Detail.VALUES, depth: int = 
         value = [part.numpy(force=True) for part in value.unbind()] if value.is_nested else _as_array(value)
     elif hasattr(type(value), "__array_interface__") or isinstance(value, float):  # also Pillow's images
         value = np.asarray(value)
+    elif isinstance(value, os.PathLike | set | frozenset):  # equal ones may differ inside
+        value = os.fspath(value) if isinstance(value, os.PathLike) else sorted(map(repr, value))
     if isinstance(value, np.ndarray) and value.dtype != object:
         yield path + EXACT if value.size == 1 and value.dtype.kind in "biuSU" else path, value
     elif isinstance(value, bytes | str | int | None):

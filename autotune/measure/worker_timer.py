@@ -134,12 +134,18 @@ class LoadLog:
         rows = self.rows()
         return float((rows["end"] - rows["start"]).mean()) if len(rows) else None
 
-    def wait_until_idle(self, longest_load: float = 0.0) -> None:
-        """Wait until no batch has been finished for longer than the last ones took, and than `longest_load`."""
+    def wait_until_idle(self) -> None:
+        """Wait until no batch has been finished for longer than the last ones took."""
         loaded = 0
         while loaded < (loaded := self.count()):
             rows = np.sort(self.rows(), order="end")[-self.workers :]
-            time.sleep(max(longest_load, 1.2 * float((rows["end"] - rows["start"]).max())))
+            time.sleep(1.2 * float((rows["end"] - rows["start"]).max()))
+
+    def wait_for_first_batches(self, timeout: float) -> None:
+        """Wait until each worker has loaded a batch."""
+        deadline = time.monotonic() + timeout
+        while not self.counts.all() and time.monotonic() < deadline:
+            time.sleep(0.005)
 
     def growth(self) -> dict[str, Any]:
         """Return the fields of `LoadTimes` that describe the first worker's memory and reads."""

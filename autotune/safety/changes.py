@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from autotune.config.errors import warn_once
 from autotune.config.files import display_path
 from autotune.loading.fingerprints import changed_paths, file_stamps, fingerprint, paths_read_by
 from autotune.loading.objects import as_written
@@ -57,6 +58,10 @@ def changed_in_epoch(path: str) -> str:
         f"The script changes {path} during an epoch, which other workers would see too late. Change it between "
         "epochs, or apply it to the batch in the loop."
     )
+
+
+def warn_of_restart(path: str) -> None:
+    warn_once(f"{path} changed between epochs, so the persistent workers are started again to see it.")
 
 
 def against_persistence(path: str) -> Constraint:

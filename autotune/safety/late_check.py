@@ -1,6 +1,6 @@
 """Check a tuned loader before its first batch, where its workers cannot be replaced as it runs.
 
-That is a stream, a stateful loader, one with threads for workers, or one whose own settings are at fault.
+That is a stream, a stateful loader, one with threads for workers, or one that cannot start on its own settings.
 """
 
 import tempfile

@@ -1,6 +1,7 @@
 """Watch loading where it runs: the script's own for its first batch, and that of added workers for every batch."""
 
 import contextlib
+import copy
 import ctypes
 import dataclasses
 import functools
@@ -16,10 +17,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from autotune.loading.fingerprints import AttributeWatch, file_stamps, files_being_read, is_shared_memory
 from autotune.loading.isolation import drop_signal_handlers
-from autotune.loading.objects import walk_objects
+from autotune.loading.objects import is_user_code, walk_objects
 from autotune.loading.torch_internals import Fetcher, adapt_in_worker
 from autotune.safety.effects import BrokenRule, EffectWatch
-from autotune.safety.seeding import generator_state, global_generators, held_generators, state_digest
+from autotune.safety.seeding import generator_state, global_generators, held_generators, is_generator, state_digest
 from autotune.safety.sharing import is_data, is_read_by_loading
 
 CHANGES = "Loading changes"  # begins the message of a rule on attributes
@@ -48,6 +49,40 @@ def _entries(value: Any) -> int | None:
     return len(value) if isinstance(value, dict) else None
 
 
+_MISSING, _SET = object(), object()  # an attribute that an object does not have, and one that has a value
+
+
+def _is_unset(value: Any) -> bool:
+    return value is None or (type(value) in (dict, list) and not value)
+
+
+def _holds_a_handle(value: Any) -> bool:
+    """Whether it is an object such as an open file or a client, or a container of those."""
+    members = value.values() if type(value) is dict else value if type(value) is list else [value]
+    return any(not is_data(each) and not is_generator(each) for each in itertools.islice(members, 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class LateHandle:
+    """An attribute with what loading has opened on first use, which it does for each worker to have its own."""
+
+    attributes: dict[str, Any]  # of the object that has it
+    name: str
+    unset: Any  # its value before
+
+    @contextlib.contextmanager
+    def unopened(self) -> Iterator[None]:
+        """Put the attribute back in the block, so that workers that start there open their own."""
+        opened = self.attributes.pop(self.name, _MISSING)
+        if self.unset is not _MISSING:
+            self.attributes[self.name] = copy.copy(self.unset)
+        try:
+            yield
+        finally:
+            if opened is not _MISSING:
+                self.attributes[self.name] = opened
+
+
 class FirstBatchWatch:
     """Fills in a `FirstBatch` from the blocks in which the script's loading runs, in the process that runs it."""
 
@@ -56,6 +91,7 @@ class FirstBatchWatch:
         self._effects = EffectWatch(blocks=False, connections=isinstance(parts["dataset"], IterableDataset))
         self.drawn: list[tuple[Any, Any]] = []  # the generators that it drew from, with their states before
         self.grown: list[tuple[Any, int]] = []  # the lists and dicts that it added to, with their lengths before
+        self.handles: list[LateHandle] = []
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -78,6 +114,10 @@ class FirstBatchWatch:
         objects = {id(value): value for _, value in walk_objects(self._parts, code=True, libraries=False)}
         sizes = [(each, count) for each in objects.values() if (count := _entries(each)) is not None]
         lengths = [(each, len(each)) for each, _ in sizes if isinstance(each, list | dict)]
+        owners = [vars(each) for each in objects.values() if is_user_code(type(each)) and hasattr(each, "__dict__")]
+        before = [
+            {name: copy.copy(value) if _is_unset(value) else _SET for name, value in each.items()} for each in owners
+        ]
         try:
             with self.setting_up():
                 began = time.perf_counter()
@@ -86,6 +126,10 @@ class FirstBatchWatch:
         finally:
             self.drawn += [(each, state) for each, state, digest in states if state_digest(each) != digest]
             self.grown += [(each, length) for each, length in lengths if len(each) > length]
+            for attributes, earlier in zip(owners, before, strict=True):
+                for name, value in attributes.items():
+                    if (unset := earlier.get(name, _MISSING)) is not _SET and _holds_a_handle(value):
+                        self.handles.append(LateHandle(attributes, name, unset))
             found.draws |= bool(self.drawn) or len(held_generators(*self._parts.values())) > len(held)
             found.shared_writes += tuple(shared.changes())
             found.growths += tuple(filter(None, ((_entries(each) or 0) - count for each, count in sizes)))

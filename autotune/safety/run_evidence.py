@@ -32,10 +32,10 @@ from autotune.safety.checks.repeats import (
     start_reload,
 )
 from autotune.safety.checks.samplers import SamplerCheck, check_sampler
-from autotune.safety.checks.workers import JobWorkers
+from autotune.safety.checks.workers import JobFailed, JobWorkers
 from autotune.safety.comparison import BatchSummary
 from autotune.safety.effects import held_channel
-from autotune.safety.observer import FirstBatch, WorkerRules
+from autotune.safety.observer import FirstBatch, LateHandle, WorkerRules
 from autotune.safety.policy import ANY_CHANGE, LONGER_QUEUE, NO_WORKERS, PERSISTENCE
 from autotune.safety.seeding import NO_BASE_SEEDS, SeededIndices, current_base_seeds, derive_seeds
 from autotune.safety.sharing import names_read_by_script
@@ -92,6 +92,7 @@ class RunEvidence:
         self.first_batch: FirstBatch | None = None
         self.files: dict[str, object] = {}  # that loading reads as it sets itself up, with their stamps
         self.grown: list[tuple[Any, int]] = []  # the lists and dicts that the first batch added to in this process
+        self.handles: list[LateHandle] = []  # that it opened here
         self.may_read_again = True  # loading has no effects that an extra read would repeat
         self.is_gathered = False  # the workers may change, as far as the constraints allow
         self.rules = WorkerRules()
@@ -190,7 +191,7 @@ class RunEvidence:
             self.set_rules(loader)
             if self.may_read_again:
                 job = self.reload_job(loader, seeded, grown=self.grown, loads_twice=may_be_memo)
-                reloaded = check_repeats(loader, job, Deadline(timeout), self._baseline.num_workers, trains=self.trains)
+                reloaded = self._check_repeats(loader, job, timeout)
         if reloaded and may_be_memo and not has_bounded_cache(loader.dataset):
             self.is_memoized = reloaded.seconds < CACHED_SHARE * self.first_batch.seconds
         if self.is_memoized and restarts_workers(self._baseline):
@@ -200,6 +201,25 @@ class RunEvidence:
             here = current_base_seeds(loader.dataset, loader.collate_fn)
             self.base_seeds = reloaded.base_seeds if self._baseline.num_workers else here
         return reloaded
+
+    def _check_repeats(self, loader: Any, job: ReloadJob, timeout: float) -> Reloaded:
+        """Run the check with handles that the workers open themselves, and if that fails with those of this process."""
+        try:
+            with self.without_handles():
+                return check_repeats(loader, job, Deadline(timeout), self._baseline.num_workers, trains=self.trains)
+        except JobFailed:
+            if not self.handles:
+                raise
+        self.handles = []  # as when a flag says that the file is open, or a library opens it only once in a process
+        return self._check_repeats(loader, job, timeout)
+
+    @contextlib.contextmanager
+    def without_handles(self) -> Iterator[None]:
+        """Workers that start in the block get the dataset without what loading has opened in this process."""
+        with contextlib.ExitStack() as stack:
+            for handle in self.handles:
+                stack.enter_context(handle.unopened())
+            yield
 
     def confirm(self, loader: Any, batch: Any, reloaded: Reloaded | None) -> None:
         """Compare a batch of the real run with the reloaded one, which completes the evidence."""
@@ -275,17 +295,19 @@ class Auditor:
             job = evidence.reload_job(loader, seeded, warms_up=bool(self.count % 2))
             expected, files = BatchSummary(batch), file_stamps(evidence.files)
             shared = AttributeWatch(loading_parts(loader), lambda holder, name, value: is_shared_memory(value))
-            workers = start_reload(loader, job, Deadline(timeout), self._own_workers, like_own=False)
+            with evidence.without_handles():
+                workers = start_reload(loader, job, Deadline(timeout), self._own_workers, like_own=False)
             self._pending = _PendingAudit(workers, expected, files, shared)
+        self._pause = max(self._pause, _AUDIT_PAUSE * (evidence.seconds - spent))  # in case it is not finished
         if self._pending:
             self._pending.cost = evidence.seconds - spent
 
-    def poll(self, loader: Any, workers: int) -> None:
-        """Finish the audit that is under way, if its worker has answered. A mismatch becomes the evidence's refusal."""
+    def poll(self, loader: Any, workers: int, *, waits: bool = False) -> None:
+        """Finish the audit that is under way, once its worker has answered. A mismatch becomes a refusal."""
         if not (pending := self._pending):
             return
         with self._inconclusive_on_error():
-            if not pending.workers.is_done():
+            if not (waits or pending.workers.is_done()):
                 return
         evidence, spent, loading = self._evidence, self._evidence.seconds, 0.0
         with evidence.checking(), self._inconclusive_on_error(), contextlib.closing(self):

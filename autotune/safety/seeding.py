@@ -36,11 +36,15 @@ def global_generators() -> list[Any]:
     return [*(function.__self__ for function in functions), torch.default_generator]
 
 
+def is_generator(value: Any) -> bool:
+    return issubclass(type(value), _KINDS)
+
+
 @functools.lru_cache(maxsize=1024)
 def _class_generators(cls: type) -> list[Any]:
     """Return the generators that a library's class keeps for all its instances, as MONAI's transforms do."""
     bases = () if is_user_code(cls) else cls.__mro__
-    return [each for base in bases for each in vars(base).values() if issubclass(type(each), _KINDS)]
+    return [each for base in bases for each in vars(base).values() if is_generator(each)]
 
 
 def held_generators(*roots: Any, without: Any = None) -> list[Any]:
@@ -48,7 +52,7 @@ def held_generators(*roots: Any, without: Any = None) -> list[Any]:
     found = {}
     for _, value in walk_objects(roots, code=True, items=_LIST_ITEMS, without=without):
         for each in _class_generators(value) if isinstance(value, type) else [value]:
-            if issubclass(type(each), _KINDS):
+            if is_generator(each):
                 found[id(each)] = each
     for generator in global_generators():
         found.pop(id(generator), None)

@@ -144,10 +144,11 @@ class LiveFeed:
         self.has_failed = False  # autotune has, so nothing changes any more
         self.has_internal_error = False  # workers then go without autotune's timing and seeding
         self.rebuilt = False  # the script builds the loader anew
+        self.changed_between_epochs = ""  # the path of a change for which persistent workers had to start again
         self.reader: Reader | None = None
-        self.on_batch: Callable[[], None] | None = None  # is called while there is a `reader`
+        self.on_batch: Callable[[], None] | None = None  # is called with each `reader`, and after a last failure
         self.batches = 0  # that the loop has had
-        self.first_draw_seconds = self.fingerprint_due = 0.0
+        self.first_draw_seconds = self.fingerprint_seconds = 0.0
         self.limit_shared_tensors = SharedTensorLimiter()
         self._loaders = weakref.WeakSet([loader])
         self._loader = weakref.ref(loader)

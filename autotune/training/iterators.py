@@ -24,6 +24,7 @@ from autotune.safety.sharing import is_read_by_loading
 from autotune.training.feed import LiveFeed, PersistentState, WorkerPool
 
 _Result = TypeVar("_Result")
+_FREE_SECONDS = 0.5  # for fingerprints at the start of passes, beyond their share of the run
 
 
 class LiveIterator(IteratorStandIn):
@@ -110,18 +111,19 @@ class LiveIterator(IteratorStandIn):
         if pool:
             pool.engine.stop()
         pool = self._new_pool(settings)
-        # Later workers must get the dataset that these have. A script that only peeks is spared the time.
-        if settings.num_workers and (
-            not pool.is_own or (not feed.stop_reason and time.perf_counter() > feed.fingerprint_due)
-        ):
+        # Later workers must get the dataset that these have. A script that starts very many passes is spared the time.
+        is_affordable = feed.fingerprint_seconds < _FREE_SECONDS + feed.timer.total.seconds / PAUSE_FACTOR
+        if settings.num_workers and (not pool.is_own or (is_affordable and not feed.stop_reason)):
             began = time.perf_counter()
             self._remember(pool)
-            feed.fingerprint_due = began + PAUSE_FACTOR * (time.perf_counter() - began)
+            feed.fingerprint_seconds += time.perf_counter() - began
         return pool
 
     def _has_current_dataset(self, pool: WorkerPool) -> bool:
         """Whether persistent workers are known to have the dataset and the files that new ones would get."""
-        return not self._remember(pool) and not uncompared(pool.detector.known)
+        if paths := self._remember(pool):
+            self._feed.changed_between_epochs = paths[0]
+        return not paths and not uncompared(pool.detector.known)
 
     def _remember(self, pool: WorkerPool) -> list[str]:
         """Note how the dataset is now, and return what has changed since the pool last did."""
@@ -143,7 +145,7 @@ class LiveIterator(IteratorStandIn):
         if not feed.baseline.num_workers:
             return True
         if not pool.detector.known:
-            feed.fingerprint_due = 0.0  # for the next epoch
+            feed.fingerprint_seconds = 0.0  # so that the next epoch has one
             return False
         paths = self._carefully(lambda: pool.detector.look(self._loader), ["dataset"])
         if paths and feed.baseline.persistent_workers and not feed.fixed_because:
@@ -162,6 +164,7 @@ class LiveIterator(IteratorStandIn):
             if pool.settings.num_workers and pool.is_new and feed.changed_at is not None:
                 stack.enter_context(pause_alarm())
                 stack.enter_context(isolating_forks())
+                stack.enter_context(feed.evidence.without_handles())
             elif self._first_watch and feed.is_stream:
                 stack.enter_context(self._first_watch.loading())
             pool.engine.begin(seed, indices)
@@ -180,7 +183,8 @@ class LiveIterator(IteratorStandIn):
         if pool.observed:
             found = pool.observed.first_batch()
         if found and feed.needs_first_batch:
-            feed.evidence.grown = watch.grown if watch else []
+            if watch:
+                feed.evidence.grown, feed.evidence.handles = watch.grown, watch.handles
             with feed.evidence.checking():
                 feed.evidence.take_first_batch(self._loader, found)
         return watch

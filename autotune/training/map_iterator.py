@@ -217,11 +217,21 @@ class MapIterator(LiveIterator):
         if of_workers(wanted) == of_workers(last.settings):
             last.settings = wanted
             feed.timer.set_settings(wanted if len(self._pools) == 1 else None, last.log)
-        elif self._may_replace(last):  # or else the switch waits for the next epoch
+        elif self._has_work_for(wanted) and self._may_replace(last):  # or else the switch waits for the next epoch
             self._sources[-1].is_open = False
             if not last.settings.num_workers:
                 self._drop_pools()
             self._add_pool(wanted)
+
+    @property
+    def _keeps_first_files(self) -> bool:
+        """Whether the script's own workers would keep, for all epochs, the files that they read for a first batch."""
+        return self._feed.baseline.persistent_workers and bool(self._feed.evidence.files)
+
+    def _has_work_for(self, settings: Settings) -> bool:
+        """Whether each new worker that must read such files in this epoch would get a batch to do that for."""
+        self._indices.early_items = self._feed.evidence.early_items(self._feed.length)
+        return not self._keeps_first_files or self._indices.has(self._sources[-1].number + settings.num_workers - 1)
 
     def _sampler_has_changed(self) -> bool:
         """Look whether the sampler has changed in this epoch, which rules a longer queue out.
@@ -247,6 +257,10 @@ class MapIterator(LiveIterator):
         """Return the epoch's next batch, after starting or switching workers if others are wanted."""
         feed, indices = self._feed, self._indices
         if not indices.ask():
+            if self._pools:
+                self._finish_audit(self._pools[0], waits=True)
+            if feed.failures and feed.on_batch:  # there may be no later batch to tell of it at
+                feed.on_batch()
             self.close()
             raise StopIteration
         if not self._pools:
@@ -307,16 +321,22 @@ class MapIterator(LiveIterator):
             seeded = self._item if type(self._item) is SeededIndices else self._epoch_seeds().of(self._item)
             evidence.confirm(self._loader, self._batch, evidence.reload(self._loader, seeded, feed.hang_timeout()))
 
-    def _audit(self, batch: Any, pool: WorkerPool) -> None:
-        """Go on with the audit. After a mismatch, go back to the script's own settings for good."""
-        feed, auditor = self._feed, self._feed.auditor
+    def _finish_audit(self, pool: WorkerPool, *, waits: bool = False) -> None:
+        """Take an audit's result. After a mismatch, go back to the script's own settings for good."""
+        feed = self._feed
         if feed.evidence.refusal:
             return
-        auditor.poll(self._loader, pool.settings.num_workers)
+        feed.auditor.poll(self._loader, pool.settings.num_workers, waits=waits)
         if refusal := feed.evidence.refusal:
-            feed.is_seeded = False
-            feed.fall_back(f"{refusal} Its batches {(feed.changed_at or 0) + 1} to {feed.batches + 1} may be affected.")
+            feed.is_seeded, last = False, feed.batches + (not waits)
+            feed.fall_back(f"{refusal} Its batches {(feed.changed_at or 0) + 1} to {last} may be affected.")
             self._drop_pools()
+
+    def _audit(self, batch: Any, pool: WorkerPool) -> None:
+        """Finish the audit that is under way, or begin one of this batch if it is time."""
+        feed, auditor = self._feed, self._feed.auditor
+        self._finish_audit(pool)
+        if feed.evidence.refusal:
             return
         has_added_persistence = pool.settings.persistent_workers and not feed.baseline.persistent_workers
         if auditor.is_due(is_urgent=has_added_persistence and self._indices.delivered == 1):
@@ -379,5 +399,9 @@ class MapIterator(LiveIterator):
 
     def close(self) -> None:
         """End the epoch. Persistent workers stay."""
+        if self._keeps_first_files and len(self._pools) > 1 and (log := self._pools[-1].log):
+            log.wait_for_first_batches(self._feed.hang_timeout())
+        if not self._is_second:
+            self._feed.auditor.close()
         super().close()
         self._sources.clear()

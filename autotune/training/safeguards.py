@@ -51,7 +51,9 @@ def _new_safeguard(loader: Any, tuning: TuningInfo) -> "_Safeguard | TunedFeed":
     baseline = with_baseline_workers(tuned, tuning)
     needs_evidence = of_workers(tuned) != of_workers(baseline) and not (tuning.is_vouched_for or is_all_torch(loader))
     is_map = not isinstance(loader.dataset, torch.utils.data.IterableDataset)
-    if needs_evidence and is_map and can_replace_workers(loader) and not tuning.is_repair:
+    # Without workers torch would skip the loader's `worker_init_fn`, which its dataset may need.
+    can_start_untuned = not tuning.is_repair and bool(baseline.num_workers or not init.user_fn)
+    if needs_evidence and is_map and can_start_untuned and can_replace_workers(loader):
         return TunedFeed.of(loader, baseline, tuned, tuning)
     return _Safeguard(loader, tuning)
 
@@ -85,6 +87,8 @@ class _Safeguard:
 
     def start(self, loader: Any, real: Callable[[], Any]) -> Any:
         """Return the iterator of the next epoch."""
+        from autotune.safety.changes import warn_of_restart
+
         engine = engine_for(loader)
         if self._changed_in_epoch:
             engine.retune(loader, self._baseline)
@@ -93,7 +97,7 @@ class _Safeguard:
             engine.detach_unfinished_iterator(loader)
             if paths := self._detector.remember(loader):
                 engine.end_workers(loader)
-                warn_once(f"{paths[0]} changed between epochs, so the persistent workers are started again to see it.")
+                warn_of_restart(paths[0])
             elif self._baseline.num_workers:
                 engine.draw_as_if_restarted(loader)
         elif self._has_first_workers:

@@ -8,10 +8,19 @@ import torch
 
 from autotune.config.errors import warn_once
 from autotune.config.knobs import KNOBS, LOADER_KNOBS
-from autotune.config.settings import Settings, TuningInfo, WorkerInit, changed_knobs, describe_knobs, of_workers
+from autotune.config.settings import (
+    Settings,
+    TuningInfo,
+    WorkerInit,
+    changed_knobs,
+    describe_knobs,
+    of_workers,
+    with_exact_boosts,
+)
 from autotune.measure.batch_timer import BatchTimer, ProcessTotals
 from autotune.measure.records import Resources, Workload
 from autotune.profiles import machine
+from autotune.safety.changes import warn_of_restart
 from autotune.safety.run_evidence import CheckBudget
 from autotune.training.feed import MAX_FAILURES, LiveFeed
 from autotune.training.map_iterator import MapIterator
@@ -35,7 +44,7 @@ class TunedFeed:
         offered = {knob: (getattr(tuned, knob),) for knob in KNOBS if getattr(tuned, knob) is not None}
         self._permits = Permits(self.feed, workload, offered, listed=tuning.listed)
         self._is_settled = self._has_warned = False
-        self.feed.on_batch = self._on_batch
+        self.feed.wanted, self.feed.on_batch = with_exact_boosts(baseline, tuned.boosts), self._on_batch
 
     @classmethod
     def of(cls, loader: Any, baseline: Settings, tuned: Settings, tuning: TuningInfo) -> "TunedFeed":
@@ -56,14 +65,22 @@ class TunedFeed:
             self._show(self.feed.wanted)
         return self.feed.timer.begin(lambda: MapIterator(self.feed, loader))
 
-    def _on_batch(self) -> None:
-        """Go over to the tuned settings as soon as the evidence is there, and tell the user if it is against them."""
+    def _take_failures(self) -> None:
+        """Let the tuned settings be tried again after a failure, or tell the user that they will not be."""
         feed = self.feed
         while feed.failures:
             why, self._failures = feed.failures.pop(0)[1], self._failures + 1
             self._is_settled = bool(feed.stop_reason) or self._failures >= MAX_FAILURES
             if self._is_settled:
                 self._warn(feed.baseline, why)
+
+    def _on_batch(self) -> None:
+        """Go over to the tuned settings as soon as the evidence is there, and tell the user if it is against them."""
+        feed = self.feed
+        self._take_failures()
+        if feed.changed_between_epochs:
+            warn_of_restart(feed.changed_between_epochs)
+            feed.changed_between_epochs = ""
         if feed.fixed_because and not self._has_warned:
             self._warn(feed.wanted, feed.fixed_because)
         if self._is_settled:

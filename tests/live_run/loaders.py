@@ -1,5 +1,6 @@
 """Datasets and samplers for live runs, and a feed whose settings a test changes by hand."""
 
+import array
 import os
 import random
 import time
@@ -8,24 +9,32 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from autotune.config.knobs import WORKER_BOOSTS
 from autotune.config.settings import with_knobs
 from autotune.loading.building import settings_of
 from autotune.measure.batch_timer import BatchTimer, ProcessTotals
+from autotune.safety.checks.samplers import LAST_ITEMS, SamplerCheck
+from autotune.safety.observer import FirstBatch
+from autotune.safety.run_evidence import CheckBudget
 from autotune.training.feed import LiveFeed
-from autotune.training.iterators import StreamIterator
 from autotune.training.map_iterator import MapIterator
+from autotune.training.stream_iterator import StreamIterator
 from tests.workloads import crowd
 
 
 class ByHand:
-    """A live loader without a tuner."""
+    """A live loader without a tuner, which is taken to have passed every check."""
 
     def __init__(self, loader):
-        self.loader, self.feed = loader, LiveFeed(loader, settings_of(loader), BatchTimer(ProcessTotals(), id))
-        self.feed.is_seeded = not self.feed.is_stream
-        self.feed.may_draw_early = self.feed.is_repeatable = True
+        timer, offered = BatchTimer(ProcessTotals(), id), tuple(WORKER_BOOSTS.items())
+        self.loader = loader
+        self.feed = LiveFeed(loader, settings_of(loader), timer, CheckBudget(), offered=offered, trains=True, listed=())
+        self.feed.is_seeded, evidence = not self.feed.is_stream, self.feed.evidence
+        evidence.first_batch, evidence.sampler = FirstBatch(), SamplerCheck(LAST_ITEMS)
+        evidence.is_gathered, evidence.may_read_again = True, False
 
     def __iter__(self):
+        self.feed.bind(self.loader)
         kind = StreamIterator if self.feed.is_stream else MapIterator
         return self.feed.timer.begin(lambda: kind(self.feed, self.loader))
 
@@ -33,7 +42,8 @@ class ByHand:
         self.feed.wanted = with_knobs(self.feed.baseline, **knobs)
 
     def workers(self):
-        return [worker for pool in list(self.feed._pools) for worker in pool.engine.workers()]
+        iterator = self.loader._iterator.iterator()
+        return [worker for pool in iterator._pools for worker in pool.engine.workers()]
 
 
 def seed_all(seed=0):
@@ -67,11 +77,11 @@ class Tracing(Numbered):
 
 
 def _with_workers(samples):
-    return [torch.tensor([int(sample[0]) for sample in samples]), torch.tensor([crowd()[1]])]
+    return [torch.tensor([int(sample[0]) for sample in samples]), array.array("i", [crowd()[1]])]
 
 
 def telling(dataset, *arguments, **options):
-    """A loader whose batches are their indices and the worker count. Its samples pass the data checks."""
+    """A loader whose batches are their indices and the worker count. The checks do not look inside that count."""
     return DataLoader(dataset, *arguments, collate_fn=_with_workers, **options)
 
 

@@ -11,7 +11,8 @@ from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 import autotune
 from autotune.loading.fingerprints import fingerprint
-from autotune.safety.checks.samplers import LazySamplerJob
+from autotune.measure.heartbeat import Deadline
+from autotune.safety.checks.samplers import check_sampler
 from tests.conftest import own_children
 from tests.live_run.loaders import ByHand, Numbered, seed_all
 
@@ -92,7 +93,10 @@ def test_a_sampler_is_not_run_to_its_end_sooner_than_it_would_be(extra):
 
 def test_a_sampler_over_a_lasting_iterator_is_found():
     (sampler := Counting(0)).source = itertools.count()
-    assert LazySamplerJob(sampler)(Numbered(), None) and not LazySamplerJob(Counting(0))(Numbered(), None)
+    lasting, own = (
+        check_sampler(DataLoader(Numbered(), sampler=each), Deadline(60)) for each in (sampler, Counting(0))
+    )
+    assert "sampler.source" in lasting.constraint.reason and own.constraint is None
 
 
 def test_a_batch_size_that_grows_during_an_epoch_takes_the_workers_away():
@@ -100,7 +104,7 @@ def test_a_batch_size_that_grows_during_an_epoch_takes_the_workers_away():
     (steered := ByHand(DataLoader(Numbered(), batch_sampler=batches))).want(num_workers=1)
     for _ in steered:
         batches.batch_size += 1
-    assert "batch_size changes" in steered.feed.stop_reason
+    assert "changes sampler.batch_size" in steered.feed.stop_reason
 
 
 def test_loaders_that_are_rebuilt_with_one_seed_do_not_repeat_their_augmentations():

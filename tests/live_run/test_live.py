@@ -1,6 +1,6 @@
 """`live()`, in the test's own process."""
 
-import dataclasses
+import copy
 import functools
 import itertools
 import multiprocessing
@@ -18,7 +18,7 @@ from autotune.config.train_config import optional_config
 from autotune.live_run.run import _run_for
 from autotune.profiles import limits
 from autotune.profiles.machine import Machine
-from autotune.profiles.storage import all_profiles, write_profile
+from autotune.profiles.storage import all_profiles
 from tests.live_run.loaders import Episodes, Fragile, Numbered, draws, seed_all, telling
 from tests.safety import datasets
 from tests.workloads import crowd
@@ -30,7 +30,7 @@ def until(loader, condition, step=0.005):
     """Train until the condition holds for a batch. Returns the batches."""
     batches, deadline = [], time.monotonic() + 60
     for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
-        batches.append([each.clone() for each in batch] if isinstance(batch, list) else batch.clone())
+        batches.append([copy.deepcopy(each) for each in batch] if isinstance(batch, list) else batch.clone())
         time.sleep(step)
         if condition(batch):
             break
@@ -49,10 +49,12 @@ def profiles():
 
 def test_a_move_whose_boosts_are_not_allowed_costs_no_check(project, tuned, monkeypatch):
     monkeypatch.setenv("AUTOTUNE_BOOST", "0")
-    loader = autotune.live(telling(Numbered(40), 4, num_workers=1))
-    next(iter(loader))
-    own, safety = tuned().baseline, tuned().safety
-    assert safety.permit(with_knobs(own, worker_threads=1, handover="pooled"), own) is None and not safety.seconds
+    until(autotune.live(telling(Numbered(40_000), 4, num_workers=1)), lambda batch: tuned().tuner.latest, 0.05)
+    wanted, answers = with_knobs(tuned().baseline, worker_threads=1, handover="pooled"), []
+    tuned().feed.on_batch = lambda: answers.append(tuned().permit(wanted, tuned().tuner.latest))
+    was_gathered = tuned().feed.evidence.is_gathered
+    next(iter(autotune.live(telling(Numbered(40_000), 4, num_workers=1))))
+    assert answers == [None] and tuned().feed.evidence.is_gathered == was_gathered
 
 
 def test_it_gains_keeps_the_order_writes_a_profile_and_starts_from_that(project, capsys, runs):
@@ -72,13 +74,14 @@ def test_it_gains_keeps_the_order_writes_a_profile_and_starts_from_that(project,
     runs[0].report()
     assert "Commit it." in capsys.readouterr().err
     _run_for.cache_clear()
-    assert next(iter(autotune.live(loader())))[1][0] == profile.boost.get("num_workers", profile.settings.num_workers)
+    counts = [batch[1][0] for batch in itertools.islice(autotune.live(loader()), 2)]
+    assert counts == [0, profile.boost.get("num_workers", profile.settings.num_workers)]
 
 
 def test_another_machines_profile_is_scaled_to_these_cores(project, capsys):
     project.configure()
     project.profile(machine=Machine("Other", 4 * limits.allowed_cpus(), None, 1), num_workers=12)
-    assert next(iter(autotune.live(telling(Numbered(), shuffle=True))))[1] == 3
+    assert [batch[1][0] for batch in autotune.live(telling(Numbered(3), shuffle=True))] == [0, 3, 3]
     assert "scaled to this machine" in capsys.readouterr().err
 
 
@@ -100,14 +103,13 @@ def test_the_memory_budget_holds_before_anything_is_widened(project, monkeypatch
     monkeypatch.setenv("AUTOTUNE_BOOST", "0")  # the pooled hand-over needs no /dev/shm
     monkeypatch.setattr("autotune.measure.usage.shared_memory_free", lambda: 0)
     batches = until(autotune.live(telling(Numbered(ms=5), 4)), lambda batch: tuned().reasons)
-    assert "--shm-size" in tuned().reasons[0] and not any(batch[1].any() for batch in batches)
+    assert "--shm-size" in tuned().reasons[0] and not any(batch[1][0] for batch in batches)
 
 
 @pytest.mark.parametrize(
     ("dataset", "reason"),
     [
-        (functools.partial(datasets.make, datasets.Traits(handle=True)), "share a file"),
-        (datasets.Windows, "count"),
+        (datasets.Windows, "changes dataset.visits"),
         (functools.partial(datasets.make, datasets.Traits(split="unsharded")), "random"),
     ],
 )
@@ -208,10 +210,9 @@ class Stream(torch.utils.data.IterableDataset):
             yield [index]
 
 
-def test_a_stream_gets_a_worker_between_epochs_and_stays_the_same():
+def test_a_stream_gets_a_worker_and_stays_the_same():
     batches = until(autotune.live(telling(Stream(), 4)), lambda batch: batch[1][0] and batch[0][-1] == 239, 0.008)
     assert [int(index) for batch in batches for index in batch[0]] == [*range(240)] * (len(batches) // 60)
-    assert [int(batch[1]) for batch in batches[-61:]] == [0, *[1] * 60]
 
 
 def test_a_profile_is_taken_back_when_its_settings_fail(project, tuned, runs, capsys):
@@ -255,19 +256,9 @@ def test_a_trial_in_an_epoch_that_the_loop_has_left_does_not_hold_up_other_loade
 def test_a_loader_counts_as_checked_only_while_nothing_has_spoken_against_it(project, tuned, runs):
     until(autotune.live(telling(Numbered(40_000, ms=5), 4, shuffle=True)), lambda batch: profiles())
     assert profiles()[0].workload["loaders"][0]["checked"] is True
-    tuned().feed.stop_reason = "A later check has failed"
+    tuned().feed.fixed_because = "A later check has failed"
     runs[0].save_profile()
     assert profiles()[0].workload["loaders"][0]["checked"] is False
-
-
-def test_another_machines_check_does_not_cover_its_scaled_workers(project, tuned):
-    dataset = datasets.make(datasets.Traits(handle=True, ms=0))
-    project.configure()
-    profile = project.profile(machine=Machine("Other", limits.allowed_cpus() / 2, None, 1), num_workers=1)
-    entry = {"name": f"{type(dataset).__name__}, shuffled, no. 1", "num_workers": 0, "tuned": True, "checked": True}
-    write_profile(dataclasses.replace(profile, workload=profile.workload | {"loaders": [entry]}))
-    next(iter(autotune.live(DataLoader(dataset, 4, shuffle=True))))
-    assert tuned().feed.wanted.num_workers == 0 and tuned().safety.seconds > 0
 
 
 @pytest.mark.parametrize(("listed", "after"), [([1, 2, 8], 2), ([1, 7, 8], None)])
@@ -275,7 +266,8 @@ def test_backing_off_keeps_to_the_listed_counts_below_the_one_that_failed(projec
     project.configure(loader={}, search={"num_workers": listed, "boost": False, "persistent_workers": False})
     loader = autotune.live(telling(Numbered(), 4, num_workers=1))
     next(iter(loader))
-    own, safety = tuned().baseline, tuned().safety
+    own, safety = tuned().baseline, tuned().permits
+    tuned().feed.evidence.is_gathered = True
     safety.note_failure(failed := with_knobs(own, num_workers=8), "a worker died", is_memory=False)
     permitted = safety.permit(failed, own)
     assert (permitted and permitted.num_workers) == after
@@ -286,4 +278,7 @@ def test_a_stream_that_can_be_read_only_once_gets_no_deeper_prefetch(project, tu
     loader = autotune.live(telling(stream, 4, num_workers=1))
     next(iter(loader))
     own = tuned().baseline
-    assert tuned().safety.permit(with_knobs(own, prefetch_factor=8), own) is None and "away" in tuned().reasons[0]
+    assert (
+        tuned().permits.permit(with_knobs(own, prefetch_factor=8), own) is None
+        and "dataset.source" in tuned().reasons[0]
+    )

@@ -1,6 +1,7 @@
 """Each private name of torch and torchdata that `autotune.loading` relies on. A failure names what has changed."""
 
 import ast
+import signal
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ from autotune.loading.torch_internals import (
     job_store,
     on_batches,
     pin_batch,
+    pose_as_worker,
+    preserve_child_handler,
     sharing_through,
     tensor_version,
 )
@@ -54,6 +57,32 @@ def test_new_shared_is_where_the_default_collate_function_gets_its_memory():
 
     loader = DataLoader(torch.zeros(2, 3), 2, num_workers=1, collate_fn=collate, multiprocessing_context="fork")
     assert list(loader) == [(False, [24])]
+
+
+def test_collate_tensor_fn_is_the_only_one_to_get_memory_that_is_not_zeroed():
+    def collate(rows):
+        with sharing_through(lambda size: torch.UntypedStorage(size).fill_(1)):
+            return rows[0].new(rows[0]._typed_storage()._new_shared(3)).clone()
+
+    loader = DataLoader(torch.ones(1, 3), num_workers=1, collate_fn=collate, multiprocessing_context="fork")
+    assert next(iter(loader)).tolist() == [0, 0, 0]
+
+
+def test_worker_info_can_be_replaced():
+    def collate(rows):
+        pose_as_worker(3, 5)
+        return get_worker_info().id, get_worker_info().num_workers
+
+    assert list(DataLoader([0], num_workers=1, collate_fn=collate, multiprocessing_context="fork")) == [(3, 5)]
+
+
+def test_sigchld_handler_set_says_whether_torch_has_replaced_the_handler(monkeypatch):
+    monkeypatch.setattr("torch.utils.data._utils.signal_handling._SIGCHLD_handler_set", False)
+    before = signal.getsignal(signal.SIGCHLD)
+    with preserve_child_handler():
+        list(DataLoader([0], num_workers=1))
+        assert signal.getsignal(signal.SIGCHLD) is not before
+    assert signal.getsignal(signal.SIGCHLD) is before
 
 
 def test_create_fetcher_and_dataset_fetcher_give_what_reads_the_batches():

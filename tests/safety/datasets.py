@@ -182,12 +182,12 @@ class Staged(Dataset):
     def __init__(self):
         self.epoch, self.options, self.order = 0, Options(), list(range(500))
         self.options.stage, self.weights, self.table = 0, torch.zeros(9000), np.zeros(9000)
-        self.transform, self.builtin = adding(0), min
+        self.transform, self.builtin, self.rows = adding(0), min, [{"label": 0} for _ in range(500)]
 
     def __len__(self):
         return 4
 
     def __getitem__(self, index):
         own = self.epoch + self.options.stage + self.order[1] + int(self.weights[1] + self.table[1])
-        own = self.transform(own) + self.builtin(0, 1)
+        own = self.transform(own) + self.builtin(0, 1) + self.rows[1]["label"]
         return own + self.level + STAGE + int(os.environ.get("CURRICULUM_STAGE", "0"))

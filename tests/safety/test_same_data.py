@@ -9,7 +9,6 @@ import os
 import random
 import resource
 import time
-import weakref
 
 import numpy as np
 import pytest
@@ -30,6 +29,7 @@ from autotune.safety.checks.reading import ReadResult
 from autotune.safety.checks.streams import _compare_reads
 from autotune.safety.late_check import _checked
 from autotune.safety.policy import ANY_WORKERS
+from autotune.training.tuned_feed import _recent
 from tests.conftest import Project, own_children
 from tests.safety import datasets
 from tests.safety.datasets import GENERATORS, LENGTH, Traits, make
@@ -111,14 +111,14 @@ def test_the_search_says_what_it_checked_and_repaired(project):
 def test_draws_that_cannot_be_repaired_keep_the_baseline_and_show_the_fix(project):
     outcome = search(project, make(Traits(generator="lazy")))
     assert outcome.settings.num_workers == 0
-    assert any("get_worker_info().seed" in each.reason for each in outcome.excluded)
+    assert any("generators that exist before the first sample" in each.reason for each in outcome.excluded)
 
 
 def test_a_collate_functions_generator_and_a_constant_seed_are_repaired(project):
     tuned(project)
     mixing = load_tuned_loader(range(24), collate_fn=datasets.Mixing())
     assert len({*mixing, *mixing}) == 12 and mixing.num_workers == 3
-    seeded = load_tuned_loader(datasets.Seeds(), worker_init_fn=datasets.seed_by_id, train=False)
+    seeded = load_tuned_loader(datasets.Seeds(), worker_init_fn=datasets.seed_by_id)
     assert len(torch.cat([*seeded, *seeded])[:, 1].unique()) == 32 and seeded.num_workers == 3
 
 
@@ -134,6 +134,7 @@ def test_monais_loader_still_seeds_its_transforms_when_it_is_given_loader_kwargs
 def draws_of_rank(rank, init=None):
     """Its workers get the same seed from torch as any other rank's do."""
     torch.manual_seed(0), np.random.seed(rank), random.seed(0)
+    _recent.clear()
     return torch.cat(list(load_tuned_loader(datasets.Seeds(), worker_init_fn=init)))
 
 
@@ -171,6 +172,7 @@ ROUTES = {
     "builtin": lambda data, patch: setattr(data, "builtin", max),
     "class": lambda data, patch: patch.setattr(datasets.Staged, "level", 1),
     "global": lambda data, patch: patch.setattr(datasets, "STAGE", 1),
+    "member of a long list": lambda data, patch: data.rows[1].update(label=1),
     "variable": lambda data, patch: patch.setenv("CURRICULUM_STAGE", "1"),
 }
 
@@ -179,7 +181,7 @@ ROUTES = {
 def test_a_change_between_epochs_reaches_persistent_workers_by_any_route(project, monkeypatch, route):
     tuned(project, 1, num_workers=1, persistent_workers=True)
     loader = load_tuned_loader(data := datasets.Staged(), multiprocessing_context="fork")
-    assert next(iter(loader)).tolist() == [1] * 4 and weakref.ref(iter(loader))() is not None
+    assert [batch.tolist() for _ in range(2) for batch in loader] == [[1] * 4] * 2 and len(own_children()) == 1
     ROUTES[route](data, monkeypatch)
     with pytest.warns(AutotuneWarning, match="changed between epochs"):
         assert next(iter(loader)).tolist() == [2] * 4
@@ -194,8 +196,9 @@ def test_a_second_iterator_leaves_the_pass_of_newly_persistent_workers_alone(pro
     assert seen == list(range(24))
 
 
-def test_a_change_during_an_epoch_is_told_and_ends_the_new_workers(project):
-    tuned(project, num_workers=1)
+def test_a_change_during_an_epoch_is_told_and_ends_workers_that_the_user_has_fixed(project):
+    project.configure(search={"num_workers": 1})
+    project.profile(num_workers=1)
     batches = iter(loader := load_tuned_loader(data := datasets.Staged(), multiprocessing_context="fork"))
     data.epoch = 1
     with pytest.warns(AutotuneWarning, match="dataset.epoch changed during an epoch"):
@@ -206,7 +209,9 @@ def test_a_change_during_an_epoch_is_told_and_ends_the_new_workers(project):
 
 def test_a_dataset_that_counts_its_reads_gets_no_copies(project):
     outcome = search(project, datasets.Windows())
-    assert outcome.settings.num_workers == 0 and any("count from the same" in each.reason for each in outcome.excluded)
+    assert outcome.settings.num_workers == 0 and any(
+        "changes dataset.visits" in each.reason for each in outcome.excluded
+    )
 
 
 @pytest.mark.parametrize("own_generator", [False, True])
@@ -279,7 +284,8 @@ def test_a_loop_that_keeps_its_labels_does_not_run_out_of_descriptors(project):
 
 def test_a_loop_that_keeps_nothing_is_spared_the_copies(project):
     tuned(project, num_workers=1)
-    assert all(labels.is_shared() for _, labels in load_tuned_loader(Slow(600, ms=0)))
+    shared = [images.is_shared() for images, _ in load_tuned_loader(Slow(600, ms=0, width=2**15))]
+    assert all(shared[1:])  # the first is loaded without workers
 
 
 @pytest.mark.parametrize(("split", "workers", "kept"), [("none", 0, 0), ("none", 2, 1), ("good", 0, 3)])
@@ -303,7 +309,7 @@ def test_a_stream_that_reading_would_use_up_is_not_checked(project):
     tuned(project)
     stream = Stream("none", length=8)
     stream.queue = torch.multiprocessing.Queue()
-    with pytest.warns(AutotuneWarning, match="take samples away"):
+    with pytest.warns(AutotuneWarning, match="holds a queue.* in dataset.queue"):
         assert len(list(load_tuned_loader(stream, train=False))) == 2
 
 

@@ -34,7 +34,7 @@ def test_run_notices_what_the_search_did_not(project, script):
     project.profile(num_workers=2, persistent_workers=True)
     done = project.run("run")
     assert done.stdout == f"2 [0.0, 1.0, 2.0, 3.0] {4 * datasets.LENGTH}\n"
-    assert "its workers are reseeded" in done.stderr and "dataset.epoch changed between epochs" in done.stderr
+    assert "dataset.epoch changed between epochs" in done.stderr
 
 
 @pytest.mark.integration

@@ -5,6 +5,7 @@
 
 import collections
 import contextlib
+import json
 import multiprocessing
 import os
 import pickle
@@ -497,5 +498,5 @@ if __name__ == "__main__":
         total.update(changes, scripts=1, failed=bool(wrong))
         for fault in wrong:
             print(f"{seed}: {fault}", flush=True)
-    print(dict(total))
+    print(json.dumps(total))
     sys.exit(bool(total["failed"]))

@@ -1,9 +1,11 @@
 """From a search to training: who gets a profile's boosts, and who its plain settings."""
 
+import ctypes
 import dataclasses
 import json
 import multiprocessing
 import re
+import resource
 import shutil
 import subprocess
 import sys
@@ -159,3 +161,18 @@ def test_an_unmodified_detection_script_is_boosted_and_has_the_same_losses(proje
     assert re.findall(r"loss (\S+),", boosted.stdout) == re.findall(r"loss (\S+),", plain)
     exported = own.run("export")
     assert "handover" not in json.loads(exported.stdout) and "would add handover=pooled" in exported.stderr
+
+
+def _drop_dumpable(_):
+    ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # as a change of user does
+
+
+def _limit_address_space(_):
+    resource.setrlimit(resource.RLIMIT_AS, (2**44, resource.getrlimit(resource.RLIMIT_AS)[1]))
+
+
+@pytest.mark.parametrize("init", [_drop_dumpable, _limit_address_space])
+def test_a_worker_that_cannot_lend_its_buffers_hands_over_as_torch_does(init):
+    ours = list(batches.boosted(Images(), worker_init_fn=init, multiprocessing_context="fork"))
+    batches.assert_same(ours, list(DataLoader(Images(), 2)))
+    assert all(images.is_shared() for images, _ in ours)

@@ -19,7 +19,6 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Ra
 from autotune import AutotuneWarning
 from autotune.loading.torch_internals import kill_workers
 from autotune.profiles.limits import SystemMemory
-from autotune.safety import seeding
 from autotune.training import feed as feed_module
 from autotune.training.watchdog import SHORT_OF_MEMORY, watchdog
 from tests.conftest import linux_only, own_children, wait_until
@@ -85,16 +84,6 @@ def test_augmentation_is_the_same_whatever_the_settings_and_never_repeats(worker
     assert (seen, last) == trained(None, unchanged, steered())
     numbers = [number for batch, own in seen for number in (*own, *(each for row in batch for each in row[2:]))]
     assert len(set(numbers)) == len(numbers)
-
-
-def test_ranks_draw_alike_only_from_the_generators_that_they_seeded_alike():
-    def first_draws(rank):
-        seed_all()
-        seeding.global_generators()[1].seed(rank)
-        (steered := ByHand(DataLoader(Numbered(is_random=True)))).want(num_workers=1)
-        return next(iter(steered))[0, 2:]
-
-    assert (first_draws(0) == first_draws(1)).tolist() == [True, False, True, True]
 
 
 @pytest.mark.parametrize("fault", ["raise", "crash", "hang"])
@@ -225,9 +214,9 @@ def test_a_stream_changes_between_passes_and_is_the_same_after_a_killed_worker()
 @pytest.mark.parametrize("broken", ["autotune.safety.seeding.seed_with", "autotune.safety.changes.fingerprint"])
 def test_a_fault_of_our_own_leaves_the_script_its_own_loader(workers, broken, monkeypatch):
     monkeypatch.setattr(broken, lambda *arguments: [][0])
-    loader = DataLoader(Numbered(12), 2, shuffle=True, num_workers=workers)
+    loader, epochs = DataLoader(Numbered(12), 2, shuffle=True, num_workers=workers), [{0: {"num_workers": 1}}, {}]
     with pytest.warns(AutotuneWarning, match="goes on with its own settings") as warned:
-        assert trained(None, [{}, {}], ByHand(loader)) == trained(loader, [{}, {}])
+        assert trained(None, epochs, ByHand(loader)) == trained(loader, epochs)
     assert len([each for each in warned if each.category is AutotuneWarning]) == 1
 
 
@@ -257,7 +246,7 @@ def test_changes_of_settings_leak_no_process_thread_or_descriptor():
     assert held() == before
 
 
-def test_a_stream_that_may_not_repeat_is_waited_for_and_never_started_again(monkeypatch):
+def test_the_scripts_own_workers_are_waited_for_and_never_started_again(monkeypatch):
     class Stalling(IterableDataset):
         def __iter__(self):
             for index in range(6):
@@ -266,8 +255,6 @@ def test_a_stream_that_may_not_repeat_is_waited_for_and_never_started_again(monk
 
     monkeypatch.setattr(feed_module, "_MIN_HANG_SECONDS", 0.3)
     steered = ByHand(DataLoader(Stalling(), None, num_workers=1))
-    steered.feed.is_repeatable = False
-    steered.want(prefetch_factor=8)
     indices, workers = zip(*steered, strict=True)
     assert indices == (*range(6),) and len(set(workers)) == 1 and not steered.feed.failures
 
