@@ -50,7 +50,8 @@ def leaks(seed: int) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         batches = iter(autotune.live(DataLoader(range(10**6), None)))
         feed, count = batches._feed, 0
-        feed.stop_reason, feed.may_draw_early = "the benchmark steers", True
+        feed.fixed_because, feed.evidence.is_gathered = "The benchmark steers.", True
+        feed.evidence.check_sampler(feed.loader, 10)
 
         def change(times: int) -> str:
             nonlocal count

@@ -73,6 +73,25 @@ def test_a_trainer_is_tuned_while_it_trains(project, name):
     assert yaml.safe_load(own.profiles()[0].read_text())["settings"]["num_workers"] > 1
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("lightning", marks=needs("lightning")),
+        pytest.param("huggingface", marks=needs("transformers", "datasets")),
+        pytest.param("timm", marks=needs("timm")),
+        "ddp",
+    ],
+)
+def test_a_trainer_has_its_plain_losses_in_an_exact_run(project, name):
+    own = recipe(project, name)
+    program, *launcher = narrow(own)(1)[:-5]
+    script = [*launcher, str(ROOT / "tests/seeded_recipe.py")]
+    subprocess.run([BIN / program, *script, "plain", "2", "35"], cwd=own.folder, check=True)
+    own.run("run", "--live", "--exact", "--", program, *script, "exact", "2", "35")
+    plain, exact = ([path.read_text() for path in sorted(own.folder.glob(f"{run}-*"))] for run in ("plain", "exact"))
+    assert exact == plain and len(plain[0].splitlines()) == 35
+
+
 @needs("webdataset")
 def test_a_webdataset_is_tuned(project):
     own = recipe(project, "webdataset")

@@ -21,7 +21,6 @@ from autotune.config.choices import (
     mistyped_placeholders,
     parse_choices,
 )
-from autotune.config.environment import launch_info
 from autotune.config.errors import ConfigError
 from autotune.config.files import display_path
 from autotune.config.knobs import BOOSTS, KNOBS, WORKER_ARGUMENTS
@@ -110,7 +109,8 @@ class Config:
 
     def as_exact(self) -> "Config":
         """Return a copy that allows only what leaves every batch and every random number as they are."""
-        return dataclasses.replace(self, exact=True, candidates={}, named_boosts={})
+        fixed: dict[str, tuple[Any, ...] | None] = {knob: (value,) for knob, value in self.fixed.items()}
+        return dataclasses.replace(self, exact=True, candidates=fixed, named_boosts={})
 
     @property
     def allowed_boosts(self) -> dict[str, tuple[int, ...] | None]:
@@ -205,7 +205,7 @@ def load_config(given: str | os.PathLike[str] | None) -> Config:
     with _as_config_error(path):
         config = _parse(path, read_yaml(path, inside="autotune"))
         _check_combinations(config)
-    return _with_environment(config)
+    return _with_environment(config.as_exact() if config.exact else config)
 
 
 def blank_config(path: Path) -> Config:
@@ -230,9 +230,7 @@ def optional_config(given: str | os.PathLike[str] | None) -> Config:
 
 
 def _with_environment(config: Config) -> Config:
-    """Apply `$AUTOTUNE_BOOST`, and `--exact` if the process was started with it."""
-    if config.exact or launch_info().exact:
-        config = config.as_exact()
+    """Apply `$AUTOTUNE_BOOST`."""
     try:
         return dataclasses.replace(config, boost=values.flag(os.environ.get("AUTOTUNE_BOOST") or True) and config.boost)
     except Invalid as error:

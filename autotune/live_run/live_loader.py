@@ -109,7 +109,7 @@ class LiveLoader(WatchedLoader):
         wanted, source, gain = self._start
         with self._run.surviving_errors():
             start = self.permits.permit(wanted, baseline) or baseline
-            if not (feed.is_own(wanted) or feed.evidence.is_gathered or self.reasons or feed.has_failed):
+            if self.permits.is_waiting:
                 return
             self._start = feed.on_batch = None
             self._tell_reasons(gain.value if gain else None)

@@ -260,7 +260,8 @@ _launch = functools.cache(launch_info)
 def _run_for(config: str, pid: int) -> LiveRun | None:
     """Return the run of this config in this process, or None if it cannot be set up."""
     try:
-        run = LiveRun(config_or_blank(Path(config)), _launch().command, is_watched=_launch().mode == WATCH)
+        parsed, launch = config_or_blank(Path(config)), _launch()
+        run = LiveRun(parsed.as_exact() if launch.exact else parsed, launch.command, is_watched=launch.mode == WATCH)
     except Exception as error:
         warn_of_internal_error(error)
         return None

@@ -26,25 +26,22 @@ class ChangeDetector:
         self._stamps: dict[str, object] = {}
         self._due = 0.0
 
-    def _fingerprint(self, loader: Any) -> dict[str, object]:
-        began = time.perf_counter()
-        state = fingerprint(loader)
-        self._due = began + PAUSE_FACTOR * (time.perf_counter() - began)
-        return state
-
     def _changed_files(self) -> list[str]:
         return list(map(display_path, map(Path, changed_paths(self._files | self._stamps, file_stamps(self._files)))))
 
     def remember(self, loader: Any) -> list[str]:
         """Remember how the loader is now. Returns the paths that have changed since the last time."""
-        before, self.known = self.known, self._fingerprint(loader)
+        before, self.known = self.known, fingerprint(loader)
         files, self._stamps = self._changed_files(), file_stamps(self._files)
         return [*map(as_written, changed_paths(before, self.known)), *files] if before else []
 
     def look(self, loader: Any) -> list[str]:
         """Return the paths that have changed and that loading reads. What is remembered stays."""
-        paths = paths_read_by(loader, changed_paths(self.known, self._fingerprint(loader)))
-        return [*map(as_written, paths), *self._changed_files()]
+        began = time.perf_counter()
+        paths = paths_read_by(loader, changed_paths(self.known, fingerprint(loader)))
+        found = [*map(as_written, paths), *self._changed_files()]
+        self._due = began + PAUSE_FACTOR * (time.perf_counter() - began)
+        return found
 
     @property
     def is_due(self) -> bool:

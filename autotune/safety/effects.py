@@ -31,7 +31,7 @@ _EFFECTS = {
 }
 _ONE_TIME_SET_UP = ("_find_and_load", "find_library", "_get_default_tempdir")  # functions of Python's own
 _SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
-_MAX_FILES = 64
+MAX_FILES = 64
 _QUEUES = (queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
 _CONNECTIONS = (socket.socket, multiprocessing.connection.Connection)
 _current = threading.local()
@@ -73,7 +73,7 @@ class EffectWatch:
             if isinstance(path, int) or (path := os.path.abspath(os.fsdecode(path))).startswith(_SYSTEM_FOLDERS):
                 return
             if not flags & (os.O_WRONLY | os.O_RDWR):
-                if len(self.files) < _MAX_FILES and _set_up_depth() == self._depth:
+                if len(self.files) < MAX_FILES and _set_up_depth() == self._depth:
                     self.files.add(path)
                 return
         if is_autotune_file(sys._getframe(2).f_code.co_filename) or _set_up_depth() > self._depth:

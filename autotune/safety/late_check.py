@@ -35,6 +35,7 @@ class CheckedSettings(NamedTuple):
     repeats: bool = False  # its workers repeat random numbers unless they are reseeded
     remark: str = ""  # why the settings are not the tuned ones
     files: tuple[tuple[str, object], ...] = ()  # that loading reads as it sets itself up, with their stamps
+    is_checked: bool = False  # in workers that were isolated from this process, so that its own may be too
 
 
 def is_all_torch(loader: Any) -> bool:
@@ -71,7 +72,7 @@ def _check_now(loader: Any, baseline: Settings, tuning: TuningInfo) -> CheckedSe
     trusts_stream = tuning.trusts_stream or was_searched  # as to its epoch's length, which takes long to check
     request = Request("check", tuned if tuned.num_workers else baseline)
     with tempfile.TemporaryDirectory() as folder:
-        seconds = _SEARCHED_STREAM_SECONDS if was_searched else _STREAM_SECONDS
+        seconds = _SEARCHED_STREAM_SECONDS if was_searched and tuning.checked else _STREAM_SECONDS
         checker = DataChecker(lambda: loader, Heartbeat(folder, HANG_SECONDS), indices, baseline, seconds)
         checker.reader.is_guarded = True
         checker.reader.stream_seconds = min(checker.reader.stream_seconds, seconds)
@@ -100,4 +101,4 @@ def _check_now(loader: Any, baseline: Settings, tuning: TuningInfo) -> CheckedSe
     tuned = with_knobs(tuned, num_workers=min(tuned.num_workers, check.shards or tuned.num_workers))
     if refusal := policy.refusal(tuned):
         return CheckedSettings(baseline, remark=refusal.reason)
-    return CheckedSettings(tuned, check.reseed, files=tuple(file_stamps(checker.files).items()))
+    return CheckedSettings(tuned, check.reseed, files=tuple(file_stamps(checker.files).items()), is_checked=True)

@@ -19,12 +19,12 @@ from autotune.loading.fingerprints import AttributeWatch, file_stamps, files_bei
 from autotune.loading.isolation import drop_signal_handlers
 from autotune.loading.objects import is_user_code, walk_objects
 from autotune.loading.torch_internals import Fetcher, adapt_in_worker
-from autotune.safety.effects import BrokenRule, EffectWatch
+from autotune.safety.effects import MAX_FILES, BrokenRule, EffectWatch
 from autotune.safety.seeding import generator_state, global_generators, held_generators, is_generator, state_digest
 from autotune.safety.sharing import is_data, is_read_by_loading
 
 CHANGES = "Loading changes"  # begins the message of a rule on attributes
-_REPORT_BYTES = 2**15
+_REPORT_BYTES = 2**16
 _MAX_COUNTED = 10**6  # slots of a list
 
 
@@ -102,6 +102,7 @@ class FirstBatchWatch:
                 yield
         finally:
             opened = {file.path for file in files_being_read()} - were_open  # also by native code
+            opened = set(sorted(opened)[:MAX_FILES])
             self.found.effect = self._effects.found
             self.found.files = file_stamps(self._effects.files | opened) | self.found.files
 
@@ -170,7 +171,7 @@ class ObservedInit:
 
     def first_batch(self) -> FirstBatch | None:
         """Return the first worker's report, or None if it has made none."""
-        return pickle.loads(self._report.raw) if self._report.raw[0] else None
+        return pickle.loads(self._report.raw) if self._report[0] != b"\0" else None
 
 
 def _fetch_and_close(fetch: Callable[[Any], Any], watching: contextlib.ExitStack, indices: Any) -> Any:

@@ -62,6 +62,15 @@ def _running_frames() -> Iterator[types.FrameType]:
                 yield frame
 
 
+def _locals_of(frame: types.FrameType) -> dict[str, Any]:
+    """Return a frame's variables. Before Python 3.13, the frame would go on holding their present values."""
+    found = dict(held := frame.f_locals)
+    if type(held) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and not frame.f_trace:
+        for name in frame.f_code.co_varnames:
+            held.pop(name, None)
+    return found
+
+
 def names_read_by_script(parts: dict[str, Any]) -> frozenset[str]:
     """Return the names of loading's attributes and variables that the rest of the script can read.
 
@@ -72,7 +81,7 @@ def names_read_by_script(parts: dict[str, Any]) -> frozenset[str]:
     for frame in _running_frames():
         own, named = _loads(frame.f_code, of_self=False)
         attributes |= own
-        space = frame.f_globals | dict(frame.f_locals)
+        space = frame.f_globals | _locals_of(frame)
         variables |= {(id(frame), name): space[name] for name in named if name in space}
     of_loading = set(user_functions(parts))
     for function in set(user_functions(list(variables.values()), items=len(variables) + 1)) - of_loading:

@@ -218,13 +218,12 @@ class LiveFeed:
 
     def _notice_pile_up(self) -> None:
         """End the idle workers that were added to earlier loaders, and add no more if those loaders pile up."""
-        states = (stored_iterator(each) for each in self._loaders)
-        idle = [each for each in states if isinstance(each, PersistentState) and each.pool]
-        for state in idle:
+        states = [each for each in map(stored_iterator, self._loaders) if isinstance(each, PersistentState)]
+        for state in states:
             if state.pool and not state.pool.is_own:
-                state.end_workers()
-        kept = sum(isinstance(stored_iterator(each), PersistentState) for each in self._loaders)
-        if self.baseline.persistent_workers and kept >= _PILE and not self.fixed_because:
+                state.pool.engine.stop()
+                state.pool = None
+        if self.baseline.persistent_workers and len(states) >= _PILE and not self.fixed_because:
             self.fixed_because = _PILES_UP
             self.fall_back(_PILES_UP)
 

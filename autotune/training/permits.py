@@ -38,6 +38,7 @@ class Permits:
         if feed.baseline.persistent_workers:
             self._constraints.append(Constraint(RESTARTS, "Its persistent workers may hold state between epochs."))
         self.reasons: dict[str, str] = {}  # what has held the loader back
+        self.is_waiting = False  # the last settings that were asked for need evidence, which a later batch may give
 
     def evidence(self, *measured: Record) -> Evidence:
         """Return what is known of the loader, with the records of its latest measurement."""
@@ -63,13 +64,14 @@ class Permits:
                 resources=resources(self._workload.resources.ranks),
                 object_bytes=self._workload.object_bytes or object_bytes(feed.loader.dataset),
             )
-        settings = self._nearest(wanted, current, measured)
+        settings, self.is_waiting = self._nearest(wanted, current, measured), False
         if not feed.is_own(settings) and of_workers(settings) != of_workers(current):
             if not feed.evidence.is_gathered and feed.reader is not None and feed.can_start_workers():
                 feed.reader.gather(settings)
             if feed.evidence.is_gathered and queued_batches(settings) > queued_batches(feed.baseline):
                 feed.evidence.check_sampler(feed.loader, feed.hang_timeout())
             settings = self._nearest(wanted, current, measured, may_change=feed.evidence.is_gathered)
+            self.is_waiting = not (feed.evidence.is_gathered or feed.stop_reason)
         return None if settings == current else settings
 
     def _nearest(

@@ -69,17 +69,16 @@ class _Safeguard:
 
         engine = engine_for(loader)
         self._baseline = baseline = with_baseline_workers(settings_of(loader), tuning)
-        settings, repeats, self.remark, files = check_tuned_loader(loader, baseline, tuning)
+        settings, repeats, self.remark, files, self._is_checked = check_tuned_loader(loader, baseline, tuning)
         if (required := engine.required_workers(loader)) not in (None, settings.num_workers):
             settings = with_knobs(settings, num_workers=required)
             self.remark = f"its checkpoint needs num_workers={required}"
         if settings != settings_of(loader):  # this also drops the boosts
             engine.retune(loader, dataclasses.replace(settings, worker_threads=loader.worker_init_fn.threads))
-        self._has_other_workers = has_other_workers(baseline, settings) and engine.has_processes
-        if self._has_other_workers:
+        if is_changed := has_other_workers(baseline, settings) and engine.has_processes:
             reseed = reseeding_for(loader, baseline, repeats=repeats)
             loader.worker_init_fn = dataclasses.replace(loader.worker_init_fn, reseed=reseed)
-        self._has_first_workers = self._has_other_workers and not baseline.num_workers
+        self._has_first_workers = is_changed and not baseline.num_workers
         self._loader = weakref.ref(loader)
         self._limiter, self._detector = SharedTensorLimiter(), ChangeDetector(dict(files))
         self._changed_in_epoch = False
@@ -102,7 +101,7 @@ class _Safeguard:
                 engine.draw_as_if_restarted(loader)
         elif self._has_first_workers:
             self._detector.remember(loader)
-        with isolating_forks() if self._has_other_workers else contextlib.nullcontext():
+        with isolating_forks() if self._is_checked else contextlib.nullcontext():
             iterator = real()
         if self._has_first_workers and iterator not in self._iterators:
             self._iterators.add(iterator)

@@ -87,7 +87,7 @@ class TunedFeed:
             return
         feed.wanted = self._permits.permit(self._tuned, feed.wanted) or feed.wanted
         reason = feed.stop_reason or " ".join(self._permits.reasons.values())
-        self._is_settled = bool(reason) or feed.evidence.is_gathered
+        self._is_settled = not self._permits.is_waiting
         if reason and of_workers(feed.wanted) != of_workers(self._tuned):
             self._warn(feed.wanted, reason)
 

@@ -73,7 +73,7 @@ def test_an_unmodified_script_is_tuned_and_then_run_with_the_result(project):
     assert not (project.folder / "epoch-0").exists()
 
     project.run("run", "train_cfg.yaml", "--", "python", "train.py")
-    assert project.marks("workers") == [f"{found['settings']['num_workers']} 0 _MultiProcessingDataLoaderIter 4"]
+    assert project.marks("workers") == [f"{found['settings']['num_workers']} 0 MapIterator 4"]
     assert "not overwritten" in project.run("search", "--", "python", "other.py", status=2).stderr
 
 

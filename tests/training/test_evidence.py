@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -300,6 +301,14 @@ def test_added_workers_run_none_of_the_scripts_handlers_and_leave_them_in_place(
     finally:
         found = {number: signal.signal(number, handler) for number, handler in earlier.items()}
     assert not (project.folder / "handled").exists() and found == handlers
+
+
+def test_looking_at_the_scripts_variables_keeps_none_of_them_alive(build):
+    output, batches = torch.zeros(1), iter(build(Rows()))
+    reference = weakref.ref(output)
+    next(batches)
+    del output
+    assert reference() is None
 
 
 def test_a_check_does_not_use_up_the_scripts_alarm(build, monkeypatch):
