@@ -31,7 +31,6 @@ from autotune.measure.records import Workload
 from autotune.measure.usage import resources
 from autotune.measure.worker_timer import LoadLog, TimedInit
 from autotune.profiles.identity import LoaderInfo
-from autotune.report.findings import format_workers
 from autotune.report.history import HistoryEvent
 from autotune.safety.checks.repeats import Refusal
 from autotune.safety.policy import EXACT
@@ -190,7 +189,7 @@ class LiveLoader(WatchedLoader):
         for reason in self.reasons:
             if reason not in self._told:
                 self._told.add(reason)
-                self._announce(f"{self.name} is held at {format_workers(self._applied)}. {reason}{cost}")
+                self._announce(f"{self.name} is held back. {reason}{cost}")
 
     def is_another_trying(self) -> bool:
         """Whether a loader that is read along with this one is in a trial.

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
-from autotune.config.settings import Settings
+from autotune.config.settings import Settings, queued_batches
+from autotune.loading.building import settings_of
 from autotune.loading.engines import Engine, engine_for, kill_workers_on_error
 from autotune.loading.isolation import preserve_signals
 from autotune.loading.torch_internals import ignore_worker_deaths, index_sampler, wake_reader, workers_of
@@ -115,11 +116,15 @@ class LiveEngine(Engine):
         loader._iterator = iterator if loader.persistent_workers else None
         return iterator
 
+    def has_room(self) -> bool:
+        """Whether the workers have fewer items than they may be given at once."""
+        iterator: Any = self._iterator
+        return bool(self.loader.num_workers and iterator._tasks_outstanding < queued_batches(settings_of(self.loader)))
+
     def ask_for_more(self) -> None:
         """Give the workers an item that the sampler did not have yet when torch last asked it."""
         iterator: Any = self._iterator
-        if self.loader.num_workers and iterator._tasks_outstanding < iterator._prefetch_factor * iterator._num_workers:
-            iterator._try_put_index()
+        iterator._try_put_index()
 
     def __next__(self) -> Any:
         return self._waiting_for(self._iterator.__next__)

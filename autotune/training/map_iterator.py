@@ -358,9 +358,9 @@ class MapIterator(LiveIterator):
                 self._pools.popleft().engine.stop()
                 if len(self._pools) == 1:
                     self._lead_with(self._pools[0])
-            if (source := self._sources[-1]).has_run_dry and self._indices.has(source.number):
-                source.has_run_dry = False
-                self._pools[-1].engine.ask_for_more()
+            source, engine = self._sources[-1], self._pools[-1].engine
+            while source.has_run_dry and source.is_open and self._indices.has(source.number) and engine.has_room():
+                engine.ask_for_more()
             pool = self._pools[0]
             try:
                 return self._next_of(pool)
