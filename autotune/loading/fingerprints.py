@@ -248,8 +248,10 @@ def _is_code(name: object, value: Any, holder: Any) -> bool:
 
 
 def _may_hold_data(named: tuple[str, Any]) -> bool:
-    """Whether it is an instance, or else a class or a function that has any data."""
+    """Whether it is an instance, or else a class or a function that has any data. A constructor has run already."""
     holder = named[1]
+    if inspect.isfunction(holder) and holder.__name__ == "__init__":
+        return False
     if isinstance(holder, type) or inspect.isroutine(holder):
         return not all(_is_code(name, value, holder) for name, value in parts_of(holder))
     return True

@@ -119,7 +119,8 @@ class LiveEngine(Engine):
     def has_room(self) -> bool:
         """Whether the workers have fewer items than they may be given at once."""
         iterator: Any = self._iterator
-        return bool(self.loader.num_workers and iterator._tasks_outstanding < queued_batches(settings_of(self.loader)))
+        queue_length = queued_batches(settings_of(self.loader))
+        return bool(queue_length and iterator._send_idx - iterator._rcvd_idx < queue_length)
 
     def ask_for_more(self) -> None:
         """Give the workers an item that the sampler did not have yet when torch last asked it."""

@@ -122,9 +122,9 @@ def as_written(path: str) -> str:
     return re.sub(r"\.class\b|\.bases\.\d+", "", path).removeprefix(".")
 
 
-def user_functions(root: Any, items: int = WALKED_ITEMS) -> list[types.FunctionType]:
-    """Return the user's functions and methods that `root` can reach."""
-    found = (value for _, value in walk_objects(root, code=True, items=items) if type(value) is types.FunctionType)
+def user_functions(root: Any, **walk: Any) -> list[types.FunctionType]:
+    """Return the user's functions and methods that `root` can reach. `walk` goes to `walk_objects`."""
+    found = (value for _, value in walk_objects(root, code=True, **walk) if type(value) is types.FunctionType)
     return [each for each in dict.fromkeys(found) if is_user_code(each)]
 
 

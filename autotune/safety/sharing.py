@@ -84,7 +84,8 @@ def names_read_by_script(parts: dict[str, Any]) -> frozenset[str]:
         space = frame.f_globals | _locals_of(frame)
         variables |= {(id(frame), name): space[name] for name in named if name in space}
     of_loading = set(user_functions(parts))
-    for function in set(user_functions(list(variables.values()), items=len(variables) + 1)) - of_loading:
+    reached = user_functions(list(variables.values()), items=len(variables) + 1, libraries=False)
+    for function in set(reached) - of_loading:
         own, named = _loads(function.__code__, of_self=False)
         attributes |= own
         variables |= {(id(function), name): function.__globals__[name] for name in named & function.__globals__.keys()}

@@ -55,7 +55,8 @@ class WorkerPool:
     def __init__(self, feed: "LiveFeed", loader: Any, settings: Settings) -> None:
         self.engine, self.settings = LiveEngine(loader, dataclasses.replace(settings, boosts=())), settings
         self.is_own, self.is_new = feed.is_own(settings), True
-        self.is_seeded = not (feed.is_stream or feed.has_internal_error) and (feed.is_seeded or not self.is_own)
+        can_seed = not (feed.is_stream or feed.has_internal_error or "indexing" in dict(settings.boosts))
+        self.is_seeded = can_seed and (feed.is_seeded or not self.is_own)  # rows of tensors draw no random numbers
         self.detector = ChangeDetector(feed.evidence.files)  # it remembers the dataset that the workers have
         self.log: LoadLog | None = None
         self.observed: ObservedInit | None = None

@@ -259,6 +259,21 @@ def test_the_scripts_own_workers_are_waited_for_and_never_started_again(monkeypa
     assert indices == (*range(6),) and len(set(workers)) == 1 and not steered.feed.failures
 
 
+def test_fewer_workers_take_over_from_ones_that_finish_out_of_order():
+    class Uneven(Numbered):
+        def __getitem__(self, index):
+            time.sleep(0.02 * (index % 2))
+            return index
+
+    steered, seen = ByHand(DataLoader(Uneven(), None, num_workers=4)), []
+    steered.feed.evidence.sampler = None  # so that the new workers must wait for their items
+    for index in steered:
+        seen.append(index)
+        if index == 0:
+            steered.want(num_workers=2)
+    assert seen == list(range(64)) and not steered.feed.failures
+
+
 def test_an_error_in_the_watchdog_is_logged_and_it_goes_on(monkeypatch, caplog):
     caplog.set_level(logging.DEBUG, "autotune")
     monkeypatch.setattr("autotune.training.watchdog.WorkerWatchdog._look", lambda self: 1 / 0)
