@@ -11,7 +11,7 @@ _BY_CASE = {
     part.__name__: part
     for part in (boosts.boosts, boosts.each_boost, live.live, live.slowing, causes.diagnosis, choices.choices)
 }
-_OF_WATCHING = {part.__name__: part for part in (watching.watching, watching.long_run, watching.leaks)}
+_OF_WATCHING = {part.__name__: part for part in (watching.watching, watching.long_run, watching.checks, watching.leaks)}
 PARTS = ("compare", *_BY_CASE, *_OF_WATCHING, *targets.TARGETS, "simulated", "calibration", "simulator_check")
 
 

@@ -1,4 +1,4 @@
-"""What following a run costs: the time for each batch beside TraceML's, and what a long run leaks."""
+"""What following a run costs: the time for each batch beside TraceML's, its checks, and what a long run leaks."""
 
 import contextlib
 import gc
@@ -16,8 +16,10 @@ from torch.utils.data import DataLoader
 import autotune
 from autotune.config.settings import with_knobs
 from benchmarks import tuners
+from benchmarks.cases import cases
 
 _SCRIPT = str(Path(__file__).with_name("empty_loop.py"))
+_MINUTE = 60
 _BATCHES, _LONG_RUN, _CHANGES = 50_000, 10**7, 1000
 
 
@@ -43,6 +45,22 @@ def watching(seed: int) -> Iterator[str]:
 def long_run(seed: int) -> Iterator[str]:
     _, early, late = _figures(["autotune", "run", "--watch", "--", "python", _SCRIPT, str(_LONG_RUN)])
     yield f"Memory after a tenth of {_LONG_RUN:,} batches: {early:.1f} MB; after all: {late:.1f} MB"
+
+
+def checks(seed: int) -> Iterator[str]:
+    """The time that audits and looks at the dataset take from a tuned loop, once its first minute is over."""
+    case = cases(seed)["latency"]
+    step, began, marks = case.make_step(), time.perf_counter(), []
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        batches = iter(autotune.live(DataLoader(case.make_dataset(), 16, shuffle=True)))
+        for batch in batches:
+            step(batch)
+            if time.perf_counter() - began > _MINUTE * (len(marks) + 1):
+                marks.append((time.perf_counter(), batches._feed.evidence.seconds, batches._feed.auditor.count))
+                if len(marks) == 2:
+                    break
+    seconds, checking, audits = (after - before for before, after in zip(*marks, strict=True))
+    yield f"Checks took {checking / seconds:.2%} of the second minute, with {audits} audits"
 
 
 def leaks(seed: int) -> Iterator[str]:

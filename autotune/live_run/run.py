@@ -129,7 +129,8 @@ class LiveRun:
         has_profile = init.tuning or (
             resolution and needs_profile and not is_exact and self._apply_profile(loader, info)
         )
-        if self._is_watched or (needs_profile and has_profile) or not engine_for(loader).has_processes:
+        can_gain = engine_for(loader).has_processes and not self.is_budget_spent
+        if self._is_watched or (needs_profile and has_profile) or not can_gain:
             watched = WatchedLoader(self, info, settings_of(loader))
             watched.can_be_tuned = not (fixed_because or is_stream)
             return watched

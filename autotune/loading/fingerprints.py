@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import inspect
 import itertools
 import os
 import pickle
 import sys
 import types
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -23,8 +22,6 @@ from autotune.loading.objects import (
     SCALARS,
     SHARED_VALUES,
     WALKED_ITEMS,
-    as_written,
-    is_part_of_loading,
     is_user_code,
     names_used_by,
     parts_of,
@@ -38,11 +35,9 @@ _WHOLE_BYTES, _WHOLE_LIST, _WHOLE_OBJECTS = 2**26, 300_000, 60_000
 _SOME_ELEMENTS = 4096  # of an array, which stand for all where it is not compared in full
 _MOST_IDS = 2 * 10**6  # members of a larger container, of which only a replacement is seen
 INCOMPLETE, _IN_PART = object(), ".__in_part__"
-# For a look at every batch: the objects, and the most members of a container that are entered, or told apart.
-_WATCHED_OBJECTS, _QUICK_MEMBERS, _QUICK_IDS = 96, 16, 1024
 
 
-def _token(value: Any) -> object:
+def rough_token(value: Any) -> object:
     """Summarise one object cheaply, in a way that is equal for equal objects in any process."""
     if isinstance(value, SCALARS):
         return len(value) if isinstance(value, str | bytes) and len(value) > 200 else repr(value)
@@ -66,7 +61,7 @@ def _token(value: Any) -> object:
 
 def object_snapshot(root: Any, *, code: bool = False) -> dict[str, object]:
     """Summarise every object that `root` holds, by path. Equal datasets have equal snapshots."""
-    return {path: _token(value) for path, value in walk_objects(root, code=code)}
+    return {path: rough_token(value) for path, value in walk_objects(root, code=code)}
 
 
 def is_shared_memory(value: Any) -> bool:
@@ -74,7 +69,7 @@ def is_shared_memory(value: Any) -> bool:
     return isinstance(value, SHARED_VALUES) or (isinstance(value, torch.Tensor) and value.is_cpu and value.is_shared())
 
 
-def _member_ids(container: Any) -> int:
+def member_ids(container: Any) -> int:
     """Hash the identities of a container's members."""
     members = itertools.chain(container, container.values()) if isinstance(container, dict) else container
     return hash((len(container), *itertools.islice(map(id, members), _MOST_IDS)))
@@ -113,15 +108,15 @@ def _exact_token(value: Any) -> object:
     if is_shared_memory(value):
         return id(value)  # workers see what is written there
     if isinstance(value, torch.Tensor):
-        return id(value), tensor_version(value), _token(value)
+        return id(value), tensor_version(value), rough_token(value)
     if type(value) is np.ndarray:
         return (value.shape, zlib.crc32(value.tobytes())) if value.nbytes <= _WHOLE_BYTES else INCOMPLETE
     if isinstance(value, CONTAINERS):
-        return _member_ids(value) if len(value) <= _WHOLE_LIST else INCOMPLETE
+        return member_ids(value) if len(value) <= _WHOLE_LIST else INCOMPLETE
     if isinstance(value, SCALARS):
-        return hash(value) if isinstance(value, str | bytes) else _token(value)
+        return hash(value) if isinstance(value, str | bytes) else rough_token(value)
     # Not all of an object can be seen, so one that was put in its place may differ in any way.
-    return id(value), _token(value)
+    return id(value), rough_token(value)
 
 
 def _whole_token(value: Any) -> object:
@@ -162,7 +157,7 @@ def fingerprint(loader: Any) -> dict[str, object]:
             tokens[id(value)] = value, _whole_token(value)
         found[path[1:]] = token = tokens[id(value)][1]
         if token is INCOMPLETE:
-            found[path[1:]] = _member_ids(value) if isinstance(value, CONTAINERS) else _token(value)
+            found[path[1:]] = member_ids(value) if isinstance(value, CONTAINERS) else rough_token(value)
             found[f"{path[1:]}{_IN_PART}"] = INCOMPLETE
         if isinstance(value, types.FunctionType) and is_user_code(value):
             named = (word for word in value.__code__.co_consts if isinstance(word, str) and word.isidentifier())
@@ -192,69 +187,6 @@ def paths_read_by(loader: Any, paths: list[str]) -> list[str]:
     names = names_used_by(loading_parts(loader))
     words = {path: [word for word in path.split(".") if not word.isdigit()] for path in paths}
     return [path for path in paths if len(words[path]) <= 2 or words[path][-1] in names]
-
-
-def _quick_token(value: Any, depth: int = 3) -> object:
-    """Summarise one object in microseconds. Of a large one, it sees the size or some elements."""
-    if isinstance(value, SCALARS):
-        return value if isinstance(value, str | bytes) else repr(value)
-    if isinstance(value, CONTAINERS):
-        if depth and len(value) <= _QUICK_MEMBERS:
-            return [_quick_token(each, depth - 1) for each in (value.items() if isinstance(value, dict) else value)]
-        return _member_ids(value) if len(value) <= _QUICK_IDS else len(value)
-    if is_shared_memory(value) or isinstance(value, np.ndarray | functools._lru_cache_wrapper):
-        return _token(value)
-    return (id(value), tensor_version(value)) if isinstance(value, torch.Tensor) else id(value)
-
-
-class AttributeWatch:
-    """Notices changes to the nearest attributes and variables of loading, quickly enough to look at every batch.
-
-    It covers those for which `is_watched(holder, name, value)` is true, and does not enter the object `without`.
-    """
-
-    def __init__(self, roots: dict[str, Any], is_watched: Callable[[Any, str, Any], bool], without: Any = None) -> None:
-        self._is_watched, self._decided, self._without = is_watched, dict[str, bool](), without
-        holders: dict[int, tuple[str, Any]] = {}
-        for path, value in walk_objects(roots, code=True, libraries=False, without=without):
-            if value is not without and not isinstance(value, CONTAINERS) and is_part_of_loading(value):
-                holders.setdefault(id(value), (as_written(path), value))
-        self._holders = list(itertools.islice(filter(_may_hold_data, holders.values()), _WATCHED_OBJECTS))
-        self._known = {path: _quick_token(value) for path, value in self.values().items()}
-
-    def values(self) -> dict[str, Any]:
-        """Return the watched values by their paths."""
-        values, decided = dict[str, Any](), self._decided
-        for holder_path, holder in self._holders:
-            for name, value in parts_of(holder):
-                if (path := f"{holder_path}.{name}") not in decided:
-                    decided[path] = not _is_code(name, value, holder) and self._is_watched(holder, str(name), value)
-                if decided[path] and (value is None or value is not self._without):
-                    values.setdefault(path, value)  # an instance's attribute hides its class's
-        return values
-
-    def changes(self) -> dict[str, Any]:
-        """Return the values that have changed since the last call, by their paths."""
-        values, before = self.values(), self._known
-        self._known = {path: _quick_token(value) for path, value in values.items()}
-        return {path: values.get(path) for path in changed_paths(before, self._known)}
-
-
-def _is_code(name: object, value: Any, holder: Any) -> bool:
-    """Whether a part is a module, a class or a method, as opposed to data that can change."""
-    is_method = isinstance(holder, type | types.FunctionType) and inspect.isroutine(value)
-    is_special = name == "bases" or (str(name).startswith("__") and str(name).endswith("__"))
-    return isinstance(value, types.ModuleType | type) or is_special or (is_method and not hasattr(value, "cache_info"))
-
-
-def _may_hold_data(named: tuple[str, Any]) -> bool:
-    """Whether it is an instance, or else a class or a function that has any data. A constructor has run already."""
-    holder = named[1]
-    if inspect.isfunction(holder) and holder.__name__ == "__init__":
-        return False
-    if isinstance(holder, type) or inspect.isroutine(holder):
-        return not all(_is_code(name, value, holder) for name, value in parts_of(holder))
-    return True
 
 
 def files_being_read() -> list[Any]:

@@ -48,7 +48,8 @@ def _preserve_interrupts() -> Iterator[None]:
 @contextlib.contextmanager
 def pause_alarm() -> Iterator[None]:
     """Stop the script's `SIGALRM` timer in the block, so that it does not take autotune's work for a stall."""
-    left, interval = signal.setitimer(signal.ITIMER_REAL, 0) if hasattr(signal, "setitimer") else (0.0, 0.0)
+    can_pause = hasattr(signal, "setitimer") and _in_main_thread()  # which could otherwise set a new one meanwhile
+    left, interval = signal.setitimer(signal.ITIMER_REAL, 0) if can_pause else (0.0, 0.0)
     try:
         yield
     finally:

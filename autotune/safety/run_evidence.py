@@ -1,4 +1,4 @@
-"""What a real training run has shown about one loader, and the audit that goes on checking it."""
+"""What a real training run has shown about one loader, and the time that its checks may take."""
 
 import contextlib
 import dataclasses
@@ -13,11 +13,11 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from autotune.config.settings import Settings, WorkerInit, restarts_workers
-from autotune.loading.fingerprints import AttributeWatch, file_stamps, is_shared_memory, loading_parts, object_snapshot
+from autotune.loading.fingerprints import loading_parts, object_snapshot
 from autotune.loading.isolation import pause_alarm
 from autotune.loading.objects import walk_objects
 from autotune.loading.torch_internals import index_sampler, indices_of
-from autotune.measure.failures import failure_from, is_from_signal_handler
+from autotune.measure.failures import is_from_signal_handler
 from autotune.measure.heartbeat import Deadline
 from autotune.measure.records import Constraint
 from autotune.profiles.machine import world_size
@@ -27,23 +27,19 @@ from autotune.safety.checks.repeats import (
     Reloaded,
     ReloadJob,
     check_repeats,
-    reloaded_by,
     require_equal,
-    start_reload,
 )
 from autotune.safety.checks.samplers import SamplerCheck, check_sampler
-from autotune.safety.checks.workers import JobFailed, JobWorkers
+from autotune.safety.checks.workers import JobFailed
 from autotune.safety.comparison import BatchSummary
 from autotune.safety.effects import held_channel
-from autotune.safety.observer import FirstBatch, LateHandle, WorkerRules
+from autotune.safety.observer import FirstBatch, LateHandle
 from autotune.safety.policy import ANY_CHANGE, LONGER_QUEUE, NO_WORKERS, PERSISTENCE
-from autotune.safety.seeding import NO_BASE_SEEDS, SeededIndices, current_base_seeds, derive_seeds
+from autotune.safety.rules import WorkerRules
+from autotune.safety.seeding import NO_BASE_SEEDS, SeededIndices, current_base_seeds
 from autotune.safety.sharing import names_read_by_script
 
 _FREE_SECONDS, _MAX_SHARE = 60.0, 0.02  # a run's start, and the share of it that checks may take after that
-# An audit is followed by a pause of this many times its cost. Half will do at an epoch's start under added persistence.
-_AUDIT_PAUSE = 150
-_FIRST_AUDIT_SECONDS = 2.0
 _ENTRIES_PER_SAMPLE = 0.5, 4  # that a memo gains. A table that is filled at once gains far more
 _log = logging.getLogger("autotune")
 
@@ -85,7 +81,7 @@ class RunEvidence:
         self.is_vouched_for = "num_workers" in listed and not self._is_stream
         self._dataset: Callable[[], Any] = lambda: None
         with contextlib.suppress(TypeError):  # a list has no weak references
-            self._dataset = weakref.ref(loader.dataset)
+            self._dataset = weakref.ref(loader.dataset, self._let_go)
         self._snapshot, self._code = object_snapshot(loader.dataset, code=True), _code_of(loader)
         self._channel = held_channel(loading_parts(loader), is_stream=self._is_stream)
         self.constraints: list[Constraint] = []
@@ -101,6 +97,10 @@ class RunEvidence:
         self.sampler_change = ""  # that was seen during an epoch, as the reason against a longer queue
         self.is_memoized = False  # the dataset keeps what it has read
         self.seconds = 0.0  # for which checks have paused training
+
+    def _let_go(self, _: object) -> None:
+        """Keep no part of a dataset that the script has dropped."""
+        self.grown, self.handles = [], []
 
     def is_about(self, loader: Any) -> bool:
         """Whether this loader has the same dataset and functions, or ones that were built alike."""
@@ -139,7 +139,7 @@ class RunEvidence:
 
     def take_first_batch(self, loader: Any, found: FirstBatch) -> None:
         """Draw the conclusions from watching the script's own loading, before anything is read again."""
-        self.first_batch, has_workers = found, bool(self._baseline.num_workers)
+        self.first_batch = found
         self.files.update(found.files)
         effect = self._channel or found.effect
         if found.shared_writes and not effect:
@@ -151,15 +151,8 @@ class RunEvidence:
         is_on_a_thread = threading.current_thread() is not threading.main_thread()
         if WorkerInit.of(loader).user_fn or (found.draws and is_on_a_thread):
             self.constraints.append(Constraint(NO_WORKERS, "Its loading needs a process of its own."))
-        if not found.draws:
-            return
-        if self._is_stream and not has_workers:
-            self.refuse(Refusal("Its stream draws random numbers, so a worker would give other samples."))
-        elif self._is_stream:
+        if found.draws and self._is_stream and self._baseline.num_workers:
             self.constraints.append(Constraint(PERSISTENCE, "Its stream draws from each epoch's own seed."))
-        elif self.trains and is_on_a_thread and not has_workers:
-            reason = "A thread reads it and draws the loop's random numbers. Give the script a worker of its own."
-            self.refuse(Refusal(reason, can_be_vouched_for=True))
 
     @property
     def needs_seeding(self) -> bool:
@@ -244,95 +237,3 @@ class RunEvidence:
         if self.sampler is None or (self.sampler.constraint and not self.is_vouched_for):
             return 0
         return math.inf if length is None else length - self.sampler.held_back
-
-
-@dataclasses.dataclass
-class _PendingAudit:
-    workers: JobWorkers
-    expected: BatchSummary
-    # What the script can still change under the worker, as it was at the start.
-    files: dict[str, object]
-    shared: AttributeWatch
-    cost: float = 0.0  # seconds of the training process so far
-
-    @property
-    def is_outdated(self) -> bool:
-        return self.files != file_stamps(self.files) or bool(self.shared.changes())
-
-
-class Auditor:
-    """Now and then has a fresh worker load a batch that the loop got, while training goes on, and compares the two."""
-
-    def __init__(self, evidence: RunEvidence, own_workers: int) -> None:
-        self._evidence, self._own_workers = evidence, own_workers
-        self._pending: _PendingAudit | None = None
-        self._ended_at, self._pause, self._cost = math.inf, _FIRST_AUDIT_SECONDS, 0.0
-        self.count = 0
-
-    def is_due(self, *, is_urgent: bool) -> bool:
-        """Whether to audit the batch at hand."""
-        now = time.perf_counter()
-        self._ended_at = min(self._ended_at, now)
-        is_time = now - self._ended_at > (self._pause / 2 if is_urgent else self._pause)
-        return (
-            is_time and not self._pending and self._evidence.may_read_again and self._evidence.budget.allows(self._cost)
-        )
-
-    def hurry(self) -> None:
-        """Audit the next batch."""
-        self._ended_at = -math.inf
-
-    def postpone(self) -> None:
-        self._ended_at = time.perf_counter()
-
-    def begin(self, loader: Any, seeded: SeededIndices, batch: Any, timeout: float) -> None:
-        """Start the audit of a batch, before the loop can change it."""
-        evidence, spent = self._evidence, self._evidence.seconds
-        if not (evidence.trains or evidence.rules.allows_effects):  # unless vouched for, any seed must give this batch
-            seeded = seeded._replace(seeds=derive_seeds(seeded.seeds, "other"))
-        self.postpone()
-        with evidence.checking(), self._inconclusive_on_error():
-            job = evidence.reload_job(loader, seeded, warms_up=bool(self.count % 2))
-            expected, files = BatchSummary(batch), file_stamps(evidence.files)
-            shared = AttributeWatch(loading_parts(loader), lambda holder, name, value: is_shared_memory(value))
-            with evidence.without_handles():
-                workers = start_reload(loader, job, Deadline(timeout), self._own_workers, like_own=False)
-            self._pending = _PendingAudit(workers, expected, files, shared)
-        self._pause = max(self._pause, _AUDIT_PAUSE * (evidence.seconds - spent))  # in case it is not finished
-        if self._pending:
-            self._pending.cost = evidence.seconds - spent
-
-    def poll(self, loader: Any, workers: int, *, waits: bool = False) -> None:
-        """Finish the audit that is under way, once its worker has answered. A mismatch becomes a refusal."""
-        if not (pending := self._pending):
-            return
-        with self._inconclusive_on_error():
-            if not (waits or pending.workers.is_done()):
-                return
-        evidence, spent, loading = self._evidence, self._evidence.seconds, 0.0
-        with evidence.checking(), self._inconclusive_on_error(), contextlib.closing(self):
-            if self._pending:
-                reloaded = reloaded_by(pending.workers)
-                loading = reloaded.seconds / max(1, workers)
-                if not pending.is_outdated:
-                    require_equal(loader, pending.expected, reloaded)
-        self._cost = pending.cost + evidence.seconds - spent + loading
-        self._pause, self.count = _AUDIT_PAUSE * self._cost, self.count + 1
-        self.postpone()
-
-    @contextlib.contextmanager
-    def _inconclusive_on_error(self) -> Iterator[None]:
-        """Give the audit up if the block fails, as when storage does. That says nothing about the batches."""
-        try:
-            yield
-        except Exception as error:
-            if isinstance(error, Refusal) or is_from_signal_handler(error):
-                raise
-            _log.info("An audit has failed: %s", failure_from(error, "load").message)
-            self.close()
-
-    def close(self) -> None:
-        """End the audit that is under way, without a result."""
-        pending, self._pending = self._pending, None
-        if pending:
-            pending.workers.close()

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from autotune.loading.attribute_watch import AttributeWatch
 from autotune.loading.batches import is_dense_tensor, leaves
-from autotune.loading.fingerprints import AttributeWatch
 from autotune.loading.objects import (
     CONTAINERS,
     SCALARS,

@@ -30,11 +30,13 @@ from autotune.loading.live_engine import BaseSeed, IteratorStandIn, LiveEngine, 
 from autotune.measure.batch_timer import BatchTimer
 from autotune.measure.failures import warn_of_internal_error
 from autotune.measure.worker_timer import LoadLog, TimedInit
+from autotune.safety.audit import Auditor
 from autotune.safety.changes import ChangeDetector
 from autotune.safety.checks.repeats import Refusal
 from autotune.safety.checks.samplers import epoch_length
-from autotune.safety.observer import GuardedInit, ObservedInit
-from autotune.safety.run_evidence import Auditor, CheckBudget, RunEvidence
+from autotune.safety.observer import ObservedInit
+from autotune.safety.rules import GuardedInit
+from autotune.safety.run_evidence import CheckBudget, RunEvidence
 from autotune.safety.seeding import RepeatedSeeds, seed_each_batch
 from autotune.training.watchdog import watchdog
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from autotune.config.settings import Settings, of_workers
-from autotune.loading.fingerprints import AttributeWatch, loading_parts, uncompared
+from autotune.loading.attribute_watch import AttributeWatch
+from autotune.loading.fingerprints import loading_parts, uncompared
 from autotune.loading.isolation import isolating_forks, pause_alarm
 from autotune.loading.live_engine import BaseSeed, IteratorStandIn, WorkersLost, begin_epoch, was_raised_in_worker
 from autotune.loading.torch_internals import index_sampler

@@ -1,21 +1,19 @@
 """An epoch of a map dataset, whose workers can be replaced at any batch."""
 
 import collections
-import dataclasses
-import time
-from collections.abc import Iterator
+import threading
 from typing import Any
 
 from autotune.config.settings import Settings, of_workers, queued_batches
+from autotune.loading.attribute_watch import AttributeWatch
 from autotune.loading.batches import length_of
-from autotune.loading.fingerprints import AttributeWatch
 from autotune.loading.live_engine import WorkersLost, was_raised_in_worker
 from autotune.loading.torch_internals import fetcher_of, index_sampler
 from autotune.measure.failures import as_internal_error, is_from_signal_handler
 from autotune.measure.timeline import PEEK_BATCHES
 from autotune.safety.changes import changed_in_epoch
 from autotune.safety.checks.repeats import Refusal
-from autotune.safety.checks.samplers import LAST_ITEMS, watch_sampler
+from autotune.safety.checks.samplers import watch_sampler
 from autotune.safety.observer import FirstBatchWatch
 from autotune.safety.seeding import (
     BatchSeeder,
@@ -26,117 +24,18 @@ from autotune.safety.seeding import (
     restore_generator,
 )
 from autotune.training.feed import LiveFeed, WorkerPool
+from autotune.training.indices import EpochIndices, IndexSource
 from autotune.training.iterators import LiveIterator
 
+_ON_A_THREAD = "A thread reads it and draws the loop's random numbers. Give the script a worker of its own."
 _WATCHED_BATCHES = 64  # at a run's start, in which the sampler is watched although nothing depends on it yet
-
-
-class EpochIndices:
-    """One epoch of a sampler, drawn at the moments at which the script's own loader would draw it.
-
-    An item is what a loader fetches at once, and items are numbered from the epoch's start. The script's own loader
-    draws `queue_length` items ahead of the loop. More workers need items sooner than that, which only the first
-    `early_items` may be.
-    """
-
-    def __init__(self, items: Iterator[Any], queue_length: int) -> None:
-        self._rest: Iterator[Any] | None = items
-        self._queue_length = queue_length
-        self._drawn: collections.deque[Any] = collections.deque()  # and not delivered
-        self._error: Exception | None = None
-        self.early_items = 0.0
-        self.delivered = self._draws = 0
-        self._due = 0  # the draws that the script's own loader would have made by now
-        self.first_draw_seconds = 0.0
-        self._advance_due(queue_length)
-
-    @property
-    def is_ahead(self) -> bool:
-        """Whether items have been drawn that the script's own loader would not have drawn yet."""
-        return self._draws > self._due
-
-    def is_near(self, length: int | None) -> bool:
-        """Whether the draws have come to the epoch's end, where a sampler may count its epochs."""
-        return self._rest is None or (length is not None and self._draws > length - LAST_ITEMS)
-
-    def has(self, number: int) -> bool:
-        """Whether the item with this number is there. It is drawn now if it has not been yet, and may be."""
-        while self._rest is not None and self._draws <= number and self._draws < max(self._due, self.early_items):
-            self._draw(self._rest)
-        return number - self.delivered < len(self._drawn)
-
-    def __getitem__(self, number: int) -> Any:
-        return self._drawn[number - self.delivered]
-
-    def seeded(self, number: int, seeds: EpochSeeds) -> SeededIndices:
-        """Return an item with its seeds, which it keeps if it is loaded again."""
-        if type(item := self[number]) is not SeededIndices:
-            item = self._drawn[number - self.delivered] = seeds.of(item)
-        return item
-
-    def _draw(self, rest: Iterator[Any]) -> None:
-        """Draw the sampler's next item."""
-        began = 0.0 if self._draws else time.perf_counter()
-        try:
-            self._drawn.append(next(rest))
-        except Exception as error:  # the script gets it when it is due
-            self._rest, self._error = None, None if isinstance(error, StopIteration) else error
-        self._draws += 1
-        if began:
-            self.first_draw_seconds = time.perf_counter() - began
-
-    def _advance_due(self, count: int) -> None:
-        """Make the draws that the script's own loader has made by its `count`th item, and raise their error."""
-        self._due = max(self._due, count)
-        self.has(self._due - 1)
-        if self._error and self._due >= self._draws:
-            error, self._error = self._error, None
-            raise error
-
-    def ask(self) -> bool:
-        """Note that the loop wants a batch, and return whether there is one."""
-        if not self._queue_length:
-            self._advance_due(self.delivered + 1)
-        return bool(self._drawn)
-
-    def expect_delivery(self) -> None:
-        """Draw one more item, as torch does for its workers whenever it hands a batch to the loop."""
-        self._advance_due(self.delivered + 1 + self._queue_length)
-
-    def deliver(self) -> Any:
-        """Return the item of the batch that the loop now gets."""
-        self.delivered += 1
-        return self._drawn.popleft()
-
-
-@dataclasses.dataclass
-class _IndexSource:
-    """Gives one pool the epoch's items from `number` on, until it is closed."""
-
-    indices: EpochIndices
-    number: int
-    seeds: EpochSeeds | None
-    is_open: bool = True
-    has_run_dry: bool = False
-
-    def __iter__(self) -> Iterator[Any]:
-        return self
-
-    def __next__(self) -> Any:
-        if not (self.is_open and self.indices.has(number := self.number)):
-            self.has_run_dry = True
-            raise StopIteration
-        self.number += 1
-        if self.seeds:
-            return self.indices.seeded(number, self.seeds)
-        return item.item if type(item := self.indices[number]) is SeededIndices else item
 
 
 class MapIterator(LiveIterator):
     """New workers start on the next items while the old ones finish theirs, so that a change loses no work."""
 
     def __init__(self, feed: LiveFeed, loader: Any) -> None:
-        self._sources: collections.deque[_IndexSource] = collections.deque()  # one for each pool
+        self._sources: collections.deque[IndexSource] = collections.deque()  # one for each pool
         # The last pass was a look at a few batches, so this one may be too.
         was_peek = 0 < feed.timer.epoch_batches <= PEEK_BATCHES < (feed.length or PEEK_BATCHES + 1)
         super().__init__(feed, loader)
@@ -181,7 +80,7 @@ class MapIterator(LiveIterator):
             elif last and settings.num_workers:
                 self._remember(pool)
             self._pools.append(pool)
-            self._sources.append(_IndexSource(indices, first, self._epoch_seeds() if pool.is_seeded else None))
+            self._sources.append(IndexSource(indices, first, self._epoch_seeds() if pool.is_seeded else None))
             self._begin(pool, self._seed.later(first), self._sources[-1])
             if pool.is_seeded and not settings.num_workers:
                 with as_internal_error():
@@ -297,6 +196,12 @@ class MapIterator(LiveIterator):
                 return batch
         seeded = self._new_seeds([]).of(indices[indices.delivered])
         reloaded = evidence.reload(self._loader, seeded, feed.hang_timeout())
+        if reloaded and not reloaded.drawn:  # it was another thread that drew
+            evidence.confirm(self._loader, batch, reloaded)
+            return batch
+        if not feed.baseline.num_workers and threading.current_thread() is not threading.main_thread():
+            evidence.refuse(Refusal(_ON_A_THREAD, can_be_vouched_for=True))
+            reloaded = None
         if evidence.refusal:
             return batch
         feed.repeated_seeds.drawn = [generator for generator, _ in watch.drawn] if watch else []

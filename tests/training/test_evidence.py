@@ -1,5 +1,6 @@
 """What the evidence allows a real run, what it refuses, and what the user is told. Live and tuned runs share it."""
 
+import concurrent.futures
 import dataclasses
 import gc
 import itertools
@@ -19,7 +20,7 @@ import autotune
 from autotune import load_tuned_loader
 from autotune.profiles.limits import MB
 from autotune.profiles.storage import read_profile, write_profile
-from autotune.safety import run_evidence
+from autotune.safety import audit, run_evidence
 from autotune.safety.run_evidence import CheckBudget
 from tests.conftest import linux_only, own_children
 from tests.live_run.loaders import Numbered, seed_all, telling
@@ -214,7 +215,7 @@ class Turning(Rows):
 
 
 def test_an_audit_goes_back_to_the_scripts_settings_and_names_the_batches(project, build, monkeypatch):
-    monkeypatch.setattr(run_evidence, "_FIRST_AUDIT_SECONDS", 0.0)
+    monkeypatch.setattr(audit, "_FIRST_AUDIT_SECONDS", 0.0)
     batches = iter(build(Turning()))
     next(batches)
     mark("turned")
@@ -270,6 +271,20 @@ def test_a_loader_that_stays_at_the_exact_level_keeps_its_own_random_numbers(bui
     ours = torch.cat(list(loader)).tolist(), random.random()
     seed_all()
     assert ours == (torch.cat(list(DataLoader(Both(), 4, True))).tolist(), random.random())
+
+
+@pytest.mark.parametrize(("is_random", "workers"), [(False, 3), (True, 0)])
+def test_a_loader_on_a_thread_is_held_back_by_its_own_draws_and_not_by_the_loops(build, is_random, workers):
+    class Waiting(Rows):
+        def __getitem__(self, index):
+            time.sleep(0.002)
+            return random.random() if is_random else index
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(most_workers, build(Waiting()))
+        while not reading.done():
+            random.random(), time.sleep(0.001)
+    assert reading.result()[1] == workers
 
 
 def test_errors_keep_their_attributes(build):

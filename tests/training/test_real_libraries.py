@@ -11,7 +11,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
 import autotune
-from autotune.safety import run_evidence
+from autotune.safety import audit
 from tests.conftest import linux_only
 from tests.training.test_evidence import most_workers
 
@@ -160,8 +160,8 @@ READING = {each.__name__: each for each in (hugging_face, hdf5, lmdb, requests_s
     ("name", "trains"), [*((name, True) for name in AUGMENTING), *((name, False) for name in AUGMENTING | READING)]
 )
 def test_its_loader_gets_workers_and_passes_the_audits(project, runs, monkeypatch, name, trains, workers):
-    monkeypatch.setattr(run_evidence, "_FIRST_AUDIT_SECONDS", 0.0)
-    monkeypatch.setattr(run_evidence, "_AUDIT_PAUSE", 0.0)
+    monkeypatch.setattr(audit, "_FIRST_AUDIT_SECONDS", 0.0)
+    monkeypatch.setattr(audit, "_AUDIT_PAUSE", 0.0)
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
     dataset = (AUGMENTING | READING)[name](trains, project.folder)
     loader = autotune.live(DataLoader(dataset, 4, num_workers=workers))

@@ -21,8 +21,8 @@ from autotune.safety.checks.samplers import check_sampler
 from autotune.safety.checks.streams import StreamCheck, fixed_parts
 from autotune.safety.checks.workers import HasEffect, JobFailed, JobWorkers
 from autotune.safety.effects import held_channel
-from autotune.safety.observer import WorkerRules
 from autotune.safety.policy import MORE_WORKERS, NO_WORKERS
+from autotune.safety.rules import WorkerRules
 from autotune.safety.seeding import NO_BASE_SEEDS, SeededIndices, reseeding_for
 from autotune.safety.sharing import names_read_by_script
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
+from autotune.loading.attribute_watch import AttributeWatch
 from autotune.loading.batches import leaves, length_of
-from autotune.loading.fingerprints import AttributeWatch
 from autotune.loading.objects import definition_line, unwrap_subsets
 from autotune.loading.torch_internals import Fetcher, new_fetcher
 from autotune.measure.heartbeat import Heartbeat
@@ -24,8 +24,8 @@ from autotune.measure.records import Constraint, format_place
 from autotune.safety.checks.workers import HasEffect, JobFailed, JobWorkers
 from autotune.safety.comparison import BatchSummary
 from autotune.safety.effects import BrokenRule
-from autotune.safety.observer import CHANGES, RuleKeeper, WorkerRules
 from autotune.safety.policy import ANY_CHANGE, VOUCH
+from autotune.safety.rules import CHANGES, RuleKeeper, WorkerRules
 from autotune.safety.seeding import (
     BaseSeeds,
     BatchSeeder,
@@ -33,6 +33,7 @@ from autotune.safety.seeding import (
     current_base_seeds,
     derive_seeds,
     global_generators,
+    held_generators,
     state_digest,
 )
 from autotune.safety.sharing import is_data, is_read_by_loading, memory_kept_in
@@ -81,7 +82,11 @@ class Reloaded:
     written: tuple[str, ...]  # the paths of the data that loading changed
     sharing: str  # what the loop would lose by getting the batch from a worker, in words
     seconds: float  # of its last load
-    draws_globally: bool
+    drawn: frozenset[int]  # the places of the generators that it drew from, among the global ones and then the held
+
+    @property
+    def draws_globally(self) -> bool:
+        return any(place < len(global_generators()) for place in self.drawn)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,8 +109,9 @@ class ReloadJob:
                 container.popitem() if isinstance(container, dict) else container.pop()
         base_seeds, keeper = current_base_seeds(*parts.values()), RuleKeeper(self.rules, parts)
         attributes = AttributeWatch(parts, is_read_by_loading(parts))
-        fetcher, draws = new_fetcher(dataset, self.collate_fn, self.is_batched), list[bool]()
-        fetcher.fetch = functools.partial(_noting_draws, fetcher.fetch, draws)
+        fetcher, drawn = new_fetcher(dataset, self.collate_fn, self.is_batched), set[int]()
+        generators = [*global_generators(), *held_generators(*parts.values())]
+        fetcher.fetch = functools.partial(_noting_draws, fetcher.fetch, generators, drawn)
         BatchSeeder(fetcher)
         indices = list(self.seeded.item) if self.is_batched else [self.seeded.item]
         if self.warms_up:
@@ -123,7 +129,7 @@ class ReloadJob:
         # Where loading keeps state, a batch of very few samples may be equal by chance.
         missing = _ENOUGH_SAMPLES - len(set(map(repr, indices))) if written else 0
         others = self._load_each(fetcher, _spread_from(indices[0], dataset, missing), "more")
-        return Reloaded(summary, others, base_seeds, written, sharing, seconds, any(draws))
+        return Reloaded(summary, others, base_seeds, written, sharing, seconds, frozenset(drawn))
 
     def _load_each(self, fetcher: Fetcher, indices: list[Any], purpose: str) -> list[BatchSummary]:
         """Load each of these samples as a batch of its own."""
@@ -143,11 +149,11 @@ def _spread_from(index: Any, dataset: Any, count: int) -> list[int]:
     return [(index + length * part // (count + 1)) % length for part in range(1, count + 1)]
 
 
-def _noting_draws(fetch: Callable[[Any], Any], draws: list[bool], item: Any) -> Any:
-    """Fetch a batch, and add to `draws` whether that drew from a global generator."""
-    before = list(map(state_digest, global_generators()))
+def _noting_draws(fetch: Callable[[Any], Any], generators: list[Any], drawn: set[int], item: Any) -> Any:
+    """Fetch a batch, and add to `drawn` the places of the generators that it has drawn from."""
+    before = list(map(state_digest, generators))
     batch = fetch(item)
-    draws.append(before != list(map(state_digest, global_generators())))
+    drawn.update(place for place, each in enumerate(generators) if state_digest(each) != before[place])
     return batch
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler
 
+from autotune.loading.attribute_watch import AttributeWatch
 from autotune.loading.batches import length_of
-from autotune.loading.fingerprints import AttributeWatch
 from autotune.loading.objects import definition_line, walk_objects
 from autotune.loading.torch_internals import index_sampler
 from autotune.measure.failures import failure_from, is_from_signal_handler
