@@ -52,9 +52,9 @@ class EffectWatch:
     With `blocks`, an effect is prevented by a `BrokenRule`. With `connections`, opening one counts as an effect.
     """
 
-    def __init__(self, *, blocks: bool, connections: bool = False) -> None:
+    def __init__(self, *, blocks: bool, connections: bool = False, notes_files: bool = True) -> None:
         self._blocks, self._connections, self._pid, self._depth = blocks, connections, os.getpid(), _set_up_depth()
-        self.found, self.files = "", set[str]()
+        self.found, self.files, self._notes_files = "", set[str](), notes_files
         _install_hook()
 
     def __enter__(self) -> "EffectWatch":
@@ -70,11 +70,15 @@ class EffectWatch:
             return
         if event == "open":
             path, _, flags = arguments
-            if isinstance(path, int) or (path := os.path.abspath(os.fsdecode(path))).startswith(_SYSTEM_FOLDERS):
+            is_read = not flags & (os.O_WRONLY | os.O_RDWR)
+            if isinstance(path, int) or (is_read and not self._notes_files):  # this is paid for each sample
                 return
-            if not flags & (os.O_WRONLY | os.O_RDWR):
-                if len(self.files) < MAX_FILES and _set_up_depth() == self._depth:
+            if (path := os.path.abspath(os.fsdecode(path))).startswith(_SYSTEM_FOLDERS):
+                return
+            if is_read:
+                if path not in self.files and _set_up_depth() == self._depth:
                     self.files.add(path)
+                    self._notes_files = len(self.files) < MAX_FILES
                 return
         if is_autotune_file(sys._getframe(2).f_code.co_filename) or _set_up_depth() > self._depth:
             return

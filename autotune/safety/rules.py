@@ -65,7 +65,7 @@ class GuardedInit:
         drop_signal_handlers()  # a worker that is not forked has got them by importing the script
         parts = worker_parts(self.collate_fn)
         is_stream = isinstance(parts["dataset"], IterableDataset)
-        effects = EffectWatch(blocks=not self.rules.allows_effects, connections=is_stream)
+        effects = EffectWatch(blocks=not self.rules.allows_effects, connections=is_stream, notes_files=False)
         with effects:
             self.init(worker_id)
         keeper = RuleKeeper(self.rules, parts)

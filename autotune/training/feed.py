@@ -151,6 +151,7 @@ class LiveFeed:
         self.reader: Reader | None = None
         self.on_batch: Callable[[], None] | None = None  # is called with each `reader`, and after a last failure
         self.batches = 0  # that the loop has had
+        self.peeks = 0  # the latest passes in a row that only looked at a few batches
         self.first_draw_seconds = self.fingerprint_seconds = 0.0
         self.limit_shared_tensors = SharedTensorLimiter()
         self._loaders = weakref.WeakSet([loader])

@@ -36,10 +36,12 @@ class MapIterator(LiveIterator):
 
     def __init__(self, feed: LiveFeed, loader: Any) -> None:
         self._sources: collections.deque[IndexSource] = collections.deque()  # one for each pool
-        # The last pass was a look at a few batches, so this one may be too.
         was_peek = 0 < feed.timer.epoch_batches <= PEEK_BATCHES < (feed.length or PEEK_BATCHES + 1)
+        feed.peeks = feed.peeks + 1 if was_peek else 0
         super().__init__(feed, loader)
-        self._may_be_peek = (was_peek or self._is_second) and not self._persistent.pool
+        # A look at a few batches is not worth starting more workers for.
+        starts_more = feed.wanted.num_workers > feed.baseline.num_workers and not self._persistent.pool
+        self._may_be_peek = starts_more and (feed.peeks > 1 or self._is_second)
         self._indices = EpochIndices(self._items, queued_batches(feed.baseline))
         self._seeds: EpochSeeds | None = None
         self._item: Any = None  # of the latest batch
