@@ -43,7 +43,7 @@ def backward(loss, *arguments, **options):
 
 DataLoader.__init__, torch.Tensor.backward = init, backward
 random.seed(0), np.random.seed(0), torch.manual_seed(0)
-sys.argv = ["train.py", "--epochs", "2"]
+sys.argv, sys.path[0] = ["train.py", "--epochs", "2"], os.getcwd()
 try:
     runpy.run_path("train.py", run_name="__main__")
 finally:
