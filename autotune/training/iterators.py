@@ -25,7 +25,7 @@ from autotune.safety.sharing import is_read_by_loading
 from autotune.training.feed import LiveFeed, PersistentState, WorkerPool
 
 _Result = TypeVar("_Result")
-_FREE_SECONDS = 0.5  # for fingerprints at the start of passes, beyond their share of the run
+_FREE_PASSES = 8  # at whose start a fingerprint is taken whatever it costs. Later ones have a share of the run's time
 
 
 class LiveIterator(IteratorStandIn):
@@ -113,7 +113,8 @@ class LiveIterator(IteratorStandIn):
             pool.engine.stop()
         pool = self._new_pool(settings)
         # Later workers must get the dataset that these have. A script that starts very many passes is spared the time.
-        is_affordable = feed.fingerprint_seconds < _FREE_SECONDS + feed.timer.total.seconds / PAUSE_FACTOR
+        total = feed.timer.total
+        is_affordable = total.starts < _FREE_PASSES or feed.fingerprint_seconds < total.seconds / PAUSE_FACTOR
         if settings.num_workers and (not pool.is_own or (is_affordable and not feed.stop_reason)):
             began = time.perf_counter()
             self._remember(pool)
