@@ -281,6 +281,12 @@ def runs(project, forking, monkeypatch):
     live_run._run_for.cache_clear()
 
 
+@pytest.fixture
+def without_trials(monkeypatch):
+    """A live run tries no settings by itself, as it would whenever the machine is slow enough."""
+    monkeypatch.setattr("autotune.live_run.tuner.LiveTuner.see", lambda *arguments: None)
+
+
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():

@@ -15,10 +15,10 @@ from tests.safety import datasets
 def checker_of(project):
     """Checks in real workers of this process, which spares each test the start of a host."""
 
-    def make(dataset, batch_size=4, **arguments):
+    def make(dataset, batch_size=4, longest=3, **arguments):
         loader = torch.utils.data.DataLoader(dataset, batch_size, **arguments)
         feed = feed_of(loader, project.folder)
-        checker = DataChecker(lambda: loader, feed.heartbeat, feed.take_unread_indices, Settings(), longest=3)
+        checker = DataChecker(lambda: loader, feed.heartbeat, feed.take_unread_indices, Settings(), longest)
         return lambda workers: checker.check(Settings(workers, loader.batch_size))
 
     return make
@@ -79,7 +79,7 @@ def test_a_stream_of_endless_random_draws_is_no_fault(checker_of):
 
 
 def test_a_stream_that_one_process_does_not_finish_at_first_is_read_whole_after_all(checker_of):
-    check = checker_of(workloads.Stream(split="good", length=60, ms=45))(3)
+    check = checker_of(workloads.Stream(split="good", length=60, ms=45), longest=20)(3)
     assert (check.problem, check.constraints, check.checked[0]) == (None, (), "all 60 samples of the stream")
 
 

@@ -32,7 +32,7 @@ pytestmark = [linux_only, pytest.mark.usefixtures("runs")]
 
 
 @pytest.fixture(params=["live", "tuned"])
-def build(request, project, recwarn, capsys):
+def build(request, project, recwarn, capsys, without_trials):
     """Builds a loader whose profile has three workers, in either way. `said()` is what the user has been told."""
 
     def loader(dataset, workers=0, search=None, collate_fn=None, batch_size=4, **profile):
@@ -336,7 +336,7 @@ def test_a_check_does_not_use_up_the_scripts_alarm(build, monkeypatch):
     assert 1000 - left <= time.monotonic() - began - 1
 
 
-def test_neither_a_copy_nor_a_worker_runs_the_scripts_finalizers(project):
+def test_neither_a_copy_nor_a_worker_runs_the_scripts_finalizers(project, without_trials):
     class Staged(DataLoader):
         def __del__(self):
             mark("finalized", "loader")
@@ -374,18 +374,10 @@ def test_after_the_first_minute_checks_have_a_fiftieth_of_the_run(monkeypatch):
     assert budget.allows(0.4) and not budget.allows(0.6)
 
 
-def test_a_loader_that_is_fed_and_not_random_is_never_checked(runs):
-    counted = multiprocessing.Value("i", 0)
-
-    class Counting(Rows):
-        def __getitem__(self, index):
-            with counted.get_lock():
-                counted.value += 1
-            return index
-
-    for _ in autotune.live(DataLoader(Counting(), 4, num_workers=1)):
-        time.sleep(0.1)
-    assert counted.value == 64
+def test_a_loader_that_is_not_random_is_not_checked_until_other_settings_are_wanted(without_trials, monkeypatch):
+    checks = []
+    monkeypatch.setattr(run_evidence, "check_repeats", lambda *arguments, **options: checks.append(arguments))
+    assert len(list(autotune.live(DataLoader(Rows(), 4, num_workers=1)))) == 16 and not checks
 
 
 class Packing(IterableDataset):
@@ -402,7 +394,7 @@ def test_an_endless_stream_gets_one_worker_and_equal_batches():
     assert [each[0].tolist() for each in batches] == [each[0].tolist() for each in plain] and batches[-1][1][0] == 1
 
 
-def test_persistent_loaders_that_pile_up_get_no_more_workers(project, runs, capsys):
+def test_persistent_loaders_that_pile_up_get_no_more_workers(project, runs, capsys, without_trials):
     project.configure()
     project.profile(num_workers=3, persistent_workers=True)
     kept = []

@@ -15,7 +15,7 @@ from tests.conftest import linux_only, ref
 from tests.live_run.loaders import Numbered, draws, seed_all
 from tests.live_run.test_run import SCRIPT
 
-pytestmark = [linux_only, pytest.mark.usefixtures("runs")]
+pytestmark = [linux_only, pytest.mark.usefixtures("runs", "without_trials")]
 
 
 class Tiles(Numbered):

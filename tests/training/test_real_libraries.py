@@ -15,7 +15,7 @@ from autotune.safety import audit
 from tests.conftest import linux_only
 from tests.training.test_evidence import most_workers
 
-pytestmark = [linux_only, pytest.mark.integration, pytest.mark.usefixtures("runs")]
+pytestmark = [linux_only, pytest.mark.integration, pytest.mark.usefixtures("runs", "without_trials")]
 COUNT = 48
 
 
