@@ -97,19 +97,31 @@ def _detach(descriptor: int, status: os.stat_result, is_cut_off: bool) -> None:
     os.close(own)
 
 
+def _before_fork() -> None:
+    """Hold signals back from the child until it has dropped the script's handlers."""
+    if hasattr(_forking, "cut_off"):
+        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+
+
+def _unblock_signals() -> None:
+    if (mask := vars(_forking).pop("mask", None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def _after_fork() -> None:
     """Isolate a child that was forked in the block of `isolating_forks`."""
     if (cut_off := vars(_forking).pop("cut_off", None)) is None:
         return
     drop_signal_handlers()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _unblock_signals()
     for descriptor, status in _open_files():
         with contextlib.suppress(OSError):
             _detach(descriptor, status, (status.st_dev, status.st_ino) in cut_off)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_parent=_unblock_signals, after_in_child=_after_fork)
 
 
 @contextlib.contextmanager

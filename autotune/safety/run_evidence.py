@@ -183,7 +183,9 @@ class RunEvidence:
         with self.checking():
             self.set_rules(loader)
             if self.may_read_again:
-                job = self.reload_job(loader, seeded, grown=self.grown, loads_twice=may_be_memo)
+                job = self.reload_job(
+                    loader, seeded, grown=self.grown, keeps_state=bool(self.grown), loads_twice=may_be_memo
+                )
                 reloaded = self._check_repeats(loader, job, timeout)
         if reloaded and may_be_memo and not has_bounded_cache(loader.dataset):
             self.is_memoized = reloaded.seconds < CACHED_SHARE * self.first_batch.seconds

@@ -28,6 +28,10 @@ def test_more_scripts_give_what_their_plain_runs_do():
     assert totals["live scripts with other workers"] >= 3 and totals["exact changes"] > 0
 
 
+def test_a_table_that_has_few_entries_is_not_taken_for_harmless():
+    assert run(792, 792)["scripts"] == 1
+
+
 def test_every_habit_comes_up_in_a_thousand_scripts():
     scripts = [habits.choose(seed) for seed in range(1000)]
     assert all({script[kind] for script in scripts} == set(names) for kind, names in habits.HABITS.items())

@@ -101,6 +101,7 @@ class ReloadJob:
     warms_up: bool = False  # it first loads another sample and the batch's last, as a worker with a past has
     grown: Sequence[tuple[Any, int]] = ()  # lists and dicts are first cut back to these lengths
     loads_twice: bool = False
+    keeps_state: bool = False  # loading is known to, although this batch may not show it
 
     def __call__(self, dataset: Any, heartbeat: Heartbeat) -> Reloaded:
         parts = {"dataset": dataset, "collate_fn": self.collate_fn}
@@ -127,7 +128,7 @@ class ReloadJob:
         if not sharing:
             keeper.check()
         # Where loading keeps state, a batch of very few samples may be equal by chance.
-        missing = _ENOUGH_SAMPLES - len(set(map(repr, indices))) if written else 0
+        missing = _ENOUGH_SAMPLES - len(set(map(repr, indices))) if written or self.keeps_state else 0
         others = self._load_each(fetcher, _spread_from(indices[0], dataset, missing), "more")
         return Reloaded(summary, others, base_seeds, written, sharing, seconds, frozenset(drawn))
 

@@ -8,7 +8,7 @@ from torch.utils.data import BatchSampler
 
 from autotune.loading.attribute_watch import AttributeWatch
 from autotune.loading.batches import length_of
-from autotune.loading.objects import definition_line, walk_objects
+from autotune.loading.objects import as_written, definition_line, walk_objects
 from autotune.loading.torch_internals import index_sampler
 from autotune.measure.failures import failure_from, is_from_signal_handler
 from autotune.measure.heartbeat import Heartbeat
@@ -60,9 +60,9 @@ class _LastingDrawJob:
     sampler: Any
 
     def __call__(self, dataset: Any, heartbeat: Heartbeat) -> tuple[int, str] | None:
-        for path, each in walk_objects({"sampler": self.sampler}, code=False, without=dataset):
+        for path, each in walk_objects({"sampler": self.sampler}, code=True, without=dataset):
             if isinstance(each, Iterator):
-                return 1, f"takes from the iterator in {path[1:]}"
+                return 1, f"takes from the iterator in {as_written(path)}"
         items = iter(self.sampler)
         next(items, None)
         generators = [*global_generators(), *held_generators(self.sampler, dataset)]
