@@ -145,6 +145,14 @@ def test_listed_counts_make_up_for_missing_evidence_and_never_for_a_fault(projec
     assert most_workers(build(Table(), search={"num_workers": [0, 3]}))[1] == 0
 
 
+def test_a_table_is_found_although_the_batch_at_hand_is_equal_by_chance(runs, without_trials):
+    batches = iter(autotune.live(DataLoader(Table(), 1)))
+    next(batches)  # the next has the second entry, as it has in a worker that has loaded one other sample
+    live = runs[0].loaders[0]
+    live.start_with(autotune.Settings(2, 1, 2, intra_op_threads=live.baseline.intra_op_threads), "the test")
+    assert torch.cat(list(batches)).tolist() == list(range(1, 64)) and "dataset.table" in live.reasons[0]
+
+
 class Packed(Rows):
     def __init__(self, is_open):
         np.arange(64).tofile("packed.bin")

@@ -20,16 +20,12 @@ def run(first, last):
 
 def test_a_few_scripts_give_what_their_plain_runs_do():
     totals = run(0, 11)
-    assert totals["scripts"] == 12 and totals["live scripts with other workers"] > 0
+    assert totals["scripts"] == 12 and totals["changes of workers"] + totals["exact changes"] > 0
 
 
 def test_more_scripts_give_what_their_plain_runs_do():
     totals = run(12, 39)
     assert totals["live scripts with other workers"] >= 3 and totals["exact changes"] > 0
-
-
-def test_a_table_that_has_few_entries_is_not_taken_for_harmless():
-    assert run(792, 792)["scripts"] == 1
 
 
 def test_every_habit_comes_up_in_a_thousand_scripts():
