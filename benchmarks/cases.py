@@ -1,13 +1,19 @@
 """The workloads, with costs that a seed varies by up to 30% either way."""
 
 import dataclasses
+import itertools
 import random
 from pathlib import Path
 from typing import Any
 
+from benchmarks import accelerator
 from recipes import workloads
 
 Spec = tuple[str, dict[str, Any]]
+
+
+def _module_with(name: str) -> Any:
+    return workloads if hasattr(workloads, name) else accelerator
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +42,11 @@ class Case:
         return getattr(workloads, self.other[0])(**self.other[1]) if self.other else None
 
     def make_step(self) -> Any:
-        return getattr(workloads, self.step[0])(**self.step[1])
+        return getattr(_module_with(self.step[0]), self.step[0])(**self.step[1])
 
     def config(self) -> dict[str, Any]:
         def reference(spec: Spec) -> dict[str, Any]:
-            return {"_target_": f"{Path(workloads.__file__).resolve()}:{spec[0]}", **spec[1]}
+            return {"_target_": f"{Path(_module_with(spec[0]).__file__).resolve()}:{spec[0]}", **spec[1]}
 
         loader = self.baseline | ({} if "Stream" in self.dataset[0] else {"shuffle": True})
         loader |= {"collate_fn": reference((self.collate, {}))["_target_"]} if self.collate else {}
@@ -68,29 +74,37 @@ def cases(seed: int) -> dict[str, Case]:
         varied = value * generator.uniform(0.7, 1.3)
         return round(varied) if isinstance(value, int) else round(varied, 3)
 
-    def sleep(fixed_ms: float, **more: float) -> Spec:
-        return "accelerator", {"fixed_ms": vary(fixed_ms), **more}
+    turns = itertools.count(seed)
+
+    def on_device(fixed_ms: float, **more: float) -> Spec:
+        """Every other workload synchronises in each step, and with the next seed the others do."""
+        return "device_step", {"fixed_ms": vary(fixed_ms), "synchronizes": next(turns) % 2 == 0, **more}
 
     few, many = [0, 1, 2, 3, 4, 8], [2, 4, 6, 8, 12, 16, 20, 24, 32, 48]
     sizes = [16, 32, 64, 128, 256]
     stalls = {"latency_ms": vary(0.3), "slow_every": vary(400), "slow_ms": vary(200.0)}
     listed = [
-        Case("jpeg", ("Jpegs", {"side": vary(320)}), sleep(8.0), _loader(16, 32), ("cpu",), {"num_workers": few}),
+        Case("jpeg", ("Jpegs", {"side": vary(320)}), on_device(8.0), _loader(16, 32), ("cpu",), {"num_workers": few}),
         Case(
             "blas",
             ("PackedFaces", {"side": vary(180), "products": vary(5)}),
-            sleep(4.0),
+            on_device(4.0),
             _loader(4, 16),
             ("cpu",),
             {"num_workers": [0, 1, 2, 3, 4], "intra_op_threads": [1, 2]},
         ),
         Case(
-            "latency", ("Features", {"latency_ms": vary(8.0)}), sleep(10.0), _loader(2, 16), (), {"num_workers": many}
+            "latency",
+            ("Features", {"latency_ms": vary(8.0)}),
+            on_device(10.0),
+            _loader(2, 16),
+            (),
+            {"num_workers": many},
         ),
         Case(
             "short-epochs",
             ("Features", {"length": 16 * vary(40), "latency_ms": vary(1.0), "start_ms": vary(400.0)}),
-            sleep(15.0),
+            on_device(15.0),
             _loader(2, 16),
             sweep={"num_workers": [0, 1, 2, 3, 4, 6], "persistent_workers": [False, True]},
             short_epochs=True,
@@ -98,11 +112,13 @@ def cases(seed: int) -> dict[str, Case]:
         Case(
             "rare-stalls",
             ("Features", stalls),
-            sleep(10.0),
+            on_device(10.0),
             _loader(2, 16),
             sweep={"num_workers": [2, 3, 4, 6, 8, 16], "prefetch_factor": [2, 8, 32]},
         ),
-        Case("in-memory", ("tensors", {"width": vary(32)}), sleep(0.3), _loader(4, 32), (), {"num_workers": few[:5]}),
+        Case(
+            "in-memory", ("tensors", {"width": vary(32)}), on_device(0.3), _loader(4, 32), (), {"num_workers": few[:5]}
+        ),
         Case(
             "cpu-training",
             ("Jpegs", {"side": vary(160)}),
@@ -113,16 +129,16 @@ def cases(seed: int) -> dict[str, Case]:
         Case(
             "slow-step",
             ("Features", {"latency_ms": vary(0.5)}),
-            sleep(100.0),
+            on_device(100.0),
             _loader(2, 16),
             ("step",),
             {"num_workers": [0, 1, 2, 4]},
         ),
-        Case("cold-files", ("Files", {}), sleep(8.0), _loader(0, 32), (), {"num_workers": [*few, 6, 16]}),
+        Case("cold-files", ("Files", {}), on_device(8.0), _loader(0, 32), (), {"num_workers": [*few, 6, 16]}),
         Case(
             "batch-size",
             ("Features", {"latency_ms": vary(0.1)}),
-            sleep(10.0, sample_ms=vary(0.2)),
+            on_device(10.0, sample_ms=vary(0.2)),
             _loader(2, 32),
             ("step",),
             {"num_workers": [0, 1, 2, 4], "batch_size": sizes[2:]},
@@ -131,14 +147,14 @@ def cases(seed: int) -> dict[str, Case]:
         Case(
             "object-store",
             ("Features", {"length": 2_000_000, "latency_ms": vary(40.0)}),
-            sleep(10.0),
+            on_device(10.0),
             _loader(8, 32),
             sweep={"num_workers": [64, 96, 128, 160, 224]},
         ),
         Case(
             "accumulation",
             ("Features", {"latency_ms": vary(2.0)}),
-            sleep(15.0),
+            on_device(15.0),
             _loader(1, 16),
             sweep={"num_workers": [2, 3, 4, 8], "prefetch_factor": [2, 8]},
             loop="accumulate",
@@ -146,7 +162,7 @@ def cases(seed: int) -> dict[str, Case]:
         Case(
             "zipped",
             ("Features", {"latency_ms": vary(2.0)}),
-            sleep(15.0),
+            on_device(15.0),
             _loader(1, 16),
             sweep={"num_workers": [2, 4, 6, 8, 12]},
             loop="zip",
@@ -155,7 +171,7 @@ def cases(seed: int) -> dict[str, Case]:
         Case(
             "validation",
             ("Features", {"length": 16 * vary(30), "latency_ms": vary(0.3)}),
-            sleep(10.0),
+            on_device(10.0),
             _loader(2, 16),
             sweep={"num_workers": [1, 2], "persistent_workers": [True], "other_workers": [4, 6, 8]},
             short_epochs=True,
@@ -165,7 +181,7 @@ def cases(seed: int) -> dict[str, Case]:
         Case(
             "queued-step",
             ("Features", {"latency_ms": vary(3.0)}),
-            ("queued_accelerator", {"fixed_ms": vary(12.0)}),
+            on_device(12.0, synchronizes=False),
             _loader(2, 16),
             ("step",),
             {"num_workers": [2, 4, 6, 8, 12]},
@@ -176,7 +192,7 @@ def cases(seed: int) -> dict[str, Case]:
         Case(
             "detection",
             ("Detections", {"side": vary(192)}),
-            ("uploading_accelerator", {"fixed_ms": vary(10.0)}),
+            on_device(10.0),
             _loader(4, 32),
             sweep=plain,
             collate="as_lists",
@@ -184,24 +200,26 @@ def cases(seed: int) -> dict[str, Case]:
         Case(
             "scans",
             ("LargeImages", {"side": vary(768)}),
-            ("uploading_accelerator", {"fixed_ms": vary(10.0)}),
+            on_device(10.0),
             _loader(4, 8),
             sweep={"num_workers": few[:5], "intra_op_threads": [1, 2]},
         ),
         Case(
             "jpeg-224",
             ("FloatJpegs", {"side": vary(400), "out": 224}),
-            ("uploading_accelerator", {"fixed_ms": vary(15.0)}),
+            on_device(15.0),
             _loader(4, 32),
             sweep=plain,
         ),
         Case(
             "text", ("Sentences", {}), ("launching_accelerator", {"fixed_ms": vary(3.0)}), _loader(4, 32), sweep=plain
         ),
-        Case("rows", ("tensors", {"length": 2_000_000, "width": vary(64)}), sleep(1.0), _loader(4, 1024), sweep=plain),
+        Case(
+            "rows", ("tensors", {"length": 2_000_000, "width": vary(64)}), on_device(1.0), _loader(4, 1024), sweep=plain
+        ),
     ]
     store = next(case for case in listed if case.name == "object-store")
     dear.append(dataclasses.replace(store, name="threaded-store", search={"fetch_threads": "auto"}))
-    step = "uploading_accelerator", {"fixed_ms": vary(15.0)}
+    step = on_device(15.0)
     dear.append(Case("torchvision", ("image_folder", {"side": vary(400)}), step, _loader(4, 32), sweep=plain))
     return {case.name: case for case in (*listed, *(dataclasses.replace(each, for_boosts=True) for each in dear))}

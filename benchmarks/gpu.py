@@ -1,98 +1,135 @@
-"""All the evidence from one GPU, offline and in under eight minutes. A dry run takes the same steps on the CPU."""
+"""All the evidence from one GPU, offline and within eight minutes. A dry run has the simulated accelerator."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import yaml
 
-from benchmarks.tuners import ROOT
+from autotune.profiles.machine import detect
+from benchmarks.accelerator import build
+from benchmarks.wheels import ROOT
 from recipes import workloads
 
 _SCRIPT = Path(__file__).with_name("trainers") / "resnet_train.py"
-_LIMIT = 470  # seconds
-_DRY = {"num_workers": 1, "prefetch_factor": 2, "intra_op_threads": 1, "worker_threads": 1}
-_DRY |= {"persistent_workers": False}
+_LIMIT = 455  # seconds, which leaves some for unpacking the wheels
+# The parts, the most telling first, with the seconds that each may take. They add up to the limit.
+_PARTS = {"search": 100, "live": 35, "exact": 45, "pinning_tests": 40, "timing_tests": 120, "pinning": 30, "crowd": 85}
+_MEASURED_SECONDS, _LIVE_SECONDS, _EXACT_STEPS = 4, 15, 80
 
 
-class _Evidence:
+class _Parts:
+    """Each public method is a part, and yields its lines."""
+
     def __init__(self, folder: Path, dry: bool) -> None:
-        self._folder, self._dry, self._began = folder, dry, time.monotonic()
+        self._folder, self._dry = folder, dry
         self._size, self._workers = 8 if dry else 128, 2
+        self.deadline = 0.0
         (data := folder / "data").mkdir()
-        for number, content in enumerate(workloads._jpegs(64 if dry else 500)):
+        for number, content in enumerate(workloads._jpegs(500)):
             (data / f"{number}.jpg").write_bytes(content)
         self._script = [str(_SCRIPT), str(data), *["--tiny"] * dry]
 
     def _python(self, *words: object, folder: Path | None = None, **variables: str) -> str:
-        left = None if self._dry else max(1.0, _LIMIT - (time.monotonic() - self._began))
-        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        options: dict[str, Any] = {"cwd": folder or self._folder, "env": os.environ | {"PYTHONPATH": path, **variables}}
-        command = [sys.executable, *map(str, words)]
-        return subprocess.run(command, capture_output=True, text=True, timeout=left, check=True, **options).stdout
+        """Return a command's output. At the part's deadline it is ended, with all that it has started."""
+        command, pipe = [sys.executable, *map(str, words)], subprocess.PIPE
+        options: dict[str, Any] = {"cwd": folder or self._folder, "env": os.environ | variables, "text": True}
+        with psutil.Popen(command, stdout=pipe, stderr=pipe, **options) as process:
+            try:
+                output, errors = process.communicate(timeout=max(0.0, self.deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                for each in (*process.children(recursive=True), process):
+                    with contextlib.suppress(psutil.Error):
+                        each.kill()
+                output, errors = process.communicate()
+                errors += "\nIts time ran out."
+        if process.returncode:
+            raise RuntimeError(f"{' '.join(command)}\n{output[-6000:]}\n{errors[-3000:]}")
+        return output
 
-    def _rate(self, *flags: object, tuned: bool = False, **variables: str) -> float:
-        run = ["-m", "autotune", "run", "--", sys.executable] * tuned
-        return float(self._python(*run, *self._script, *flags, "--seconds", 0.5 if self._dry else 6, **variables))
+    def _train(self, *flags: object, under: tuple[str, ...] = (), **options: Any) -> Any:
+        """Run the script, alone or `under` a command of autotune's, and return what it prints."""
+        prefix = ["-m", "autotune", *under, "--", sys.executable] if under else []
+        return json.loads(self._python(*prefix, *self._script, *flags, **options))
+
+    def _rate(self, *flags: object, **options: Any) -> float:
+        return self._train(*flags, "--seconds", _MEASURED_SECONDS, **options)
 
     def _search(self, flags: list[object], budget: int, **keys: Any) -> dict[str, Any]:
-        search = {"allow_writes": True, "budget": 600 if self._dry else budget} | keys.pop("search", {})
+        search = {"allow_writes": True, "budget": budget} | keys.pop("search", {})
         command = [sys.executable, *self._script, *map(str, flags)]
-        config = {
-            "name": f"search-{time.monotonic_ns()}",
-            "command": command,
-            "search": search | (_DRY if self._dry else {}),
-        }
+        config = {"name": f"search-{time.monotonic_ns()}", "command": command, "search": search}
         (self._folder / "train_cfg.yaml").write_text(yaml.safe_dump(config | keys))
-        found: dict[str, Any] = json.loads(self._python("-m", "autotune", "search", "--json"))
-        return found
+        return json.loads(self._python("-m", "autotune", "search", "--json"))
 
-    def tests(self) -> Iterator[str]:
-        output = self._python("-m", "pytest", "-q", "-m", "gpu", "tests/measure/test_gpu.py", folder=ROOT)
-        yield f"GPU tests: {output.strip().splitlines()[-1]}"
+    def _new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._folder))
 
-    def baseline(self, workers: int) -> Iterator[str]:
-        flags: list[object] = ["--workers", workers, "--batch-size", self._size]
+    def search(self) -> Iterator[str]:
+        flags: list[object] = ["--workers", 2, "--batch-size", self._size]
         untuned, checkpoint = self._rate(*flags), (self._folder / "last.pt").read_bytes()
-        found = self._search(flags, 60)
+        found = self._search(flags, 50)
         is_intact = (self._folder / "last.pt").read_bytes() == checkpoint
         measured, self._workers = found["measured"], found["settings"]["num_workers"]
-        yield f"From {workers} workers, on {found['machine']['gpu']}: {_summary(found)}"
-        yield f"  the checkpoint is {'intact' if is_intact else 'CHANGED'}; {_guard_notes(found)}"
-        yield f"  baseline: {_beside(measured['baseline_samples_per_sec'], untuned)}"
-        yield f"  tuned: {_beside(measured['samples_per_sec'], self._rate(*flags, tuned=True))}"
+        yield f"From 2 workers: {_summary(found)}"
+        yield f"The checkpoint is {'intact' if is_intact else 'CHANGED'}; {_guard_notes(found)}"
+        yield f"Baseline: {_beside(measured['baseline_samples_per_sec'], untuned)}"
+        yield f"Tuned: {_beside(measured['samples_per_sec'], self._rate(*flags, under=('run',)))}"
         if "boost" in found:
-            plain = self._rate(*flags, tuned=True, AUTOTUNE_BOOST="0")
-            yield f"  without {found['boost']}: {_beside(measured['plain_samples_per_sec'], plain)}"
+            plain = self._rate(*flags, under=("run",), AUTOTUNE_BOOST="0")
+            yield f"Without {found['boost']}: {_beside(measured['plain_samples_per_sec'], plain)}"
+
+    def live(self) -> Iterator[str]:
+        flags, folder = ("--workers", 2, "--batch-size", self._size, "--seconds", _LIVE_SECONDS), self._new_folder()
+        rate = self._train(*flags, under=("run", "--live"), folder=folder)
+        history = json.loads(next(folder.glob(".autotune/*/*/course.json")).read_text())
+        yield f"From 2 workers: {rate:,.0f} samples/s with its tuning. {history['headline']}"
+        yield from (f"{mark['at']:.1f} s: {mark['text']}" for mark in history["tracks"][0]["marks"])
+        yield from history["notes"]
+
+    def exact(self) -> Iterator[str]:
+        flags = "--workers", 4, "--batch-size", self._size, "--steps", _EXACT_STEPS
+        plain = self._train(*flags)
+        exact = self._train(*flags, under=("run", "--live", "--exact"), folder=self._new_folder())
+        verdict = "equal" if exact["losses"] == plain["losses"] else "DIFFERENT"
+        yield f"The {len(exact['losses'])} losses are {verdict}: {exact['seconds']:.1f} s, and {plain['seconds']:.1f} s plain"
+
+    def _tests(self, *words: object) -> Iterator[str]:
+        options = ["-q", "-p", "no:cacheprovider", "--tb=short", "-W", "ignore"]
+        output = self._python("-m", "pytest", *options, *words, folder=ROOT, ACCELERATOR="" if self._dry else "cuda")
+        yield output.strip().splitlines()[-1]
+
+    def pinning_tests(self) -> Iterator[str]:
+        return self._tests("-n", min(8, 2 * os.cpu_count()), "tests/accelerator/test_pinning.py")
+
+    def timing_tests(self) -> Iterator[str]:
+        """They run one at a time, as they read how busy the GPU is. Whole searches of scripts are other parts."""
+        left_out = "not (test_pinning.py or searched or falls_back or watched)"
+        return self._tests("tests/accelerator", "-k", left_out)
 
     def pinning(self) -> Iterator[str]:
         flags = "--workers", self._workers, "--batch-size", self._size
         pinned, plain = self._rate(*flags), self._rate(*flags, "--no-pin")
-        yield f"Pinning, with {self._workers} workers: {pinned:,.0f} samples/s on, {plain:,.0f} off"
+        yield f"With {self._workers} workers: {pinned:,.0f} samples/s pinned, and {plain:,.0f} not"
 
-    def live(self) -> Iterator[str]:
-        (folder := self._folder / "live").mkdir()
-        flags = "--workers", 2, "--batch-size", self._size, "--seconds", 0.5 if self._dry else 20
-        rate = self._python(
-            "-m", "autotune", "run", "--live", "--", sys.executable, *self._script, *flags, folder=folder
-        )
-        course = json.loads(next(folder.glob(".autotune/*/*/course.json")).read_text())
-        yield f"Live, from 2 workers: {float(rate):,.0f} samples/s with its tuning. {course['headline']}"
-        yield from (f"  {mark['at']:.1f} s: {mark['text']}" for mark in course["tracks"][0]["marks"])
-
-    def batch_size(self) -> Iterator[str]:
-        flags: list[object] = ["--workers", self._workers, "--batch-size", "{batch_size}"]
-        sizes = self._size if self._dry else "auto"  # which starts the script anew for each size
-        found = self._search(flags, 110, loader={"batch_size": self._size}, search={"batch_size": sizes})
-        yield f"batch_size: {sizes}: {_summary(found)}"
-        yield f"  tuned: {_beside(found['measured']['samples_per_sec'], self._rate(*flags, tuned=True))}"
+    def crowd(self) -> Iterator[str]:
+        """From too many workers and no pinning, and over two batch sizes, each of which starts the script anew."""
+        flags: list[object] = ["--workers", 2 * os.cpu_count(), "--no-pin", "--batch-size", "{batch_size}"]
+        sizes = [self._size, 2 * self._size]
+        found = self._search(flags, 65, loader={"batch_size": self._size}, search={"batch_size": sizes})
+        yield f"From {flags[1]} workers: {_summary(found)}"
+        size = found["settings"]["batch_size"]
+        real = self._rate(*flags[:-1], size, under=("run",))
+        yield f"Tuned: {_beside(found['measured']['samples_per_sec'], real)}"
 
 
 def _summary(found: dict[str, Any]) -> str:
@@ -110,18 +147,33 @@ def _beside(claimed: float | None, real: float) -> str:
     return f"{real:,.0f} samples/s in a real run, {claim}"
 
 
-def gpu(*, dry: bool) -> Iterator[str]:
-    """A part that fails is reported, and the others still run."""
-    if not (dry or torch.accelerator.is_available()):
-        raise SystemExit("There is no GPU. With --dry-run, the same steps run on the CPU.")
-    began = time.monotonic()
-    with tempfile.TemporaryDirectory() as folder:
-        evidence = _Evidence(Path(folder), dry)
-        parts: list[Callable[[], Iterator[str]]] = [lambda: evidence.baseline(2)]
-        parts += [lambda: evidence.baseline(32)] * (not dry)
-        for part in (*parts, evidence.pinning, evidence.tests, evidence.live, evidence.batch_size):
+def run(names: list[str], results: Path, *, dry: bool) -> None:
+    """Run the parts, and add each line to `results` as it comes. After a part has failed, the others still run."""
+    if unknown := set(names) - set(_PARTS):
+        raise SystemExit(f"Unknown part: {', '.join(unknown)}. There are: {', '.join(_PARTS)}")
+    if dry:
+        os.environ.update(build.environment())
+    elif not torch.cuda.is_available():
+        raise SystemExit("There is no GPU. With --dry-run, the same parts run on a simulated accelerator.")
+    began, chosen, failed = time.monotonic(), [name for name in _PARTS if name in names or not names], []
+    with tempfile.TemporaryDirectory() as folder, results.open("w", buffering=1) as file:
+
+        def say(line: str) -> None:
+            print(line, flush=True)
+            print(line, file=file)
+
+        say(f"{detect(1)}{' (dry run)' * dry}; torch {torch.__version__}; Python {sys.version.split()[0]}")
+        parts = _Parts(Path(folder), dry)
+        for number, name in enumerate(chosen):
+            # A part may also use what the earlier ones have left.
+            parts.deadline = began + _LIMIT - sum(_PARTS[later] for later in chosen[number + 1 :])
+            say(f"\n## {name}, at {time.monotonic() - began:.0f} s")
             try:
-                yield from part()
-            except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
-                yield f"FAILED: {error}\n{(error.stdout or '')[-3000:]}\n{(error.stderr or '')[-3000:]}"
-    yield f"All of it took {time.monotonic() - began:.0f} s."
+                for line in getattr(parts, name)():
+                    say(line)
+            except Exception as error:
+                say(f"FAILED: {error}")
+                failed.append(name)
+        say(f"\nAll of it took {time.monotonic() - began:.0f} s.")
+    if failed:
+        raise SystemExit(f"Failed: {', '.join(failed)}")

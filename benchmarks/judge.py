@@ -26,6 +26,7 @@ _DEFAULTS = {
     "num_workers": 0,
     "prefetch_factor": 2,
     "persistent_workers": False,
+    "pin_memory": False,
     "intra_op_threads": torch.get_num_threads(),
     "worker_threads": _BLAS.info()[0]["num_threads"],
 }
@@ -40,7 +41,7 @@ def _loader(dataset: Any, pick: Pick, **arguments: Any) -> DataLoader:
     if pick["num_workers"]:
         arguments |= {knob: pick[knob] for knob in ("num_workers", "prefetch_factor", "persistent_workers")}
         arguments["worker_init_fn"] = functools.partial(_limit_blas, pick["worker_threads"])
-    return DataLoader(dataset, pick["batch_size"], shuffle=True, **arguments)
+    return DataLoader(dataset, pick["batch_size"], shuffle=True, pin_memory=pick["pin_memory"], **arguments)
 
 
 class Judge:
@@ -107,6 +108,8 @@ class Judge:
         near = [points[index] for rate, index in rough if rate > 0.93 * rough[0][0]]
         leanest = sorted(near, key=lambda point: point["num_workers"])[:2]
         final = [points[index] for _, index in rough[:3]] + leanest
+        if self.case.step[0] == "device_step":
+            final.append(final[0] | {"pin_memory": True})
         rates = self.interleaved(final, 2)
         fewest = min(
             point["num_workers"] for point, rate in zip(final, rates, strict=True) if rate >= 0.97 * max(rates)

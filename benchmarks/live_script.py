@@ -8,6 +8,7 @@ import sys
 
 from torch.utils.data import DataLoader
 
+from benchmarks.accelerator import finished_at
 from benchmarks.cases import cases
 from benchmarks.judge import Judge
 from benchmarks.loops import Training
@@ -27,3 +28,4 @@ if __name__ == "__main__":
         for samples in training.epoch(loader, other):
             if (left := left - samples) <= 0:
                 break
+    finished_at()

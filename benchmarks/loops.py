@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from benchmarks.accelerator import finished_at
 from benchmarks.cases import Case
 
 GROUP = 8  # batches in an accumulated step
@@ -45,17 +46,17 @@ class Training:
                 # What is paid once in a whole run. Under `autotune run` it is also when the settings are applied.
                 with torch.set_grad_enabled(each is loader):
                     next(iter(each)) if not each.persistent_workers else list(each)
-            began, samples = time.perf_counter(), 0
+            began, samples = finished_at(), 0
             while time.perf_counter() - began < seconds:
                 samples += sum(self.epoch(loader, other))
-            return samples / (time.perf_counter() - began)
+            return samples / (finished_at() - began)
         started, opened, samples = time.perf_counter(), None, 0
         for number, count in enumerate(self.epoch(loader, other)):
             now, samples = time.perf_counter(), samples + count
             if not number or (self.case.loop != "accumulate" and number % max(1, loader.num_workers)):
                 continue
             if opened is None and now - started > 0.3:
-                opened, samples = now, 0
+                opened, samples = finished_at(), 0
             elif opened and now - opened >= seconds:
                 break
-        return samples / (now - (opened or started))
+        return samples / (finished_at() - (opened or started))

@@ -274,17 +274,6 @@ def accelerator(fixed_ms: float, sample_ms: float = 0, first_seconds: float = 0)
     return step
 
 
-def queued_accelerator(fixed_ms: float) -> Step:
-    """A step that queues its work and returns, as one on a GPU does. It waits only for the step before."""
-    busy_until = [0.0]
-
-    def step(batch: Any) -> None:
-        time.sleep(max(0.0, busy_until[0] - (now := time.perf_counter())))
-        busy_until[0] = max(now, busy_until[0]) + fixed_ms / 1000
-
-    return step
-
-
 def launching_accelerator(fixed_ms: float) -> Step:
     """A step that needs the CPU all the time, as one does that launches many small kernels."""
 
@@ -292,17 +281,6 @@ def launching_accelerator(fixed_ms: float) -> Step:
         until = time.thread_time() + fixed_ms / 1000
         while time.thread_time() < until:
             pass
-
-    return step
-
-
-def uploading_accelerator(fixed_ms: float) -> Step:
-    """A step that first reads every page of its images, as a copy to a device does."""
-
-    def step(batch: Any) -> None:
-        for tensor in [batch[0]] if isinstance(batch[0], torch.Tensor) else batch[0]:
-            tensor.numpy().reshape(-1)[::512].sum()
-        time.sleep(fixed_ms / 1000)
 
     return step
 

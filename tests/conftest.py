@@ -24,6 +24,7 @@ from autotune.hosts.factories import build_runner
 from autotune.hosts.messages import HostSetup
 from autotune.live_run import run as live_run
 from autotune.measure.evidence import Evidence, build_space
+from autotune.measure.feed import FeedContext
 from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.records import Request
 from autotune.measure.timeline import Meter
@@ -45,6 +46,9 @@ multiprocessing.set_forkserver_preload(["tests.workloads", "autotune.hosts.handl
 ROOT = Path(__file__).parent.parent
 WORKLOADS = Path(__file__).with_name("workloads.py")
 BIN = Path(sys.executable).parent
+# The GPU benchmark runs some tests where autotune is not installed, and its dependencies are on PYTHONPATH.
+AUTOTUNE = [str(BIN / "autotune")] if (BIN / "autotune").exists() else [sys.executable, "-m", "autotune"]
+IMPORTABLE = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
 FORK = {"batch_size": 4, "multiprocessing_context": "fork"}  # for a config whose workers must share what the host has
 # For a search that is not about the knobs: it only has to find that more workers are faster.
 FEW_KNOBS = {
@@ -64,6 +68,7 @@ QUICK = (
     "tests/measure/test_timeline",
     "tests/measure/test_window",
     "tests/measure/test_accelerator",
+    "tests/accelerator/test_pinning",
     "tests/loading/test_",
     "tests/guard/test_guard",
     "tests/search/test_simulated",
@@ -83,7 +88,7 @@ QUICK = (
 
 
 # These have the longest tests. Started first, they leave no core idle at the end.
-LONGEST = ("tests/test_gpu_benchmark", "tests/test_integrations", "tests/hosts/", "tests/search/", "tests/safety/")
+LONGEST = ("tests/test_integrations", "tests/hosts/", "tests/search/", "tests/safety/")
 
 
 def pytest_collection_modifyitems(items):
@@ -177,9 +182,9 @@ class Project:
 
     def start(self, *words, env=None, prefix=()):
         return subprocess.Popen(
-            [*prefix, str(BIN / "autotune"), *words],
+            [*prefix, *AUTOTUNE, *words],
             cwd=self.folder,
-            env=os.environ | {"PYTHONPATH": str(ROOT), "PROJECT": str(self.folder)} | (env or {}),
+            env=os.environ | IMPORTABLE | {"PROJECT": str(self.folder)} | (env or {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -223,7 +228,7 @@ class Project:
         """Answer requests in this process, which spares the import of torch. Nothing ends a hang here."""
         config, meter, threads = self.configure(dataset, **keys), Meter(), torch.get_num_threads()
         with tempfile.TemporaryDirectory() as folder, meter.watching():
-            runner = build_runner(config, HostSetup(), meter, Heartbeat(folder), lambda phase: None, False)
+            runner = build_runner(config, HostSetup(), FeedContext(meter, Heartbeat(folder)), lambda phase: None, False)
             try:
                 yield Host(config, runner, runner.start())
             finally:
@@ -292,15 +297,3 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
-
-
-@pytest.fixture(scope="session")
-def nvml_environment(tmp_path_factory):
-    """Variables under which the real pynvml binding loads a C stand-in for the driver's library."""
-    folder = tmp_path_factory.mktemp("nvml")
-    source = Path(__file__).with_name("nvml_stand_in.c")
-    try:
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
-    except FileNotFoundError:
-        pytest.skip("needs a C compiler")
-    return {"LD_LIBRARY_PATH": str(folder)}

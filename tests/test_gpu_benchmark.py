@@ -1,15 +1,16 @@
+"""benchmarks/rehearse runs all the parts, in a bare environment."""
+
 import subprocess
 import sys
 
 import pytest
 
-from tests.conftest import ROOT
+from tests.conftest import ROOT, linux_only
 
 
+@linux_only
 @pytest.mark.integration
-@pytest.mark.timeout(600)
-def test_the_gpu_benchmark_takes_all_its_steps_in_a_dry_run():
-    out = subprocess.check_output([sys.executable, "-m", "benchmarks", "gpu", "--dry-run"], cwd=ROOT, text=True)
-    assert "FAILED" not in out and out.count("claimed (") == 3 + out.count("  without ")
-    for words in ("checkpoint is intact", "Pinning, with", "GPU tests:", "batch_size="):
-        assert words in out
+def test_a_part_of_the_gpu_benchmark_runs_on_the_simulated_accelerator_and_is_saved(tmp_path):
+    command = [sys.executable, "-m", "benchmarks", "gpu", "--dry-run", "--cases", "exact", "--save", tmp_path / "saved"]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert "The 80 losses are equal" in printed and (tmp_path / "saved").read_text() == printed

@@ -126,6 +126,18 @@ def slow_start_step(seconds):
     return lambda batch: time.sleep(delays.pop() if delays else 0.005)
 
 
+def pausing_step(seconds, at):
+    steps = itertools.count()
+
+    def step(batch):
+        if next(steps) == at:
+            mark("paused")
+            time.sleep(seconds)
+        time.sleep(0.01)
+
+    return step
+
+
 def bounded_step(most):
     def step(batch):
         if len(batch[0]) > most:
@@ -134,13 +146,6 @@ def bounded_step(most):
         time.sleep(0.03)
 
     return step
-
-
-def gpu_step():
-    from autotune.measure import accelerator
-
-    accelerator.step_uuid = lambda: "bbbb-2222"
-    return lambda batch: time.sleep(0.01)
 
 
 def spoiling_step():

@@ -154,7 +154,8 @@ def queued_batches(settings: Settings) -> int:
 def needs_safeguards(baseline: Settings, tuned: Settings) -> bool:
     """Whether a loader with the tuned settings has boosts, or could give other samples than with the baseline."""
     has_other_queue = queued_batches(tuned) != queued_batches(baseline)
-    return has_other_workers(baseline, tuned) or has_other_queue or bool(tuned.boosts)
+    has_other_pinning = tuned.pin_memory != baseline.pin_memory
+    return has_other_workers(baseline, tuned) or has_other_queue or has_other_pinning or bool(tuned.boosts)
 
 
 def of_workers(settings: Settings) -> Settings:

@@ -10,13 +10,14 @@ from autotune.config.errors import WorkloadError
 from autotune.config.files import display_path
 from autotune.config.train_config import Config
 from autotune.guard.plan import GuardReport, existing_folder, is_device, is_within
-from autotune.guard.planner import GuardPlanner, kernel_layers
+from autotune.guard.planner import GuardPlanner, kernel_layers, start_gpu_driver
 
 
 class FileGuard:
     """The guard of one search. It outlives the hosts."""
 
     def __init__(self, config: Config, words: list[str]) -> None:
+        start_gpu_driver()
         self.planner = GuardPlanner(config, words, kernel_layers())
         self._config = config
         self._exceeded = False

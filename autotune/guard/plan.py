@@ -48,6 +48,7 @@ class GuardPlan:
     overlaid: list[str]  # folders under an overlay, whose changes are thrown away
     bypassed: list[str]  # inside overlaid folders, but read directly and not written
     layers: list[str]  # of "landlock", "traps", "namespace" and "mirror"
+    shares_memory: bool = False  # /dev/shm stays the node's own, as processes outside the guard must meet the script's
     supervisor: int = 0  # its process id
 
     @property

@@ -18,7 +18,7 @@ from pathlib import Path
 from autotune.config.files import make_temporary_folder, remove_folder
 from autotune.config.train_config import Config
 from autotune.guard.plan import GuardPlan, existing_folder, is_within, outermost
-from autotune.profiles import limits
+from autotune.profiles import limits, machine
 
 # A list of the safe kinds, since an overlay on a network file system can crash the kernel.
 _LOCAL = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "tmpfs", "overlay"})
@@ -167,6 +167,24 @@ def _cache_folders(environment: dict[str, str]) -> list[str]:
     return [os.path.expanduser(folder) for folder in folders if folder]
 
 
+def _mps_folder(environment: dict[str, str]) -> str | None:
+    """Return the folder through which CUDA programs reach NVIDIA's Multi-Process Service, if that runs."""
+    folder = environment.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps"
+    return folder if os.path.exists(os.path.join(folder, "control")) else None
+
+
+_START_CUDA = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
+
+
+def start_gpu_driver() -> None:
+    """Have CUDA load its kernel modules, on a host that has not run it yet.
+
+    It does that through the setuid program nvidia-modprobe, which loses its rights under the guard.
+    """
+    if not (limits.ROOT / "dev/nvidia-uvm").exists() and machine.gpu_names()[0]:
+        subprocess.run([sys.executable, "-IS", "-c", _START_CUDA], capture_output=True, check=False)
+
+
 _PROBE = Path(__file__).with_name("probe.py")
 
 
@@ -208,7 +226,8 @@ class GuardPlanner:
     def prepare(self, scratch: Path, folder: Path, environment: dict[str, str]) -> tuple[GuardPlan, dict[str, str]]:
         """Return the plan for one start, and the script's environment under it."""
         environment = _compile_cache() | environment | {"PYTHONDONTWRITEBYTECODE": "1"}
-        self._caches = self._usable(_cache_folders(environment))
+        mps = _mps_folder(environment)
+        self._caches = self._usable([*_cache_folders(environment), *filter(None, [mps])])
         temporary = _private_temporary(folder, environment.get("TMPDIR") or tempfile.gettempdir())
         real_scratch = os.path.realpath(scratch)
         own = [os.path.join(real_scratch, "output"), os.path.join(real_scratch, "mirror"), str(folder)]
@@ -217,8 +236,10 @@ class GuardPlanner:
         chosen = self._layout(writable, writable_later)
         mirrors = "landlock" not in self._layers or not is_within(self._working, [*chosen.overlaid, *writable])
         layers = [*self._layers, "mirror"] if mirrors and "mirror" not in self._layers else list(self._layers)
+        # NCCL uses NVLink only between ranks with the same /dev/shm, and MPS meets its clients there.
+        shares_memory = bool(mps) or machine.is_one_of_several_ranks()
         self._plan = GuardPlan(
-            real_scratch, str(folder), writable, writable_later, chosen.overlaid, chosen.bypassed, layers
+            real_scratch, str(folder), writable, writable_later, chosen.overlaid, chosen.bypassed, layers, shares_memory
         )
         return self._plan, environment | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), temporary)
 

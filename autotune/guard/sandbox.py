@@ -120,7 +120,8 @@ class Sandbox:
         self._plan = dataclasses.replace(plan, supervisor=os.getpid())
         self._refused: dict[str, float] = {}
         self._root = root
-        self._staged = [] if "namespace" in plan.layers else _staged_data()  # a namespace has its own /dev/shm
+        has_own_shared_memory = "namespace" in plan.layers and not plan.shares_memory
+        self._staged = [] if has_own_shared_memory else _staged_data()
         self._layers = os.path.join(plan.scratch, "layers")
         stores = {folder: file_system(folder) == "tmpfs" for folder in (plan.scratch, plan.folder)}
         for folder in (self._layers, plan.mirror):
@@ -147,8 +148,14 @@ class Sandbox:
             stores.append(stable_path(spare))
         self._layers = stores[0] if stores else stable_path(hidden)
         sources = {path: stable_path(path) for path in (*plan.bypassed, *plan.writable) if os.path.exists(path)}
-        writable = [*plan.writable, SHARED_MEMORY]
-        replace_shared_memory()
+        writable = list(plan.writable)
+        if plan.shares_memory:
+            for path in self._staged:
+                with contextlib.suppress(OSError):  # other programs' files come and go
+                    show_again(path, path, writable=False)
+        else:
+            writable.append(SHARED_MEMORY)
+            replace_shared_memory()
         overlaid = []
         for folder in plan.overlaid:
             with contextlib.suppress(OSError):  # the mirror stands in

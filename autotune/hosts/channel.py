@@ -23,7 +23,7 @@ from autotune.config.environment import launch_info
 from autotune.hosts.messages import Finish, HostSetup, Relaunch, SelectLoaders
 from autotune.loading.torch_internals import job_store
 from autotune.measure.failures import failure_from
-from autotune.measure.heartbeat import Heartbeat
+from autotune.measure.heartbeat import Heartbeat, LoadingFlag
 from autotune.measure.records import Failure, Record, Request, Resources, Workload
 from autotune.measure.usage import resources
 from autotune.profiles import machine
@@ -37,6 +37,7 @@ class DriverConnection:
     def __init__(self) -> None:
         self.launch = launch = launch_info()
         self.heartbeat, self._sending = Heartbeat(launch.folder), threading.Lock()
+        self.loading = LoadingFlag(launch.folder)
         self._connection = Client(launch.address, authkey=bytes.fromhex(launch.key))
         self.setup: HostSetup = self.receive()
         # Workers that are killed leave their sockets behind: put those where the supervisor cleans up.
@@ -192,10 +193,11 @@ class RankChannel:
     def _merged_workload(self, workloads: list[Workload]) -> Workload:
         """Describe the job as one workload, from each rank's description of its own."""
         own, loader_group, self._readers = resources(self._ranks_here), workloads[0].loader_group, len(workloads)
+        here = machine.detect(self._ranks_here)
         assert loader_group
         return dataclasses.replace(
             workloads[0],
-            machine=machine.detect(self._ranks_here),
+            machine=dataclasses.replace(here, gpu=None) if workloads[0].unusable_gpu else here,
             resources=_smallest_resources(own, self._gather(own)),
             world=self._readers,
             nodes=self._nodes,

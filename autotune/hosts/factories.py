@@ -1,5 +1,6 @@
 """The host of a config with `dataset` and `step`: it builds them, and runs the built-in loop for the driver."""
 
+import dataclasses
 import inspect
 import multiprocessing
 import os
@@ -22,7 +23,6 @@ from autotune.loading.building import accepted_knobs, build_dataset, configured_
 from autotune.loading.engines import engine_for, template_of
 from autotune.measure.failures import failure_from
 from autotune.measure.feed import FeedContext
-from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.records import Request
 from autotune.measure.timeline import Meter
 from autotune.safety.seeding import global_generators, seed_with
@@ -38,9 +38,8 @@ def main(*, distributed: bool) -> None:
     try:
         config = load_config(connection.launch.config).with_choices(connection.setup.combination)
         with meter.watching():
-            runner = build_runner(
-                config, connection.setup, meter, connection.heartbeat, connection.set_phase, distributed
-            )
+            context = FeedContext(meter, connection.heartbeat, loading=connection.loading)
+            runner = build_runner(config, connection.setup, context, connection.set_phase, distributed)
             if (workload := runner.start()).epoch_samples == 0:
                 raise ConfigError(f"{config.display_path}: {_EMPTY}")
             channel, where = RankChannel(connection), "step"
@@ -70,8 +69,7 @@ def _serve(config: Config, runner: LocalRunner, channel: RankChannel) -> None:
 def build_runner(
     config: Config,
     setup: HostSetup,
-    meter: Meter,
-    heartbeat: Heartbeat,
+    context: FeedContext,
     set_phase: Callable[[str], None],
     distributed: bool,
 ) -> LocalRunner:
@@ -100,7 +98,7 @@ def build_runner(
     tunable = accepted_knobs(factory) | set(THREAD_KNOBS)
     if "batch_sampler" in passed or template.batch_sampler is None:
         tunable.discard("batch_size")
-    context = FeedContext(meter, heartbeat, sample_counter(config), samples_read=setup.samples_read)
+    context = dataclasses.replace(context, counter=sample_counter(config), samples_read=setup.samples_read)
     given = stated_knobs(config)
     return LocalRunner(template, _step(config), context, build=build, tunable=tunable, given=given, set_phase=set_phase)
 

@@ -9,13 +9,14 @@ from autotune.loading.fingerprints import loading_state
 from autotune.measure.failures import failure_from
 from autotune.measure.feed import Feed
 from autotune.measure.feed_group import FeedGroup
-from autotune.measure.records import Failure, Record, Request, SampleCosts
+from autotune.measure.records import Constraint, Failure, Record, Request, SampleCosts
 from autotune.measure.timeline import Meter
 from autotune.measure.trials import TrialTimer
 from autotune.safety.changes import ScriptChanges
 from autotune.safety.checks.batches import read_first_batches
 from autotune.safety.checks.checker import DataChecker, merge_checks
 from autotune.safety.checks.workers import JobFailed
+from autotune.safety.policy import PINNING
 
 _MAX_STEPS = 4  # to get past an epoch's end
 
@@ -55,8 +56,7 @@ class RequestHandler:
         before = loading_state(*group.loaders) if is_alone and not self.has_loading_state else None
         try:
             if is_timed:
-                timed = self._timer.probe if request.kind == "probe" else self._timer.trial
-                record = Record(request, measurement=(yield from timed(request)))
+                record = Record(request, measurement=(yield from self._timer.measure(request)))
             else:
                 record = self._read(request)
             if request.kind == "probe" and not group.ending:
@@ -69,10 +69,9 @@ class RequestHandler:
             feed.on_batch, feed.failed = None, []
         if before is not None and len(group.loaders) == len(group.feeds):
             self.has_loading_state = loading_state(*group.loaders) != before
-        samples_read, constraints = (
-            group.lead.context.samples_read + group.lead.samples_read,
-            tuple(self._changes.constraints.values()),
-        )
+        samples_read = group.lead.context.samples_read + group.lead.samples_read
+        against_pinning = (Constraint(PINNING, feed.pinning.refusal) for feed in group.feeds if feed.pinning.refusal)
+        constraints = (*self._changes.constraints.values(), *against_pinning)
         return dataclasses.replace(
             record, samples_read=samples_read, has_loading_state=self.has_loading_state, constraints=constraints
         )

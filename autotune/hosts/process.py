@@ -29,7 +29,7 @@ from autotune.hosts.startup import HOOKS_MARKER
 from autotune.hosts.supervisor import SupervisorTask, start_supervisor
 from autotune.hosts.watchdog import HangLimits, HostWatchdog, tree_activity
 from autotune.measure.failures import classify_failure
-from autotune.measure.heartbeat import BEAT_FILE, STACKS_PREFIX, STACKS_SIGNAL
+from autotune.measure.heartbeat import BEAT_FILE, STACKS_PREFIX, STACKS_SIGNAL, LoadingFlag
 from autotune.measure.records import Failure
 
 
@@ -73,7 +73,9 @@ class HostProcess:
             raise
         self.report = GuardReport()
         self._tree = psutil.Process(self._supervisor.pid)
-        self.watchdog = HostWatchdog(hang_limits, lambda: tree_activity(self._tree))
+        self.watchdog = HostWatchdog(
+            hang_limits, lambda: tree_activity(self._tree), lambda: LoadingFlag.is_any_raised(self._folder)
+        )
         self._inbox: queue.SimpleQueue[tuple[str, Any, Any]] = queue.SimpleQueue()
         self._leader_connection: Any = None
         self._beats = 0
@@ -173,6 +175,7 @@ class HostProcess:
         if failure is None:
             return None
         if failure.kind == "hang":
+            where = failure.where if self._leader_connection else where
             # A batch that finds no shared memory is only printed about, and the loader waits for it.
             failure = classify_failure(dataclasses.replace(failure, details=self.output() + self._stacks()))
         return dataclasses.replace(failure, where=where)

@@ -112,7 +112,11 @@ class _Script:
         self._connection = connection = DriverConnection()
         self._config = load_config(connection.launch.config)
         self._context = FeedContext(
-            _meter, connection.heartbeat, sample_counter(self._config), samples_read=connection.setup.samples_read
+            _meter,
+            connection.heartbeat,
+            sample_counter(self._config),
+            connection.setup.samples_read,
+            connection.loading,
         )
         self._selection, self._may_shorten = selection, may_shorten = (
             connection.setup.selection,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,6 +14,7 @@ from autotune.config.settings import (
     WorkerInit,
     describe_changes,
     has_other_workers,
+    of_workers,
     restarts_workers,
     with_knobs,
 )
@@ -81,7 +83,8 @@ class LiveLoader(WatchedLoader):
             tuple(KNOBS.keys() - WorkerInit.of(loader).fixed - {"batch_size"}),
             stream=self.feed.is_stream,
             epoch_samples=length_of(loader.dataset),
-            can_pin=not fixed_because and accelerator.can_pin(),
+            # Asking torch would keep later forks from using the device.
+            can_pin=not fixed_because and sys.platform != "darwin",
             boosts=tuple(usable),
         )
         self.permits = Permits(self.feed, workload, config.candidates, config.listed)
@@ -92,6 +95,7 @@ class LiveLoader(WatchedLoader):
         self.plain = baseline  # the last best settings without boosts
         self.has_started_from_profile = False
         self._failures, self._applied = 0, baseline
+        self._has_spare_pinned_memory = False  # settings that pinned have been left
         self._start: _Start | None = None
         self._told: set[str] = {fixed_because}  # the reasons that the user knows
         self._logs = weakref.WeakKeyDictionary[Any, LoadLog | None]()  # of torch's own iterators
@@ -226,11 +230,25 @@ class LiveLoader(WatchedLoader):
             return
         if self._run.is_budget_spent:
             tuner.stop()
+        if feed.pinning.refusal and tuner.wanted.pin_memory != self.baseline.pin_memory:
+            self._give_up_pinning()
         tuner.see(settings, stats)
+        if self._has_spare_pinned_memory and tuner.is_settled and not self.is_on_a_thread:
+            self._has_spare_pinned_memory = False
+            accelerator.release_pinned_memory()
         if tuner.latest and tuner.latest is not latest:
             self._stop_feeding_a_leak(tuner.latest)
         if self.is_on_course and tuner.wanted != self._applied and not feed.failures:
             self._apply(tuner.wanted)
+
+    def _give_up_pinning(self) -> None:
+        """Go on with the best settings and the script's own `pin_memory`, and say why."""
+        tuner, own = self.tuner, self.baseline.pin_memory
+        self._told.add(reason := self.feed.pinning.refusal)
+        self._announce(f"{self.name} stays without pinning. {reason}")
+        self.plain = with_knobs(self.plain, pin_memory=own)
+        tuner.start_over(with_knobs(tuner.best, pin_memory=own), tuner.gain)
+        self._run.save_profile()
 
     def _stop_feeding_a_leak(self, window: Window) -> None:
         """Give added workers up if their memory has turned out to grow without bound."""
@@ -242,6 +260,7 @@ class LiveLoader(WatchedLoader):
         """Set the step's threads and the boosts now, and ask the feed for the other settings from its next batch on."""
         if settings.intra_op_threads != self._applied.intra_op_threads:
             apply_step_threads(settings)
+        self._has_spare_pinned_memory |= self._applied.pin_memory and of_workers(settings) != of_workers(self._applied)
         self.feed.wanted = self._applied = settings
         if not self.has_own_iterator:
             self.timer.set_settings(settings, self.timer.log)

@@ -54,7 +54,7 @@ class MovePlan:
     def _predicted(self) -> Settings:
         """The cost model's workers and prefetch. The safety policy narrows them later, and says why."""
         most = (self._evidence.epoch_samples or math.inf) / self._measurement.batch_samples
-        if self._measurement.step_seconds < _QUEUED_STEP:
+        if self._measurement.step_seconds < _QUEUED_STEP and self._measurement.gpu_busy is None:
             most = min(most, REACH * max(2, self._workers))
         most = max(most, self._workers, min(self._evidence.space.options["num_workers"]))
         return self._ranking.prediction(self._start, lambda each: each.num_workers <= most) or self._settings
@@ -87,7 +87,7 @@ class MovePlan:
         if not settings.boosts and self._could_gain_from_boosts(with_guesses):
             count = self._needed_on_full_cores if self.is_full else self._workers
             yield Move("boosted", with_knobs(self._start, num_workers=count, **WORKER_BOOSTS))
-        if with_guesses and workload.can_pin:
+        if with_guesses and workload.can_pin and measurement.on_gpu and (measurement.gpu_busy or 0) < 1 - WORTHWHILE:
             yield Move("pinned", with_knobs(settings, pin_memory=True))
 
     @property

@@ -139,6 +139,7 @@ def _measured(tuner: LiveTuner) -> Measured:
         baseline_samples_per_sec=rounded(rate / gain.value) if gain else None,
         speedup_interval=(round(gain.low, 2), round(gain.high, 2)) if gain else None,
         data_wait=round(latest.measurement.data_wait, 2),
+        gpu_busy=rounded(latest.measurement.gpu_busy or None, 2),
         bottleneck=latest.analysis().bottleneck,
         step="real",
         plain_samples_per_sec=rounded(rate * latest.period / plain.period) if plain else None,

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from autotune.live_run.live_loader import LiveLoader
 from autotune.live_run.watched_loader import WatchedLoader
 from autotune.live_run.windows import Window
-from autotune.measure import accelerator
 from autotune.measure.batch_timer import IntervalStats
 from autotune.profiles.machine import Machine
 from autotune.report.diagnosis import diagnose
@@ -25,18 +24,34 @@ def history_of(
     whole = sum(each.timer.total.seconds for each in loaders)
     shown = [loaders[0], *(each for each in loaders[1:] if each.timer.total.seconds > _WORTH_A_LINE * whole)]
     tracks = tuple(
-        LoaderHistory(each.name, _finding(each, command or "CMD", is_watched), tuple(each.points), tuple(each.events))
+        LoaderHistory(
+            each.name,
+            _finding(each, command or "CMD", is_watched),
+            tuple(each.points),
+            tuple(each.events),
+            each.recent.gpu.ratio,
+        )
         for each in shown
     )
-    notes = list[str]()
+    notes = list(_on_the_gpu(loaders[0]))
     if any(track.finding.next_step for track in tracks):
-        if accelerator.step_uuid() is not None:
+        if loaders[0].timer.gpu and loaders[0].recent.gpu.ratio is None:
             notes.append("A GPU works on while the loop waits, so the loss may be less. 'autotune search' measures it.")
         if any(each.is_on_a_thread for each in shown):
             notes.append("A thread of the script's reads ahead, so the loop itself may have waited less.")
     if world > 1:
         notes.append("These are the figures of this node's first rank.")
     return RunHistory(HISTORY_FORMAT, here, _headline(loaders, is_watched), has_ended, tracks, tuple(notes))
+
+
+def _on_the_gpu(loader: WatchedLoader) -> Iterator[str]:
+    """Say how busy the GPU was with the loader's present settings, and what waiting it has hidden."""
+    if not (busy := loader.recent.gpu.ratio):  # some drivers read 0 whatever runs
+        return
+    total = loader.timer.total
+    hidden = total.wait + total.restart - loader.lost
+    free = f" It worked on through {format_duration(hidden)} more of waiting, which cost nothing."
+    yield f"The GPU was busy {busy:.0%} of the time.{free if hidden > _WORTH_A_LINE * total.seconds else ''}"
 
 
 def closing_lines(history: RunHistory) -> Iterator[str]:
@@ -51,7 +66,7 @@ def closing_lines(history: RunHistory) -> Iterator[str]:
 def _headline(loaders: list[WatchedLoader], is_watched: bool) -> str:
     """Say what tuning saved or cost, and how long the run waited for data."""
     seconds = loaders[0].clock()
-    waited = sum(each.timer.total.wait + each.timer.total.restart for each in loaders)
+    waited = sum(each.lost for each in loaders)
     waiting = f"{format_duration(waited)} of this run's {format_duration(seconds)} went to waiting for data"
     if is_watched:
         return f"Nothing was changed. {waiting} ({waited / seconds:.0%})."

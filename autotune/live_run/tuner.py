@@ -173,19 +173,25 @@ class LiveTuner:
     def trial(self) -> Trial | None:
         return self.state if isinstance(self.state, Trial) else None
 
+    @property
+    def is_settled(self) -> bool:
+        return isinstance(self.state, _Settled)
+
     def is_harmless(self, waiting: float) -> bool:
         """Whether a trial has shown that waiting this long for each batch costs nothing."""
         return waiting < _SLOWED * self._harmless_wait
 
     def see(self, settings: Settings | None, stats: IntervalStats) -> None:
         """Take in an interval that ran with `settings`, or with several if that is None."""
-        self._lost += stats.wait + stats.restart
+        self._lost += stats.lost
         if self.latest and (self.gain.value > 1 or settings != self.best):
             self.saved += stats.steps * self.latest.period * self.gain.value - stats.seconds
+        if settings is None:
+            self._collector.skip_queue()
         if settings != self.wanted:
             return
         rival = self.trial.theirs[-1] if self.trial and settings != self.best else None
-        if not (window := self._collector.add(stats, rival, is_settled=isinstance(self.state, _Settled))):
+        if not (window := self._collector.add(stats, rival, is_settled=self.is_settled)):
             return
         if self.trial:
             self._judge(self.trial, window)

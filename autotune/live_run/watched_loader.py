@@ -39,6 +39,7 @@ class WatchedLoader:
         self.baseline = self.current = settings
         self.timer = BatchTimer(run.totals, self._on_interval)
         self.recent = IntervalStats()  # all that it has cost with the `current` settings
+        self.lost = 0.0  # seconds of the run that waiting for its batches has cost
         self.batch_samples, self.batch_size = 0, BatchSize()
         self.points: list[RatePoint] = []
         self.events: collections.deque[HistoryEvent] = collections.deque(maxlen=_MAX_EVENTS)
@@ -58,7 +59,8 @@ class WatchedLoader:
         batches = self.timer.epoch_batches
         growth = self.timer.log.growth() if self.timer.log else {}
         length = batches if batches > PEEK_BATCHES else None
-        return LoaderFacts(self._evidence(), self.batch_samples, self.batch_size, length, growth=growth)
+        on_gpu = self.timer.gpu is not None
+        return LoaderFacts(self._evidence(), self.batch_samples, self.batch_size, length, growth=growth, on_gpu=on_gpu)
 
     def _evidence(self) -> Evidence:
         """Return what is known of the loader and the machine, without any measurement."""
@@ -96,7 +98,10 @@ class WatchedLoader:
             if settings and not stats.cold:
                 self.recent = self.recent + stats if settings == self.current else stats
                 self.current = settings
-            samples, wait = (stats.batches + stats.starts) * self.batch_samples, stats.wait + stats.restart
+            hidden_share = self.recent.hidden_wait / max(1e-9, self.recent.wait)  # an interval may have no GPU reading
+            samples = (stats.batches + stats.starts) * self.batch_samples
+            wait = stats.restart + stats.wait * (1 - hidden_share)
+            self.lost += wait
             self._add_point(RatePoint(began - self._run.totals.began, ended - began, samples, wait))
         return intervals
 

@@ -20,6 +20,7 @@ from autotune.search.ranking import Ranking
 # The seconds of a window: in a trial, where loads stall, and once the settings have settled.
 _WINDOW, _UNEVEN_WINDOW, _SETTLED_WINDOW = 0.75, 2.5, 1.5
 _MIN_INTERVALS = 3
+_GPU_SAMPLED, _GPU_PATIENCE = 0.3, 2.5  # seconds that NVML's samples should cover, and the longest wait for those
 _STARVED = 0.5  # of the time. No queue of ready batches has flattered a loop that waits more
 _FAR = 1.5  # a window whose period differs by this factor from the other side's may be half as long
 
@@ -34,6 +35,7 @@ class LoaderFacts:
     epoch_batches: int | None = None
     first_draw: float = 0.0  # seconds that each epoch waits for its sampler, whatever the settings
     growth: dict[str, Any] = dataclasses.field(default_factory=dict)  # of a worker's memory, from `LoadLog.growth`
+    on_gpu: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Window:
             data_wait=1 - steady.step_seconds / period,
             start_share=1 - steady_period / period,
             epoch_start=max(0.0, restart - facts.first_draw),
+            on_gpu=facts.on_gpu,
             **facts.batch_size._asdict(),
         )
         if length:
@@ -126,7 +129,11 @@ class WindowCollector:
         """Drop what has been gathered, and wait for intervals with other settings."""
         self.settings = settings
         self._intervals: list[IntervalStats] = []
-        self._queued = queued_batches(settings)  # they were loaded while the earlier workers still fed the loop
+        self.skip_queue()
+
+    def skip_queue(self) -> None:
+        """Leave out the batches that the workers have loaded ahead, while others fed the loop or a step paused."""
+        self._queued = queued_batches(self.settings)
 
     def add(self, stats: IntervalStats, rival: Window | None, *, is_settled: bool) -> Window | None:
         """Take in an interval, and return a window if it completes one. `rival` is the other side of a trial."""
@@ -154,6 +161,8 @@ class WindowCollector:
         if rival and len(total.loads) and rival.longest_load > STALL * self._load(total):
             length = _UNEVEN_WINDOW
         seconds = total.step + total.wait
+        if total.queues_work > 0 and total.gpu.sampled < _GPU_SAMPLED and seconds < _GPU_PATIENCE:
+            return False  # it is not known yet whether the GPU hides the wait
         if seconds >= length and len(self._intervals) >= _MIN_INTERVALS:
             return True
         if rival:

@@ -8,15 +8,15 @@ import math
 import os
 import pickle
 import statistics
-import timeit
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from autotune.loading.torch_internals import pin_batch, tensor_version
+from autotune.loading.torch_internals import tensor_version
 from autotune.profiles import limits
 
 
@@ -148,23 +148,35 @@ def copy_containers(batch: Any) -> Any:
 class CachedBatch:
     """A batch that can be given to the step again and again, even if the step changes it in place."""
 
-    def __init__(self, batch: Any, samples: int, pin: bool) -> None:
+    def __init__(self, batch: Any, samples: int) -> None:
         self.samples = samples
         self._original = copy.deepcopy(batch)  # also out of shared memory
-        self._pin = pin
+        self._pin: Callable[[Any], Any] | None = None
         self._renew()
+
+    def pin_with(self, pin: Callable[[Any], Any] | None) -> None:
+        """From now on, give the batch as `pin` returns it, or as it was loaded."""
+        if pin != self._pin:
+            self._pin = pin
+            self._renew()
 
     def _renew(self) -> None:
         """Copy the original batch again, and note its tensors' versions, which show a change in place."""
         self._batch = copy.deepcopy(self._original)
         if self._pin:
-            self._batch = pin_batch(self._batch)
+            self._batch = self._pin(self._batch)
         self._tensors = [leaf for leaf in leaves(self._batch) if isinstance(leaf, torch.Tensor)][:16]
         self._versions = [tensor_version(tensor) for tensor in self._tensors]
 
     def pinning_seconds(self) -> float:
         """Time the pinning of the batch once the allocator has its blocks, as it does in training."""
-        return min(timeit.repeat(lambda: pin_batch(self._original), repeat=2, number=1)) if self._pin else 0.0
+        if not self._pin:
+            return 0.0
+        for _ in range(2):
+            batch = copy.deepcopy(self._original)  # its own `pin_memory()` may change it in place
+            began = time.perf_counter()
+            self._pin(batch)
+        return time.perf_counter() - began
 
     def batch(self) -> Any:
         """Return the batch as it was loaded."""
@@ -219,8 +231,9 @@ class SharedTensorLimiter:
 
 
 def _is_borrowed(leaf: Any) -> bool:
-    """Whether it is a tensor in memory that came from a worker."""
-    return is_dense_tensor(leaf) and leaf.is_cpu and not leaf.is_quantized and not leaf.untyped_storage().resizable()
+    """Whether it is a tensor in memory that came from a worker. Pinning has made a copy already."""
+    is_plain = is_dense_tensor(leaf) and leaf.is_cpu and not leaf.is_quantized
+    return is_plain and not leaf.untyped_storage().resizable() and not leaf.is_pinned()
 
 
 # Ends the path of an integer or a text: a label or an id, which seeded augmentation leaves alone.

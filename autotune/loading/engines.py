@@ -20,7 +20,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from autotune.config.knobs import LOADER_KNOBS
 from autotune.config.settings import Settings, WorkerInit, with_knobs
 from autotune.loading.building import inner_loader
-from autotune.loading.torch_internals import index_sampler, kill_workers, workers_of
+from autotune.loading.isolation import freezing_garbage
+from autotune.loading.torch_internals import end_workers_at_exit, index_sampler, kill_workers, workers_of
 
 Build = Callable[[Settings], Any]
 _SIGKILL = 9  # what the kernel sends when memory runs out
@@ -78,7 +79,9 @@ class Engine:
         self._iterators: list[weakref.ref[Any]] = []
         self._iterator: Iterator[Any] = iter(())
         self._starting, self.is_built = False, build is not None
-        with self._recording():
+        # Is called with the loader, for a block in which its workers may start.
+        self.around_start: Callable[[Any], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+        with self._starting_workers():
             self._outer = build(settings) if build and settings else self._copy(loader, settings)
         self.loader = inner_loader(self._outer)
         self.sampler = index_sampler(self.loader)
@@ -167,10 +170,11 @@ class Engine:
     def start(self, indices: Iterator[Any] | None = None) -> None:
         """Begin an epoch. A loader that takes indices loads `indices` in place of its sampler's."""
         self._sampler_proxy.indices = indices or ()
-        with self._recording():
+        with self._starting_workers(), self.around_start(self.loader):
             self._iterator = iter(self._outer) if self.is_built else self._iterate()
         if not self.is_built:
             self._iterators = [weakref.ref(self._iterator)]
+            end_workers_at_exit(self._iterator)
         self._starting = self.is_built
 
     def __next__(self) -> Any:
@@ -186,7 +190,8 @@ class Engine:
         if not self._starting:
             return next(self._iterator)
         self._starting = False
-        with self._recording():  # a wrapper that is a generator starts its workers only now
+        # A wrapper that is a generator starts its workers only now.
+        with self._starting_workers(), self.around_start(self.loader):
             return next(self._iterator)
 
     @property
@@ -208,9 +213,16 @@ class Engine:
         for iterator in _running(self._iterators):
             kill_workers(iterator)
 
-    def _recording(self) -> contextlib.AbstractContextManager[None]:
-        """Record the iterators that a built loader starts, as a wrapper may hide them."""
-        return _recording_iterators(self._iterators) if self.is_built else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _starting_workers(self) -> Iterator[None]:
+        """Fork safely in the block, and record the iterators that a built loader starts, as a wrapper may hide them."""
+        with freezing_garbage(), _recording_iterators(self._iterators) if self.is_built else contextlib.nullcontext():
+            yield
+
+
+def seeded_generator(seed: int) -> torch.Generator:
+    """Return a generator for a DataLoader, which draws from it on the default device."""
+    return torch.Generator(torch.get_default_device()).manual_seed(seed)
 
 
 def template_of(build: Build, settings: Settings) -> Any:

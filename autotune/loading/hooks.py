@@ -84,18 +84,18 @@ def _wrap(cls: Any, name: str, first: Layer, last: Layer) -> None:
 
 
 class CallHook:
-    """Calls listeners after each call of one of torch's functions.
+    """Calls listeners after each call of one of torch's functions, or with `is_before` just before it.
 
     The function is wrapped only while there are listeners, so that the rest of training pays nothing.
     """
 
-    def __init__(self, owner: Any, name: str) -> None:
-        self._owner, self._name = owner, name
+    def __init__(self, owner: Any, name: str, *, is_before: bool = False) -> None:
+        self._owner, self._name, self._is_before = owner, name, is_before
         self._listeners: list[Callable[[], None]] = []
         self._wrapper: Any = None
 
     def add(self, listener: Callable[[], None]) -> None:
-        """Call `listener` after each call of the function, which is wrapped when the first listener is added."""
+        """Call `listener` at each call of the function, which is wrapped when the first listener is added."""
         self._listeners.append(listener)
         if self._wrapper:
             return
@@ -103,14 +103,20 @@ class CallHook:
 
         @functools.wraps(real)
         def wrapper(*arguments: Any, **options: Any) -> Any:
+            if self._is_before:
+                self._tell_listeners()
+                return real(*arguments, **options)
             result = real(*arguments, **options)
-            if not torch.compiler.is_compiling():
-                for each in list(self._listeners):
-                    each()
+            self._tell_listeners()
             return result
 
         self._wrapper = wrapper
         setattr(self._owner, self._name, wrapper)
+
+    def _tell_listeners(self) -> None:
+        if not torch.compiler.is_compiling():
+            for each in list(self._listeners):
+                each()
 
     def remove(self, listener: Callable[[], None]) -> None:
         """Stop calling `listener`. With the last one the function is unwrapped, unless others have wrapped it."""

@@ -13,8 +13,9 @@ from autotune.loading.torch_internals import preserve_child_handler
 
 _DESCRIPTORS = "/proc/self/fd"
 _STANDARD_STREAMS = 3
-_FROZEN_BY_PYTHON = 10_000  # objects, at most. Python 3.12 freezes some hundreds
-_forking = threading.local()  # `cut_off` has the files, by inode, that this thread's next forks must not use
+# What this thread's next forks get. `cut_off` has the files, by inode, that they must not use. `freezes` says that they
+# leave the garbage that they inherit alone.
+_forking = threading.local()
 
 
 def _in_main_thread() -> bool:
@@ -98,30 +99,50 @@ def _detach(descriptor: int, status: os.stat_result, is_cut_off: bool) -> None:
 
 
 def _before_fork() -> None:
-    """Hold signals back from the child until it has dropped the script's handlers."""
+    """Hold garbage collections and signals back from the child, until it is ready for them."""
+    if getattr(_forking, "freezes", False):
+        _forking.was_collecting = gc.isenabled()
+        gc.disable()
     if hasattr(_forking, "cut_off"):
         _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
 
 
-def _unblock_signals() -> None:
+def _resume() -> None:
+    """Undo what `_before_fork` did."""
+    if vars(_forking).pop("was_collecting", False):
+        gc.enable()
     if (mask := vars(_forking).pop("mask", None)) is not None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _after_fork() -> None:
-    """Isolate a child that was forked in the block of `isolating_forks`."""
-    if (cut_off := vars(_forking).pop("cut_off", None)) is None:
-        return
-    drop_signal_handlers()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    _unblock_signals()
-    for descriptor, status in _open_files():
-        with contextlib.suppress(OSError):
-            _detach(descriptor, status, (status.st_dev, status.st_ino) in cut_off)
+    """Set a child up that was forked in the block of `freezing_garbage` or `isolating_forks`."""
+    if vars(_forking).pop("freezes", False):
+        gc.freeze()
+    if (cut_off := vars(_forking).pop("cut_off", None)) is not None:
+        drop_signal_handlers()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for descriptor, status in _open_files():
+            with contextlib.suppress(OSError):
+                _detach(descriptor, status, (status.st_dev, status.st_ino) in cut_off)
+    _resume()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_unblock_signals, after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_parent=_resume, after_in_child=_after_fork)
+
+
+@contextlib.contextmanager
+def freezing_garbage() -> Iterator[None]:
+    """Keep the workers that are forked in the block from collecting the script's garbage.
+
+    In the middle of training that may hold a CUDA event, and freeing one in a fork aborts the process.
+    """
+    outer, _forking.freezes = getattr(_forking, "freezes", False), True
+    try:
+        yield
+    finally:
+        _forking.freezes = outer
 
 
 @contextlib.contextmanager
@@ -135,15 +156,11 @@ def isolating_forks(*, is_check: bool = False) -> Iterator[None]:
     _forking.cut_off = {
         (status.st_dev, status.st_ino) for _, status in _open_files() if any(kind(status.st_mode) for kind in kinds)
     }
-    may_freeze = gc.get_freeze_count() < _FROZEN_BY_PYTHON  # unfreezing would also undo the script's own freeze
-    if may_freeze:
-        gc.freeze()
     try:
-        yield
+        with freezing_garbage():
+            yield
     finally:
         vars(_forking).pop("cut_off", None)
-        if may_freeze:
-            gc.unfreeze()
 
 
 @contextlib.contextmanager

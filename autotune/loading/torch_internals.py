@@ -1,5 +1,6 @@
 """Small uses of torch's private names. The others are in the engines, and each has a test."""
 
+import atexit
 import contextlib
 import functools
 import multiprocessing
@@ -8,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -30,6 +32,40 @@ def indices_of(loader: Any, item: Any) -> list[Any]:
 def pin_batch(batch: Any) -> Any:
     """Pin a batch as a DataLoader with `pin_memory=True` does."""
     return pin_memory.pin_memory(batch)
+
+
+@contextlib.contextmanager
+def pinning_through(pin: Callable[[Any], Any]) -> Iterator[None]:
+    """Make the pin threads that start in the block pass each batch to `pin`, and not to torch's own function."""
+    module: Any = pin_memory
+    loop = module._pin_memory_loop
+    names = loop.__globals__ | {"pin_memory": lambda batch, device=None: pin(batch)}
+    module._pin_memory_loop = types.FunctionType(loop.__code__, names, closure=loop.__closure__)
+    try:
+        yield
+    finally:
+        module._pin_memory_loop = loop
+
+
+def end_workers_at_exit(iterator: Any) -> None:
+    """End persistent workers with a pin thread when the script ends. Older torch waits 5 s for each of them."""
+    if hasattr(iterator, "_pin_memory_thread") and iterator._persistent_workers and iterator not in _ended_at_exit:
+        _ended_at_exit.add(iterator)
+        atexit.unregister(_end_workers)
+        atexit.register(_end_workers)  # the latest runs first, and so before torch's
+
+
+_ended_at_exit = weakref.WeakSet[Any]()
+
+
+def _end_workers() -> None:
+    for iterator in list(_ended_at_exit):
+        iterator._shutdown_workers()
+
+
+def custom_backend_name() -> str:
+    """Return the name of the accelerator that a vendor's package has added to torch, such as "npu"."""
+    return torch._C._get_privateuse1_backend_name()
 
 
 def tensor_version(tensor: torch.Tensor) -> int:

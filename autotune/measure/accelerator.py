@@ -1,52 +1,75 @@
-"""Synchronise and monitor the devices that the step runs on: through torch for any kind, and through NVML."""
+"""Synchronise and time the devices that the step runs on, through torch.
 
+Only `can_pin` and `is_unusable` start a device's runtime, after which a forked process could not use the device.
+"""
+
+import collections
 import contextlib
-import statistics
-import threading
-import time
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import pynvml
 import torch
 
-from autotune.loading.torch_internals import empty_pinned_cache
-
-
-def _backend() -> Any:
-    """Return the accelerator's own module, such as `torch.cuda`, or None."""
-    return (
-        torch.get_device_module(torch.accelerator.current_accelerator()) if torch.accelerator.is_available() else None
-    )
+from autotune.loading.torch_internals import custom_backend_name, empty_pinned_cache
 
 
 def can_pin() -> bool:
     """Whether there is an accelerator that pinned memory works with."""
-    return _backend() not in (None, torch.mps)
+    return torch.accelerator.is_available() and _backend() is not torch.mps
+
+
+def is_unusable() -> bool:
+    """Whether torch was built for an accelerator, and cannot use it."""
+    built_for = torch.accelerator.current_accelerator()
+    return built_for is not None and built_for.type != "cpu" and not torch.accelerator.is_available()
+
+
+def _backend() -> Any:
+    """Return the module of the accelerator that the script has begun to use, such as `torch.cuda`, or None."""
+    if torch.backends.mps.is_available():
+        return torch.mps
+    modules = (getattr(torch, name, None) for name in (custom_backend_name(), "cuda", "xpu"))
+    return next((module for module in modules if getattr(module, "is_initialized", bool)()), None)
 
 
 def _peaks() -> dict[int, int]:
     """Return the peak bytes of each device that is in use. A script need not have made its device the current one."""
-    if (backend := _backend()) is torch.mps:
-        return {0: held} if (held := torch.mps.current_allocated_memory()) else {}
-    if backend is None or not backend.is_initialized():
+    if (backend := _backend()) is None:
         return {}
+    if backend is torch.mps:
+        return {0: held} if (held := torch.mps.current_allocated_memory()) else {}
     # Touching any other device would create a context on it.
     return {index: peak for index in range(backend.device_count()) if (peak := backend.max_memory_allocated(index))}
 
 
-def step_uuid() -> str | None:
-    """Return the UUID of the device that holds the most memory, "" if it has no UUID, or None if none is in use."""
-    if not (peaks := _peaks()):
-        return None
+def step_device() -> int | None:
+    """Return the index of the device that holds the most memory, or None if none is in use."""
+    peaks = _peaks()
+    return max(peaks, key=peaks.__getitem__, default=None)
+
+
+def device_uuid(index: int) -> str:
+    """Return a device's UUID, or "" if it has none."""
     properties = getattr(_backend(), "get_device_properties", int)
-    return str(getattr(properties(max(peaks, key=peaks.__getitem__)), "uuid", ""))
+    return str(getattr(properties(index), "uuid", ""))
+
+
+def has_queued_work(index: int) -> bool:
+    """Whether the device's current stream has work that is not done yet. It does not wait."""
+    return not torch.accelerator.current_stream(index).query()
 
 
 def synchronize() -> None:
     """Wait for all queued work on the devices that are in use."""
     for index in _peaks():
         torch.accelerator.synchronize(index)
+
+
+def release_pinned_memory() -> None:
+    """Give back the pinned blocks that torch keeps for reuse."""
+    if _backend() not in (None, torch.mps):
+        empty_pinned_cache()
 
 
 def forget_earlier_runs() -> None:
@@ -69,65 +92,48 @@ def peak_share() -> float | None:
     return max(shares, default=None)
 
 
-# A reading describes the last sampling period, which is between 1/6 and 1 second by product.
-SAMPLING_PERIOD = 1.0
-SHORTEST_WINDOW = 2.2
+class StepEvents:
+    """Finds out when the device finishes each step, from events in its queue. The loop never waits for them.
 
+    Times are those of `clock`. Without a device, and on MPS, it records nothing.
+    """
 
-class GpuMonitor:
-    """NVML's readings of one device. Whatever NVML cannot give is None."""
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._device = None if _backend() is torch.mps else step_device()
+        self._shortest_step = math.inf
+        self._pending: collections.deque[torch.Event] = collections.deque()
 
-    def __init__(self, uuid: str | None) -> None:
-        self._in_use, self._handle = uuid is not None, None
-        self._readings: list[tuple[float, float]] = []
-        with contextlib.suppress(pynvml.NVMLError):
-            if uuid:
-                pynvml.nvmlInit()
-                # By UUID: CUDA and NVML number their devices differently.
-                for index in range(pynvml.nvmlDeviceGetCount()):
-                    with contextlib.suppress(pynvml.NVMLError):
-                        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                        if pynvml.nvmlDeviceGetUUID(handle).endswith(uuid):
-                            self._handle = handle
+    @property
+    def is_recording(self) -> bool:
+        return self._device is not None
 
-    def busy_now(self) -> float | None:
-        """Return NVML's latest busy ratio, from 0 to 1, or None if there is none."""
-        with contextlib.suppress(pynvml.NVMLError):
-            if self._handle is not None:
-                return float(pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu) / 100
-        return None
+    def restart(self) -> None:
+        """Wait for the device, and forget the steps so far."""
+        synchronize()
+        self._pending.clear()
+        if self.is_recording:
+            self._origin = self._record()
+            self._origin.synchronize()
+        self._began = self._last_finish = self._clock()
 
-    def memory_used(self) -> int | None:
-        """Return the bytes in use on the whole device, or None if NVML cannot say."""
-        with contextlib.suppress(pynvml.NVMLError):
-            if self._handle is not None:
-                return int(pynvml.nvmlDeviceGetMemoryInfo(self._handle).used)
-        return None
+    def _record(self) -> torch.Event:
+        stream = torch.accelerator.current_stream(self._device)
+        event = torch.Event(stream.device, enable_timing=True)
+        event.record(stream)
+        return event
 
-    @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
-        """Poll the busy ratio on a thread for the duration of the block."""
-        self._readings = []
-        done = threading.Event()
+    def mark(self) -> float:
+        """Note that the loop has queued a step. Returns the earliest time at which the device may finish it."""
+        self._pending.append(self._record())
+        if math.isinf(self._shortest_step):
+            return self._last_finish
+        return self._last_finish + len(self._pending) * self._shortest_step
 
-        def poll() -> None:
-            while not done.wait(0.1):
-                if (busy := self.busy_now()) is not None:
-                    self._readings.append((time.perf_counter(), busy))
-
-        if self._handle is not None:
-            threading.Thread(target=poll, daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
-
-    def busy(self, opened: float, closed: float) -> float | None:
-        """Return the mean of the readings that describe the time from `opened` to `closed` and nothing before it."""
-        inside = [busy for at, busy in self._readings if opened + SAMPLING_PERIOD <= at <= closed]
-        return statistics.fmean(inside) if inside else None
-
-    def figures(self, opened: float, closed: float) -> dict[str, Any]:
-        """Return the fields of a `Measurement` that describe the GPU."""
-        memory = {"gpu_memory": self.memory_used(), "gpu_memory_share": peak_share()}
-        return {"on_gpu": self._in_use, "gpu_busy": self.busy(opened, closed)} | memory
+    def finished(self) -> Iterator[float]:
+        """Yield the time of each step that the device has finished since the last call, in order."""
+        while self._pending and self._pending[0].query():
+            finish = self._began + self._origin.elapsed_time(self._pending.popleft()) / 1000
+            self._shortest_step = min(self._shortest_step, finish - self._last_finish)
+            self._last_finish = finish
+            yield finish

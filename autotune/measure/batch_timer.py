@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import statistics
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,8 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autotune.config.settings import Settings
+from autotune.measure import accelerator
+from autotune.measure.failures import InternalError, as_internal_error
+from autotune.measure.gpu_monitor import BusyTime, GpuMonitor
 from autotune.measure.records import LoadTimes, Measurement
 from autotune.measure.usage import usage
+from autotune.measure.window import is_pause
 from autotune.measure.worker_timer import LOAD_ROW, LoadLog, summarize_loads
 
 _INTERVAL = 0.25  # seconds, at the least
@@ -43,6 +48,8 @@ class IntervalStats:
     host_cpu: float = 0.0
     machine_cpu: float = 0.0  # of all programs, on the CPUs that this process may use
     worker_cpu: float = 0.0  # only where the workers keep no log
+    queues_work: int = 0  # intervals whose first step left work queued on the GPU, less those whose did not
+    gpu: BusyTime = dataclasses.field(default_factory=BusyTime)
     loads: Any = dataclasses.field(default_factory=lambda: np.zeros(0, LOAD_ROW))  # the last rows of their log
 
     def __add__(self, later: IntervalStats) -> IntervalStats:
@@ -67,6 +74,21 @@ class IntervalStats:
         return max(1e-9, self.step + self.wait + self.restart)
 
     @property
+    def hidden_wait(self) -> float:
+        """The part of `wait` that cost nothing. Waiting can cost no more time than the GPU was idle for.
+
+        That says nothing of a loop that leaves no work queued, whose GPU another program may keep busy.
+        """
+        if self.queues_work <= 0 or (busy := self.gpu.ratio) is None:
+            return 0.0
+        return min(self.wait, max(0.0, self.wait + self.restart - (1 - busy) * self.seconds))
+
+    @property
+    def lost(self) -> float:
+        """The seconds that waiting for batches cost."""
+        return self.wait + self.restart - self.hidden_wait
+
+    @property
     def longest_load(self) -> float:
         return float(np.max(self.loads["cpu"] + self.loads["blocked"], initial=0))
 
@@ -82,7 +104,10 @@ class IntervalStats:
 def measure_intervals(
     intervals: list[IntervalStats], workers: int, batch_samples: int, ranks: int, growth: dict[str, Any]
 ) -> Measurement:
-    """Turn intervals of a real run into the figures that a search's trial gives, without the epoch's start."""
+    """Turn intervals of a real run into the figures that a search's trial gives, without the epoch's start.
+
+    A wait in which the GPU worked on counts as part of the step.
+    """
     usual = statistics.median_low(each.mean_step for each in intervals if each.steps)
     kept = [each for each in intervals if each.mean_step <= _OUTLIER * usual + each.mean_wait]
     total = sum(kept, IntervalStats())
@@ -91,18 +116,20 @@ def measure_intervals(
     spread = sum((each.batches * (each.period - total.period)) ** 2 for each in kept)
     loads = total.load_times(workers, growth)
     cores = (total.host_cpu + (loads.total_cpu * total.batches if workers else 0)) / wall
+    wait = total.wait - total.hidden_wait
     return Measurement(
         samples_per_sec=batch_samples / total.period,
         steady_per_sec=batch_samples / total.period,
         error=math.sqrt(spread * len(kept) / max(1, len(kept) - 1)) / batches / total.period,
         batch_samples=batch_samples,
-        step_seconds=total.mean_step,
-        data_wait=total.mean_wait / total.period,
-        handover=(total.wait - total.late) / batches if workers else None,
+        step_seconds=total.period - wait / batches,
+        data_wait=wait / batches / total.period,
+        handover=min(wait, total.wait - total.late) / batches if workers else None,
         seconds=total.seconds,
         cpu_cores=cores,
         host_cores=total.host_cpu / wall,
         other_cores=max(0.0, total.machine_cpu / wall / ranks - cores),
+        gpu_busy=total.gpu.ratio,
         loads=loads,
     )
 
@@ -119,7 +146,7 @@ class ProcessTotals:
 class ClosedInterval(NamedTuple):
     """An interval that has ended."""
 
-    settings: Settings | None  # None if they changed during it
+    settings: Settings | None  # None if they changed during it, or if a step paused
     stats: IntervalStats
     began: float  # on the clock of `time.perf_counter`, as is the next
     ended: float
@@ -129,10 +156,12 @@ class BatchTimer:
     """Times one loader. It cuts the run into intervals of whole rounds of the workers, and adds each to `closed`.
 
     `on_interval` is then called with the batch at hand, and also with each epoch's first. Its time counts as no step.
+    With `reads_gpu`, it looks at the step's GPU once in each interval, and never waits for it.
     """
 
-    def __init__(self, process: ProcessTotals, on_interval: Callable[[Any], None]) -> None:
-        self._process, self._on_interval = process, on_interval
+    def __init__(self, process: ProcessTotals, on_interval: Callable[[Any], None], *, reads_gpu: bool = True) -> None:
+        self._process, self._on_interval, self._reads_gpu = process, on_interval, reads_gpu
+        self.gpu: GpuMonitor | None = None  # once the step has used one
         self.closed: list[ClosedInterval] = []
         self.total, self.longest_load = IntervalStats(), 0.0
         self.epoch_batches = 0  # of the last epoch that has ended
@@ -142,7 +171,7 @@ class BatchTimer:
         self.worker_ids: Callable[[], list[int]] = list  # of workers that keep no log
         self._count = 0  # batches in this epoch
         self._first_of_workers = 0  # the batch with which the present workers began
-        self._has_mixed_settings = self._has_stepped = False
+        self._has_mixed_settings = self._has_stepped = self._has_paused = False
         self._step_began = 0.0  # zero if the step is not to be timed
         self._process_waited, self._process_batches = 0.0, 0  # the process's totals at that time
         self._log_read_at = 0.0
@@ -151,8 +180,8 @@ class BatchTimer:
 
     def _open(self) -> None:
         """Begin an interval."""
-        self._batches = self._steps = self._starts = self._cold = 0
-        self._wait = self._wait_cpu = self._late = self._step = self._restart = 0.0
+        self._batches = self._steps = self._starts = self._cold = self._queues_work = 0
+        self._wait = self._wait_cpu = self._late = self._step = self._longest_step = self._restart = 0.0
         self._usage = usage(self.worker_ids())
         self._opened = self._usage.time
         self._due = self._opened + self._length
@@ -165,6 +194,8 @@ class BatchTimer:
     def begin(self, start: Callable[[], Any]) -> Any:
         """Begin an epoch by calling `start`, and return what it returns."""
         self.end()
+        if self.gpu and self._process.batches - self._process_batches > _INTERLUDE:
+            self.gpu.restart()  # it has been busy with a validation
         self._open()
         self.is_open, self._count, self._step_began = True, 0, 0.0
         began = time.perf_counter()
@@ -187,8 +218,14 @@ class BatchTimer:
         """Fetch and time the next batch. The loop pays for this at every batch, so it is kept flat."""
         asked, cpu, process = time.perf_counter(), time.thread_time(), self._process
         if self._step_began and process.batches - self._process_batches <= _INTERLUDE:
-            self._step += max(0.0, asked - self._step_began - (process.waited - self._process_waited))
+            step = max(0.0, asked - self._step_began - (process.waited - self._process_waited))
+            self._step += step
             self._steps += 1
+            if step > self._longest_step:
+                self._longest_step = step
+            if self._steps == 1 and self._reads_gpu:
+                self._look_at_gpu()
+                asked, cpu = time.perf_counter(), time.thread_time()
         try:
             batch = fetch()
         except StopIteration:
@@ -214,6 +251,19 @@ class BatchTimer:
         self._step_began = came if self._has_stepped else 0.0
         self._has_stepped = True
         return batch
+
+    def _look_at_gpu(self) -> None:
+        """Note whether the step that has just ended left work queued."""
+        # The loop could be capturing a graph beside a thread that reads ahead, and asking the device would break that.
+        may_ask = threading.current_thread() is threading.main_thread()
+        try:
+            with as_internal_error():
+                if self.gpu is None and accelerator.step_device() is not None:
+                    self.gpu = GpuMonitor()
+                if may_ask and self.gpu and self.gpu.device is not None:
+                    self._queues_work = 1 if accelerator.has_queued_work(self.gpu.device) else -1
+        except InternalError:  # a vendor's backend may lack any of these calls
+            self._reads_gpu = False
 
     def _lateness(self, log: LoadLog, asked: float, wait: float) -> float:
         """Return the part of a wait in which the batch was still being loaded. torch deals batches out in turn."""
@@ -248,6 +298,14 @@ class BatchTimer:
     def _close(self) -> None:
         """End the current interval, and append its figures to `closed`."""
         used = usage(self.worker_ids()) - self._usage
+        # Long steps in one interval after another are no pause, but what the step now takes.
+        usual = self.total.period if self.total.steps else (self._step - self._longest_step) / max(1, self._steps - 1)
+        self._has_paused = not self._has_paused and is_pause(self._longest_step, usual)
+        if self._has_paused:
+            self._step, self._steps = self._step - self._longest_step, self._steps - 1
+        is_usable = not (self._has_mixed_settings or self._has_paused)
+        if self.gpu and not is_usable:
+            self.gpu.restart()
         stats = IntervalStats(
             batches=self._batches,
             wait=self._wait,
@@ -262,12 +320,12 @@ class BatchTimer:
             host_cpu=used.host,
             machine_cpu=used.machine,
             worker_cpu=max(0.0, used.tree - used.host),
+            queues_work=self._queues_work,
+            gpu=sum(self.gpu.read() if self.gpu and is_usable else (), BusyTime()),
         )
         now = time.perf_counter()
         if self.log:
             stats = dataclasses.replace(stats, loads=self.log.rows(since=self._log_read_at))
-        self.closed.append(
-            ClosedInterval(None if self._has_mixed_settings else self.settings, stats, self._opened, now)
-        )
+        self.closed.append(ClosedInterval(self.settings if is_usable else None, stats, self._opened, now))
         self.total, self.longest_load = self.total + stats, max(self.longest_load, stats.longest_load)
         self._has_mixed_settings, self._log_read_at = False, now

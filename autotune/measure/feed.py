@@ -19,10 +19,11 @@ from autotune.config.settings import Settings
 from autotune.loading.batches import CachedBatch, SharedTensorLimiter, count_samples, length_of
 from autotune.loading.boosts import install_boosts
 from autotune.loading.building import settings_of
-from autotune.loading.engines import Build, Engine, engine_for
+from autotune.loading.engines import Build, Engine, engine_for, seeded_generator
 from autotune.loading.objects import definition_line
+from autotune.loading.pinning import PinningGuard
 from autotune.loading.torch_internals import index_sampler, indices_of
-from autotune.measure.heartbeat import Heartbeat
+from autotune.measure.heartbeat import Heartbeat, LoadingFlag
 from autotune.measure.records import SamplerTimes
 from autotune.measure.timeline import BATCH, END, RESTART, START, Meter
 from autotune.measure.worker_timer import LoadLog, TimedInit
@@ -126,7 +127,9 @@ def compact_sampler(sampler: Any) -> Any:
 
 
 def _shuffled(count: int, generator: torch.Generator | None) -> Iterator[int]:
-    for part in torch.randperm(count, generator=generator).split(2**14):
+    for part in torch.randperm(count, generator=generator, device=generator.device if generator else "cpu").split(
+        2**14
+    ):
         yield from part.tolist()
 
 
@@ -149,6 +152,7 @@ class FeedContext:
     heartbeat: Heartbeat
     counter: Callable[[Any], int] | None = None  # the user's own count of a batch's samples
     samples_read: int = 0  # samples that earlier hosts of the search have read
+    loading: LoadingFlag = dataclasses.field(default_factory=LoadingFlag)
 
 
 class Feed:
@@ -187,6 +191,8 @@ class Feed:
         """Make the next pass be over `loader`."""
         for earlier in self.epochs:
             earlier.supersede()
+        if not self.passes:
+            self.pinning = PinningGuard(settings_of(loader))
         self.rebuilt |= self.passes > 0 and loader is not self.loader
         self._loader, self.stream = weakref.ref(loader), isinstance(loader.dataset, IterableDataset)
         self.takes_indices = engine_for(loader).takes_indices(loader)
@@ -207,7 +213,7 @@ class Feed:
 
     def stop(self) -> None:
         """End all workers. The next batch starts them again."""
-        with self.log.abandoning():
+        with self.context.loading, self.log.abandoning():
             for epoch in self.epochs:
                 epoch.stop()
             while self._idle_engines:
@@ -222,6 +228,7 @@ class Feed:
         if (engine := self._idle_engines.pop(loader, None)) is None:
             install_boosts()
             engine = engine_for(loader)(loader, self.batch_source.settings, self.build)
+            engine.around_start = self.pinning.starting
             if workers := engine.loader.num_workers:
                 if self.log.workers != workers:
                     self.log = LoadLog(workers)
@@ -237,8 +244,8 @@ class Feed:
         """Give new persistent workers a first epoch that the loop does not see. They pay off only from the second."""
         self.keep(self.loader, engine := self.engine(self.loader))
         workers = engine.loader.num_workers
-        engine.start(itertools.islice(itertools.cycle(list(self.recent)), workers))
-        with contextlib.suppress(StopIteration):
+        with self.context.loading, contextlib.suppress(StopIteration):
+            engine.start(itertools.islice(itertools.cycle(list(self.recent)), workers))
             for _ in range(workers + 1):
                 next(engine)
             # It took no indices, and goes on. Its queue is left to fill, or the next pass would wait for that.
@@ -291,7 +298,7 @@ class FeedIterator:
     def start(self) -> None:
         """Start loading from the feed's present source, unless that has been done."""
         feed, asked = self.feed, self._meter.clock()
-        with self._lock:
+        with self._lock, feed.context.loading:
             if self._batch_source is feed.batch_source or self.ended:
                 return
             if not feed.batch_source.cached:
@@ -306,14 +313,15 @@ class FeedIterator:
         """Start an engine with the feed's current settings on what is left of this pass."""
         feed = self.feed
         self.engine = engine = feed.engine(self.loader)
-        if settings_of(engine.loader).batch_size != self._batch_size:
+        self._settings = settings_of(engine.loader)
+        if self._settings.batch_size != self._batch_size:
             self._draw_from(engine.loader, engine.sampler)
             self.count, feed.postponed = 0, feed.context.samples_read + feed.samples_read
         if feed.postponed and feed.takes_indices and self.length:
             self.indices.set_aside(feed.postponed // (self._batch_size or 1) % self.length)
             feed.postponed = 0
         if self.count:  # the loop's own random numbers must not seed these workers
-            engine.loader.generator = torch.Generator().manual_seed(int.from_bytes(os.urandom(7), "big"))
+            engine.loader.generator = seeded_generator(int.from_bytes(os.urandom(7), "big"))
         engine.start(self.indices)
 
     def __iter__(self) -> Iterator[Any]:
@@ -321,7 +329,7 @@ class FeedIterator:
 
     def __next__(self) -> Any:
         feed = self.feed
-        with self._lock:
+        with self._lock, feed.context.loading:
             if self.ended:
                 raise StopIteration
             if self.limit is not None and self.count >= self.limit:
@@ -357,6 +365,7 @@ class FeedIterator:
             raise
         if self.engine.loader.num_workers and not self.loader.num_workers:
             feed.limit_shared_tensors(batch)  # as in training
+        batch = feed.pinning.deliver(batch, self._settings)
         item, size = self.indices.delivered(), None
         if item is not None:
             feed.recent.append(item)

@@ -1,5 +1,6 @@
 """The feeds of loaders that are read together, which a search gives the same settings."""
 
+import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -45,7 +46,7 @@ class FeedGroup:
         if any(feed.rebuilt for feed in feeds):
             fixed.add("persistent_workers")  # they would go with each epoch's loader
         self._tunable = set(tunable) - fixed
-        self._can_pin = accelerator.can_pin()
+        self.can_pin = accelerator.can_pin()
         self.baseline = self._baseline(given or {})
 
     @property
@@ -64,7 +65,7 @@ class FeedGroup:
         }
         stated = {knob: value for knob, value in given.items() if knob in self._tunable and knob not in threads}
         found = with_knobs(settings_of(loader), **threads | stated)
-        return with_knobs(found, pin_memory=found.pin_memory and self._can_pin)
+        return with_knobs(found, pin_memory=found.pin_memory and self.can_pin)
 
     def epoch_samples(self) -> int | None:
         """Count one rank's samples in an epoch of the first loader. None if that is not known."""
@@ -80,9 +81,10 @@ class FeedGroup:
 
     def workload(self) -> Workload:
         """Describe the loaders and the machine, as if this were the only rank."""
-        loaders = self.loaders
+        loaders, here = self.loaders, machine.detect(1)
+        unusable_gpu = here.gpu if here.gpu and accelerator.is_unusable() else None
         return Workload(
-            machine=machine.detect(1),
+            machine=dataclasses.replace(here, gpu=None) if unusable_gpu else here,
             resources=resources(1),
             baseline=self.baseline,
             tunable=tuple(sorted(self._tunable)),
@@ -90,7 +92,8 @@ class FeedGroup:
             epoch_samples=self.epoch_samples(),
             has_worker_init=any(WorkerInit.of(loader).user_fn is not None for loader in loaders),
             has_set_epoch=any(epoch_owners(loader.dataset) for loader in loaders),
-            can_pin=self._can_pin,
+            can_pin=self.can_pin,
+            unusable_gpu=unusable_gpu,
             object_bytes=object_bytes([loader.dataset for loader in loaders]),
             loader_group=self.loader_group,
             boosts=tuple(sorted(set[str]().union(*map(usable_boosts, loaders)))),

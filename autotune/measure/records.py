@@ -99,6 +99,7 @@ class Workload:
     loader_group: LoaderGroup | None = None
     has_loading_state: bool = False  # loading in the host has opened a file or filled a cache
     boosts: tuple[str, ...] = ()  # those that its loaders can take
+    unusable_gpu: str | None = None  # the name of a GPU that torch could not use, and that `machine` leaves out
 
 
 @dataclass(frozen=True)

@@ -113,13 +113,15 @@ class Timeline:
     """When each batch of `loaders[0]` came, and when the loop was done with it.
 
     Times are seconds since the first event. Waiting for the other `loaders` counts as waiting for that batch.
-    Time with any other loader, and between two passes, is left out.
+    Time with any other loader, and between two passes, is left out. A step's *lag* is how much later than the loop a
+    device was done with it. That moves the step's end, and leaves the loop's waits as they were.
     """
 
     def __init__(self, loaders: Sequence[str]) -> None:
         self._lead, self._members = loaders[0], frozenset(loaders)
         self.got: list[float] = []
         self.done: list[float] = []
+        self.lags: list[float] = []
         self.samples: list[int] = []
         self.epoch_ends: list[tuple[int, float]] = []  # the batches so far, and the time
         self.broken = False  # a pass ended that was not whole
@@ -148,11 +150,27 @@ class Timeline:
         """Note that the loop has come back for another batch, and so is done with the last."""
         if len(self.done) < len(self.got):
             self._advance(now)
-            self.done.append(self._time)
+            self.done.append(self._time + self._lag)
+            self.lags.append(self._lag)
+
+    @property
+    def _lag(self) -> float:
+        return self.lags[-1] if self.lags else 0.0
+
+    def set_lag(self, step: int, seconds: float) -> None:
+        """Say how much later than the loop the device finishes a step."""
+        change = max(0.0, seconds) - self.lags[step]
+        self.lags[step] += change
+        self.done[step] += change
+        if step + 1 < len(self.got):
+            self.got[step + 1] += change
+        for number, (batches, at) in enumerate(self.epoch_ends):
+            if batches == step + 1:
+                self.epoch_ends[number] = batches, at + change
 
     def truncate(self, count: int) -> None:
         """Forget everything after the first `count` batches."""
-        del self.got[count:], self.done[count:], self.samples[count:], self.epoch_ends[:]
+        del self.got[count:], self.done[count:], self.lags[count:], self.samples[count:], self.epoch_ends[:]
 
     def lengthen_step(self, seconds: float) -> None:
         """Add `seconds` to the last step, for work that was still queued on a device."""
@@ -169,7 +187,7 @@ class Timeline:
     def _extend_pass(self, seconds: float) -> None:
         """Add these seconds to the pass that has just ended."""
         self._time += seconds
-        self.epoch_ends[-1] = self.epoch_ends[-1][0], self._time
+        self.epoch_ends[-1] = self.epoch_ends[-1][0], self._time + self._lag
 
     def _read_own_event(self, event: Event) -> None:
         """Add an event of one of the measured loaders: a pass's start, a batch, or a pass's end."""
@@ -192,7 +210,7 @@ class Timeline:
             if len(self.done) < len(self.got):
                 self.got[-1] += seconds
         elif event.kind == BATCH:
-            self.got.append(self._time)
+            self.got.append(self._time + self._lag)
             self.samples.append(event.samples)
         elif event.kind == END:
             self._end_pass(event.whole)
@@ -202,17 +220,22 @@ class Timeline:
         self._open = self._counting = False
         self.broken |= not whole
         if len(self.got) > (self.epoch_ends[-1][0] if self.epoch_ends else 0):
-            self.epoch_ends.append((len(self.got), self._time))
+            self.epoch_ends.append((len(self.got), self._time + self._lag))
             self._trailing = True
 
     def step_seconds(self, first: int, last: int) -> float:
         """Return the time that the loop spent on the batches from `first` up to `last`."""
-        return sum(self.done[first:last]) - sum(self.got[first:last])
+        return max(0.0, sum(self.done[first:last]) - sum(self.got[first:last]))
+
+    def work_seconds(self, first: int, last: int) -> float:
+        """Like `step_seconds`, with the parts of the loop's waits in which the device worked on earlier batches."""
+        hidden = (min(self.got[at] - self.done[at - 1], self.lags[at - 1]) for at in range(max(1, first), last))
+        return sum(self.done[first:last]) - sum(self.got[first:last]) + sum(hidden)
 
     def rows(self, most: int = 300) -> tuple[tuple[float, float], ...]:
         """Return the wait and the step seconds of each of the first batches."""
         rows = zip([0.0, *self.done[:most]], self.got, self.done[:most], strict=False)
-        return tuple((round(got - asked, 6), round(done - got, 6)) for asked, got, done in rows)
+        return tuple((round(got - asked, 6), round(max(0.0, done - got), 6)) for asked, got, done in rows)
 
 
 def loop_period(events: Sequence[Event], loader: str, mark: str = UPDATE) -> int | None:

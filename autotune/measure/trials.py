@@ -18,44 +18,30 @@ from autotune.config.settings import Settings, with_knobs
 from autotune.loading.batches import BatchSize, CachedBatch, batch_size_in_bytes, sample_shape
 from autotune.loading.engines import engine_for
 from autotune.measure import accelerator
-from autotune.measure.accelerator import SHORTEST_WINDOW, GpuMonitor
+from autotune.measure.accelerator import StepEvents
 from autotune.measure.feed_group import FeedGroup
+from autotune.measure.gpu_monitor import BusyTime, GpuMonitor
 from autotune.measure.records import WHOLE_EPOCH, Measurement, Request
-from autotune.measure.timeline import BACKWARD, BATCH, Meter, Timeline, loop_period
+from autotune.measure.running_timeline import RunningTimeline
+from autotune.measure.timeline import BACKWARD, BATCH, Meter, loop_period
 from autotune.measure.usage import Usage, usage
-from autotune.measure.window import FEW_ROUNDS, TrialWindow, standard_error
+from autotune.measure.window import FEW_ROUNDS, TrialWindow, has_pause, standard_error
 from autotune.measure.worker_timer import handover_delays, merge_load_times, summarize_loads
 
 _CACHED_BATCHES = 4  # batches, unless loading them takes longer than the next line says, or they fill the one after
 _CACHING_SECONDS = 0.2
 _CACHING_BYTES = 2**28
-_SETTLING_SECONDS = 0.05  # in which a step that queues its work fills that queue
+_SETTLING_SECONDS = 0.05  # in which a step fills a queue of work that autotune cannot see into
 _SETTLING_BATCHES = 32
 _PERIOD_SECONDS = 10.0  # the longest wait for two optimizer steps
 _MAX_REPLAYS = 2000
+_MAX_RETRIES = 2  # of a measurement that met a pause. Pauses that come in each are a part of the step
 _MIN_REMAINDER = 1.0  # seconds of an epoch in which a trial can finish
 _MIN_ROUNDS = 2.5  # and rounds of its workers
 _BURST = 0.2  # a loop whose usual step is this much shorter than its mean one fetches ahead
 
 Steps = Generator[None, None, None]
 Timed = Generator[None, None, Measurement]
-
-
-class _RunningTimeline:
-    """A timeline that starts now, and keeps up with the meter."""
-
-    def __init__(self, meter: Meter, names: list[str]) -> None:
-        self._meter, self.timeline = meter, Timeline(names)
-        self.start = self._read = len(meter.events)
-        self.began = meter.clock()
-
-    def catch_up(self) -> int:
-        """Read the meter's new events, and return how many batches the loop is done with."""
-        events = self._meter.events[self._read :]
-        self._read += len(events)
-        self.timeline.read(events)
-        self.timeline.finish_step(self._meter.clock())
-        return len(self.timeline.done)
 
 
 class _BatchSizes:
@@ -93,16 +79,38 @@ class TrialTimer:
         self._group, self._meter, self._set_phase = group, meter, set_phase
         self._may_shorten, self._own_loop = may_shorten, own_loop
         self.epoch_samples = group.epoch_samples()
-        self._gpu = GpuMonitor(None)
+        self._gpu, self._events = GpuMonitor(), StepEvents(meter.clock)
         self._busy_before: float | None = None
         self._warm: set[int | None] = set()
         self._cached: dict[str, list[CachedBatch]] = {}
         self._caching_cost: tuple[int | None, Measurement] | None = None
         self._caching_settings: Settings | None = None  # what the replayed batches were loaded with
         self._pace = 0.0  # seconds per batch, when last measured
+        self._batch_size: int | None = None  # of the last request
+        self._usual_step = math.inf  # the least seconds per batch that the step has taken at that size
+        self._timed: RunningTimeline | None = None  # the latest
 
-    def _start_timeline(self) -> _RunningTimeline:
-        return _RunningTimeline(self._meter, self._group.names)
+    def _start_timeline(self) -> RunningTimeline:
+        self._timed = RunningTimeline(self._meter, self._group.names, self._events)
+        return self._timed
+
+    def measure(self, request: Request) -> Timed:
+        """Answer a `probe` or a `trial`. One in which the step paused is run again, as workers load ahead meanwhile."""
+        settings = request.settings
+        settings.apply_threads()
+        if settings.batch_size != self._batch_size:
+            # Not otherwise: a real run also pays only once for the blocks that the allocators keep.
+            accelerator.forget_earlier_runs()
+            self._batch_size, self._usual_step = settings.batch_size, math.inf
+            self._events = StepEvents(self._meter.clock)
+        for _ in range(1 + _MAX_RETRIES):
+            measurement = yield from (self._probe if request.kind == "probe" else self._trial)(request)
+            assert self._timed
+            if self._group.ending or not has_pause(self._timed.timeline, self._period(), self._usual_step):
+                break
+        if request.kind == "probe":
+            self._usual_step = measurement.step_seconds
+        return measurement
 
     def _period(self) -> int:
         """Count the batches that the loop reads for each optimizer step, as under gradient accumulation."""
@@ -118,7 +126,9 @@ class TrialTimer:
 
         def on_batch(name: str, batch: Any, samples: int) -> None:
             sizes.look(name, batch, samples)
-            self._cached[name].append(CachedBatch(batch, samples, settings.pin_memory))
+            self._cached[name].append(CachedBatch(batch, samples))
+            if group.can_pin:
+                group.feeds[group.names.index(name)].pinning.watch(batch)
 
         workers = min(1, settings.num_workers)
         self._caching_settings = with_knobs(
@@ -127,7 +137,7 @@ class TrialTimer:
         for feed in group.feeds:
             feed.switch(self._caching_settings)
             feed.on_batch = functools.partial(on_batch, feed.name)
-        busy_before = None if self._warm else GpuMonitor(accelerator.step_uuid()).busy_now()
+        busy_before = None if self._warm else GpuMonitor().busy_now()
         self._set_phase("first step")
         group.idle, run = False, self._start_timeline()
         group.start()
@@ -162,62 +172,57 @@ class TrialTimer:
         Returns what loading those batches cost.
         """
         cost = yield from self._cache_batches(settings)
+        if self._gpu.device is None:  # the first step may be what puts the model on its device
+            self._gpu, self._events = GpuMonitor(), StepEvents(self._meter.clock)
         self._replay()
         run, meter = self._start_timeline(), self._meter
-        while (count := run.catch_up()) < 1 or (
-            run.timeline.done[-1] < _SETTLING_SECONDS and count < _SETTLING_BATCHES
-        ):
+        settling = 1 if self._events.is_recording else _SETTLING_BATCHES
+        while (count := run.catch_up()) < 1 or (run.timeline.done[-1] < _SETTLING_SECONDS and count < settling):
             yield
         if settings.batch_size not in self._warm and meter.has_optimizer and self._group.loader_group.trains:
             while loop_period(meter.events, self._group.lead.name) is None and run.timeline.done[-1] < _PERIOD_SECONDS:
                 yield
                 run.catch_up()
-        accelerator.synchronize()
+        run.synchronize()
         self._set_phase("running")
-        if not self._warm:
-            self._gpu = GpuMonitor(accelerator.step_uuid())
+        self._settle_pinning(settings)
         self._warm.add(settings.batch_size)
-        self._pace = self._pace or run.timeline.done[-1] / len(run.timeline.done)
+        pace = run.timeline.done[-1] / len(run.timeline.done)
+        self._pace, self._usual_step = self._pace or pace, min(self._usual_step, pace)
         return cost
 
-    def _shortest(self, request: Request) -> float:
-        """Return the shortest window. NVML's readings need a longer one."""
-        read_by_nvml = self._gpu.busy_now() is not None
-        return max(request.seconds, SHORTEST_WINDOW) if read_by_nvml else request.seconds
+    def _settle_pinning(self, settings: Settings) -> None:
+        """See whether the batches that the loop has stepped through may be pinned, and pin those for replays."""
+        for feed in self._group.feeds if self._group.can_pin else ():
+            feed.pinning.review()
+            if self._gpu.device is None:  # pinning would start a device that the script does not use
+                continue
+            for cached in self._cached[feed.name]:
+                feed.pinning.check(cached.batch())
+                cached.pin_with(feed.pinning.pin if settings.pin_memory else None)
 
-    def probe(self, request: Request) -> Timed:
+    def _probe(self, request: Request) -> Timed:
         """Measure the ceiling, by replaying cached batches through the step."""
-        request.settings.apply_threads()
-        accelerator.forget_earlier_runs()
         cost = yield from self._warm_up(request.settings)
-        shortest, period, clock = self._shortest(request), self._period(), self._meter.clock
-        with self._gpu.watched():
-            run, cpu = self._start_timeline(), time.process_time()
-            while True:
-                yield
-                count = run.catch_up()
-                elapsed = run.timeline.done[-1] if count else 0.0
-                is_long = elapsed >= shortest and (count >= 4 or elapsed > 1)
-                if (
-                    count
-                    and count % period == 0
-                    and (is_long or (count >= _MAX_REPLAYS and accelerator.step_uuid() is None))
-                ):
-                    break
-                if self._group.ending and count >= period:
-                    count -= count % period
-                    break
-            began = clock()
-            accelerator.synchronize()
-            closed, cpu = clock(), time.process_time() - cpu
-        seconds = run.timeline.step_seconds(0, count) + closed - began
-        groups = [run.timeline.step_seconds(at, at + period) for at in range(0, count, period)]
-        usual = statistics.median(step for _, step in run.timeline.rows())
-        rate, cores, self._pace = (
-            sum(run.timeline.samples[:count]) / seconds,
-            cpu / (closed - run.began),
-            seconds / count,
-        )
+        shortest, period = max(request.seconds, self._gpu.shortest_window()), self._period()
+        most = _MAX_REPLAYS if self._gpu.device is None else math.inf
+        run, cpu = self._start_timeline(), time.process_time()
+        self._gpu.restart()
+        while True:
+            yield
+            count = run.catch_up()
+            elapsed = run.timeline.done[-1] if count else 0.0
+            is_long = elapsed >= shortest and (count >= 4 or elapsed > 1)
+            if count and count % period == 0 and (is_long or count >= most):
+                break
+            if self._group.ending and count >= period:
+                count -= count % period
+                break
+        run.synchronize()
+        cores = (time.process_time() - cpu) / (self._meter.clock() - run.began)
+        groups = [run.timeline.work_seconds(at, at + period) for at in range(0, count, period)]
+        seconds, usual = sum(groups), statistics.median(step for _, step in run.timeline.rows())
+        rate, self._pace = sum(run.timeline.samples[:count]) / seconds, seconds / count
         return dataclasses.replace(
             cost,
             samples_per_sec=rate,
@@ -231,17 +236,15 @@ class TrialTimer:
             burst=period if usual < _BURST * seconds / count else 1,
             gpu_busy_before=self._busy_before,
             pinning=sum(cached[0].pinning_seconds() for cached in self._cached.values() if cached),
-            **self._gpu.figures(run.began, closed),
+            **self._gpu.figures(self._gpu.read()),
         )
 
-    def trial(self, request: Request) -> Timed:
+    def _trial(self, request: Request) -> Timed:
         """Measure the loop with the request's settings."""
         settings, group = request.settings, self._group
-        settings.apply_threads()
-        accelerator.forget_earlier_runs()
         if settings.batch_size not in self._warm:
             yield from self._warm_up(settings)
-        request = dataclasses.replace(request, seconds=self._shortest(request))
+        request = dataclasses.replace(request, seconds=max(request.seconds, self._gpu.shortest_window()))
         if not request.few_epochs:
             yield from self._leave_short_remainder(settings)
         group.switch(settings)
@@ -253,10 +256,9 @@ class TrialTimer:
         for feed in group.feeds:
             if feed.loader is not None and (feed.batch_source.settings or feed.loader).persistent_workers:
                 feed.warm_up_workers()
-        with self._gpu.watched():
-            measurement = None
-            while measurement is None:
-                measurement = yield from self._time(request)
+        measurement = None
+        while measurement is None:
+            measurement = yield from self._time(request)
         return measurement
 
     def _leave_short_remainder(self, settings: Settings) -> Steps:
@@ -285,9 +287,12 @@ class TrialTimer:
             yield
         for feed in group.feeds:
             feed.on_batch = functools.partial(sizes.look, feed.name)
+        accelerator.synchronize()
+        self._gpu.restart()
         usage_at, warm_up_batches = {0: usage(group.worker_ids())}, group.lead.log.count()
         gc_timer, has_drawn = self._meter.gc_timer, bool(group.lead.current and group.lead.current.indices.has_begun)
         run, collected = self._start_timeline(), (0, gc_timer.seconds)
+        busy: list[BusyTime] = []  # before the window opens. It counts where whole epochs are measured
         group.start()
         timeline, size = run.timeline, request.settings.batch_size
         batches = (
@@ -299,19 +304,22 @@ class TrialTimer:
             yield
             count = run.catch_up()
             if timeline.broken or (group.ending and not timeline.epoch_ends):
+                run.synchronize()
                 if window.salvage():
                     break
                 return None
             if count and (len(usage_at) == 1 or window.opens_now(lambda: group.lead.log.count() - warm_up_batches)):
-                self._synchronize(timeline)
-                window.opened = count if len(usage_at) > 1 else None
+                if not timeline.lags[-1]:  # the device may still have work that the events do not show
+                    run.synchronize()
+                window.opened, busy = count if len(usage_at) > 1 else None, busy + self._gpu.read()
                 usage_at[count], collected = usage(group.worker_ids()), (count, gc_timer.seconds)
                 self._set_phase("running")
             if count >= due or len(timeline.epoch_ends) > ends:
                 if group.ending or not (more := window.remaining(self._slowest_load)):
                     break
                 due, ends = count + more, len(timeline.epoch_ends)
-        self._synchronize(timeline)
+        run.synchronize()
+        busy = self._gpu.read()[1:] if window.first_batch else busy + self._gpu.read()  # one period spans the opening
         collecting = (gc_timer.seconds - collected[1]) / max(1, count - collected[0])
         sampler = group.lead.sampler()
         # A trial that begins in the middle of an epoch does not see what the sampler takes at its start.
@@ -330,20 +338,14 @@ class TrialTimer:
             collector=gc_timer.place,
             epoch_seconds=samples / measurement.samples_per_sec if samples else None,
             gpu_busy_before=self._busy_before,
-            **fields | _usage_fields(used) | self._gpu.figures(self._meter.clock() - used.time, self._meter.clock()),
+            **fields | _usage_fields(used) | self._gpu.figures(busy),
         )
-
-    def _synchronize(self, timeline: Timeline) -> None:
-        """Wait for the work that the last steps have queued on a device, and count it among them."""
-        began = self._meter.clock()
-        accelerator.synchronize()
-        timeline.lengthen_step(self._meter.clock() - began)
 
     def _slowest_load(self) -> float | None:
         return max(filter(None, (feed.log.mean_seconds() for feed in self._group.feeds)), default=None)
 
     def _loading_fields(
-        self, run: _RunningTimeline, workers: int, first: int, summarize: Callable[[list[float]], float]
+        self, run: RunningTimeline, workers: int, first: int, summarize: Callable[[list[float]], float]
     ) -> Any:
         """Return the fields of a `Measurement` that come from the workers' logs and the run's start.
 

@@ -25,6 +25,7 @@ _OUTRUN = 0.7  # workers that need less of the step's time than this always have
 _PART_ROUND = 0.05  # the share of a window that may lie beyond whole rounds, so that it can end on a whole group
 _LOOK_EVERY = 0.1  # seconds
 _ERROR_PARTS = 6  # that a window is cut into for its error
+_SHORTEST_PAUSE, _PAUSE_STEPS = 0.25, 5  # seconds, and usual steps on top of them
 
 
 class TrialWindow:
@@ -210,6 +211,21 @@ class TrialWindow:
         error = standard_error([(ended - began) / (b - a) for (a, began), (b, ended) in spans])
         rate, steady, wait = samples / seconds, samples / max(seconds - edges, 1e-9), 1 - stepping / seconds
         return Measurement(rate, steady, error, samples / last, stepping / last, wait, edges / seconds)
+
+
+def is_pause(seconds: float, usual: float) -> bool:
+    """Whether a step took so much longer than `usual` that it must have compiled, or saved a checkpoint."""
+    return seconds > _SHORTEST_PAUSE + _PAUSE_STEPS * usual
+
+
+def has_pause(timeline: Timeline, period: int, usual: float) -> bool:
+    """Whether one step of a timeline is a pause.
+
+    A step is `period` batches. `usual` is the seconds that a batch's step has taken before.
+    """
+    count = len(timeline.done)
+    steps = [timeline.step_seconds(at, min(count, at + period)) for at in range(0, count, period)]
+    return is_pause(max(steps, default=0.0), statistics.median_low([*steps, usual * period]))
 
 
 def standard_error(values: list[float]) -> float:

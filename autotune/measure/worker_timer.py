@@ -66,10 +66,8 @@ def _loading_cpu() -> float:
 
 def bytes_read() -> int:
     """Return the bytes that this process has read so far, or 0 where the system does not tell."""
-    with contextlib.suppress(AttributeError, ValueError, psutil.Error):
-        counters = psutil.Process().io_counters()
-        return int(max(counters.read_bytes, getattr(counters, "read_chars", 0)))  # mapped files make no read calls
-    return 0
+    counters = limits.io_counters(psutil.Process())
+    return max(counters.get("read_bytes", 0), counters.get("read_chars", 0))  # mapped files make no read calls
 
 
 def _memory_row(batches: int) -> tuple[float, ...]:

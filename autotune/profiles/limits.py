@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 ROOT = Path("/")  # tests point it at a folder of fake limit files
 MB = 2**20
@@ -75,6 +76,15 @@ def shared_memory_free() -> int | None:
     with contextlib.suppress(OSError):
         return shutil.disk_usage(ROOT / "dev/shm").free
     return None
+
+
+def io_counters(process: Any) -> dict[str, int]:
+    """Return a psutil process's counts of reads and writes. Empty where there are none, as on macOS and old gVisor."""
+    import psutil
+
+    with contextlib.suppress(AttributeError, ValueError, RuntimeError, OSError, psutil.Error):
+        return dict(process.io_counters()._asdict())
+    return {}
 
 
 class SystemMemory:

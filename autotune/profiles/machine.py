@@ -122,6 +122,11 @@ def ranks_per_node() -> int:
     return 1
 
 
+def is_one_of_several_ranks() -> bool:
+    """Whether a launcher has started this process beside others on the node, as srun does with a task for each GPU."""
+    return any((count or 1) > 1 for count in (slurm_tasks(), *map(_count, _RANK_COUNTS)))
+
+
 def local_rank() -> int:
     """Return this process's number among the node's ranks."""
     if said := next(filter(None, map(os.environ.get, (*sorted(_RANK_NUMBERS), "SLURM_LOCALID"))), None):

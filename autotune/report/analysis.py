@@ -49,7 +49,8 @@ class LoopTimes:
 class RunAnalysis:
     """The figures that findings are made from, for one set of settings and its `runs`.
 
-    `measurement` is the typical run, with only the waiting that cost time. `bottleneck` is what limits it.
+    `measurement` is the typical run, in which a wait that a GPU worked through counts as part of the step. `bottleneck`
+    is what limits it.
     """
 
     def __init__(self, ranking: Ranking, settings: Settings, runs: list[Measurement]) -> None:
@@ -57,8 +58,13 @@ class RunAnalysis:
         self.settings, self._runs = settings, runs
         self.rate = mean_rate(runs)
         typical = min(runs, key=lambda each: abs(each.samples_per_sec - self.rate))
+        lost = self.evidence.lost_share(typical, settings.batch_size)
+        hidden = (typical.data_wait - lost) * self.evidence.period(typical)
         self.measurement = dataclasses.replace(
-            typical, data_wait=self.evidence.lost_share(typical, settings.batch_size)
+            typical,
+            data_wait=lost,
+            start_share=min(lost, typical.start_share),
+            step_seconds=typical.step_seconds + hidden,
         )
         self.costs = ranking.model.costs(settings.batch_size)
         probe = self.evidence.probe(settings.batch_size)

@@ -54,6 +54,7 @@ def baseline_findings(run: RunAnalysis, tuned: RunAnalysis) -> list[Finding]:
         add("stalls", "Stalls every few batches", stall)
     elif better.num_workers > baseline.num_workers and waiting > _NOTICEABLE and not is_crowded:
         doing = "waiting for storage" if run.costs.blocked > run.costs.load / 2 else "computing"
+        waiting = measurement.data_wait - measurement.start_share
         add(
             "starved",
             "Too few workers",

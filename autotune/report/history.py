@@ -38,6 +38,7 @@ class LoaderHistory:
     finding: Finding
     points: tuple[RatePoint, ...]
     marks: tuple[HistoryEvent, ...]
+    gpu_busy: float | None = None  # with its last settings
 
 
 @dataclasses.dataclass(frozen=True)

@@ -59,6 +59,14 @@ def _on_the_workload(result: SearchResult) -> Iterator[str]:
         )
     if config.command and workload.loader_group and not workload.loader_group.trains and not config.train_loader:
         yield "No backward() followed this loader's batches. If the script trains on another, set train_loader."
+    probes = [probe for _, probe in result.knobs.evidence.probes]
+    if workload.unusable_gpu:
+        yield (
+            f"torch could not use the GPU ({workload.unusable_gpu}), so this was a run on the CPU. Its profile is for "
+            "a machine without a GPU. Check torch.cuda.is_available(), and search again."
+        )
+    elif workload.machine.gpu and config.step_kind not in ("sleep", "none") and not any(p.on_gpu for p in probes):
+        yield "The step did not use the GPU. If it does in training, search with the command that training uses."
     before, after = workload.baseline.batch_size, result.best.settings.batch_size
     if before != after:
         yield f"The batch size changed from {before} to {after}: the learning rate may need to change with it."

@@ -36,6 +36,7 @@ RESTARTS = "workers that restart"
 PERSISTENCE = "persistent workers"
 LONGER_QUEUE = "a longer queue"
 LARGER_BATCHES = "larger batches"
+PINNING = "another pin_memory"
 
 VOUCH = "If that is harmless, list the worker counts under 'search:', as in 'num_workers: [2, 4, 8]'."
 EXACT = Constraint(ANY_CHANGE, "The run is to be exact, so its workers stay. Without --exact they are tuned too.")
@@ -58,6 +59,7 @@ _IS_CHANGE: dict[str, Callable[[Settings, Settings], bool]] = {
     NO_WORKERS: lambda old, new: old.num_workers > 0 and not new.num_workers,
     RESTARTS: lambda old, new: restarts_workers(new) and not restarts_workers(old),
     PERSISTENCE: lambda old, new: new.persistent_workers and not old.persistent_workers,
+    PINNING: lambda old, new: new.pin_memory != old.pin_memory,
     LONGER_QUEUE: lambda old, new: queued_batches(new) > queued_batches(old),
     LARGER_BATCHES: lambda old, new: (new.batch_size or 0) > (old.batch_size or 0),
 }
@@ -114,6 +116,11 @@ class SafetyPolicy:
     def allows(self, settings: Settings) -> bool:
         return self.refusal(settings) is None
 
+    @property
+    def fixes_pinning(self) -> bool:
+        """Whether `pin_memory` must stay as the script has it."""
+        return any(each.against == PINNING for each in self.constraints)
+
     @functools.cached_property
     def baseline_fault(self) -> Constraint | None:
         """What is wrong with the user's own settings, if anything. Only an observed fault counts against them."""
@@ -143,6 +150,8 @@ class SafetyPolicy:
         changes = {knob: value for knob, value in changed_knobs(current, wanted).items() if knob in KNOBS}
         listed = [knob for knob, value in changes.items() if value is not None and knob not in space.open_ended]
         wanted = with_knobs(wanted, **{knob: space.nearest(knob, changes[knob]) for knob in listed})
+        if self.fixes_pinning:
+            wanted = with_knobs(wanted, pin_memory=self._evidence.baseline.pin_memory)
         if not wanted.num_workers:
             return wanted if self.allows(wanted) else least
         low, high = sorted((wanted.num_workers, current.num_workers))
@@ -248,7 +257,8 @@ class SafetyPolicy:
     def _blamed(self, request: Request, failure: Failure) -> dict[str, int]:
         """Return the knob values that probably caused a failure. They are ruled out, with all above them."""
         failing, evidence = request.settings, self._evidence
-        if failure.kind == "ended" or (failure.kind == "error" and failure.midway):
+        is_stuck_step = failure.kind == "hang" and failure.where == "step"
+        if failure.kind == "ended" or (failure.kind == "error" and failure.midway) or is_stuck_step:
             return {}
         if failure.kind == "gpu_memory" or (failure.where == "step" and request.kind == "probe"):
             smaller = any((each.batch_size or 0) < (failing.batch_size or 0) for each, _ in evidence.probes)

@@ -154,11 +154,13 @@ class TrialPlan:
         """Return the values that the knobs start from, where the cost model does not choose them."""
         evidence, baseline = self._evidence, self._baseline
         threads = min(baseline.intra_op_threads or 1, max(1, math.floor(evidence.cores)))
-        on_gpu = not evidence.probes or evidence.probes[0][1].on_gpu
+        pins = not evidence.probes or evidence.probes[0][1].on_gpu
+        if self._policy.fixes_pinning:
+            pins = baseline.pin_memory
         knobs = {
             "intra_op_threads": threads,
             "worker_threads": 1,
-            "pin_memory": on_gpu,
+            "pin_memory": pins,
             "persistent_workers": False,
         }
         nearest = {knob: self._space.nearest(knob, value) for knob, value in knobs.items()}
@@ -372,7 +374,9 @@ class TrialPlan:
                 with_knobs(self._start(size), num_workers=0, intra_op_threads=n) for n in self._thread_counts(size)
             ]
             for start in sorted(starts, key=lambda each: -self._model.predict(each))[:2]:
-                start = with_knobs(start, worker_threads=self._baseline.worker_threads)  # it has no effect here
+                # Worker threads have no effect here, and pinning would be the loop's own work.
+                pin = self._space.nearest("pin_memory", self._baseline.pin_memory)
+                start = with_knobs(start, worker_threads=self._baseline.worker_threads, pin_memory=pin)
                 best = self._ranking.best()
                 if not best or self._model.best_without_workers(start) > best.last.samples_per_sec * (1 - EQUAL):
                     yield self._trial(start, "no workers")

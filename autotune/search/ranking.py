@@ -58,12 +58,13 @@ class Ranking:
             if where(settings):
                 families[settings.num_workers > 0, family_of(settings)].append(candidate)
         family_winners = [self._family_winner(family) for family in families.values()]
-        if any(candidate.settings.pin_memory and candidate.last.on_gpu for candidate in family_winners):
-            # Pinning seldom hurts a GPU, so going without must win by more than luck.
+        own = self.evidence.baseline.pin_memory
+        if any(candidate.settings.pin_memory == own for candidate in family_winners):
+            # The other value of `pin_memory` must win by more than luck.
             family_winners = [
                 candidate
-                if candidate.settings.pin_memory
-                else replace(candidate, score=candidate.score * (1 - 2 * candidate.error))
+                if candidate.settings.pin_memory == own
+                else replace(candidate, score=candidate.score * (1 - candidate.error))
                 for candidate in family_winners
             ]
         return sorted(family_winners, key=lambda candidate: -candidate.score)

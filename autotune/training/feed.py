@@ -27,6 +27,7 @@ from autotune.config.settings import (
 from autotune.loading.batches import SharedTensorLimiter
 from autotune.loading.boosts import BoostedInit, BoostSwitch
 from autotune.loading.live_engine import BaseSeed, IteratorStandIn, LiveEngine, store_iterator, stored_iterator
+from autotune.loading.pinning import PinningGuard
 from autotune.measure.batch_timer import BatchTimer
 from autotune.measure.failures import warn_of_internal_error
 from autotune.measure.worker_timer import LoadLog, TimedInit
@@ -62,6 +63,7 @@ class WorkerPool:
         self.detector = ChangeDetector(feed.evidence.files)  # it remembers the dataset that the workers have
         self.log: LoadLog | None = None
         self.observed: ObservedInit | None = None
+        self.engine.around_start = feed.pinning.starting
         if not feed.has_internal_error:
             init = self._worker_init(feed) if settings.num_workers else None
             self.engine.loader.worker_init_fn = feed.with_boosts(init, settings)
@@ -154,6 +156,7 @@ class LiveFeed:
         self.peeks = 0  # the latest passes in a row that only looked at a few batches
         self.first_draw_seconds = self.fingerprint_seconds = 0.0
         self.limit_shared_tensors = SharedTensorLimiter()
+        self.pinning = PinningGuard(baseline)
         self._loaders = weakref.WeakSet([loader])
         self._loader = weakref.ref(loader)
         self._forget_evidence(loader)

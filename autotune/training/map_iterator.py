@@ -180,7 +180,7 @@ class MapIterator(LiveIterator):
             feed.limit_shared_tensors(batch, is_short=size < (feed.baseline.batch_size or 0))
         if pool.is_seeded:
             self._audit(batch, pool)
-        return batch
+        return feed.pinning.deliver(batch, pool.settings)
 
     def _settle_seeding(self, batch: Any, watch: FirstBatchWatch | None) -> Any:
         """Decide whether a loader that draws random numbers is seeded by the batch. Returns the batch to deliver.

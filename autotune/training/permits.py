@@ -9,7 +9,7 @@ from autotune.loading.fingerprints import object_bytes
 from autotune.measure.evidence import Evidence, build_space
 from autotune.measure.records import Constraint, Record, Request, Workload
 from autotune.measure.usage import resources
-from autotune.safety.policy import OTHER_COUNTS, PERSISTENCE, RESTARTS, SafetyPolicy, at_least
+from autotune.safety.policy import OTHER_COUNTS, PERSISTENCE, PINNING, RESTARTS, SafetyPolicy, at_least
 from autotune.training.feed import LiveFeed
 
 _BACK_OFF = 2 / 3  # of a worker count that failed, which may still be tried
@@ -45,6 +45,8 @@ class Permits:
         constraints = [*self._constraints, *self._feed.evidence.constraints]
         if self._feed.rebuilt:
             constraints.append(_REBUILT)
+        if refusal := self._feed.pinning.refusal:
+            constraints.append(Constraint(PINNING, refusal))
         stated = Record(Request("check", self._feed.baseline), constraints=tuple(constraints))
         return Evidence(self._workload, self._space, (stated, *measured))
 

@@ -4,8 +4,8 @@ The safeguards act when a loader starts iterating, because frameworks rebuild lo
 `worker_init_fn`.
 """
 
-import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -29,8 +29,8 @@ from autotune.loading.boosts import install_boosts
 from autotune.loading.building import settings_of, with_boosts
 from autotune.loading.engines import engine_for
 from autotune.loading.hooks import Layer, apply_step_threads, register
-from autotune.loading.isolation import isolating_forks
-from autotune.loading.torch_internals import on_batches
+from autotune.loading.isolation import freezing_garbage, isolating_forks
+from autotune.loading.torch_internals import around_batches, end_workers_at_exit
 from autotune.profiles.identity import LoaderInfo
 from autotune.profiles.resolver import Resolution
 
@@ -63,6 +63,7 @@ class _Safeguard:
 
     def __init__(self, loader: Any, tuning: TuningInfo) -> None:
         from autotune.loading.batches import SharedTensorLimiter
+        from autotune.loading.pinning import PinningGuard
         from autotune.safety.changes import ChangeDetector
         from autotune.safety.late_check import check_tuned_loader
         from autotune.safety.seeding import reseeding_for
@@ -81,7 +82,7 @@ class _Safeguard:
         self._has_first_workers = is_changed and not baseline.num_workers
         self._loader = weakref.ref(loader)
         self._limiter, self._detector = SharedTensorLimiter(), ChangeDetector(dict(files))
-        self._changed_in_epoch = False
+        self._changed_in_epoch, self._pinning = False, PinningGuard(baseline)
         self._iterators = weakref.WeakSet[Any]()
 
     def start(self, loader: Any, real: Callable[[], Any]) -> Any:
@@ -101,12 +102,26 @@ class _Safeguard:
                 engine.draw_as_if_restarted(loader)
         elif self._has_first_workers:
             self._detector.remember(loader)
-        with isolating_forks() if self._is_checked else contextlib.nullcontext():
+        with isolating_forks() if self._is_checked else freezing_garbage(), self._pinning.starting(loader):
             iterator = real()
-        if self._has_first_workers and iterator not in self._iterators:
+        end_workers_at_exit(iterator)
+        settings = settings_of(loader)
+        if (self._has_first_workers or self._pinning.covers(settings)) and iterator not in self._iterators:
             self._iterators.add(iterator)
-            on_batches(iterator, self._on_batch)
+            around_batches(iterator, functools.partial(self._take, settings, type(loader.dataset).__name__))
         return iterator
+
+    def _take(self, settings: Settings, dataset: str, fetch: Callable[[], Any]) -> Any:
+        """Fetch a batch of an iterator with these settings, and return what the loop is to get."""
+        from autotune.loading.pinning import warn_of_no_pinning
+
+        batch = fetch()
+        if self._has_first_workers:
+            self._on_batch(batch)
+        batch = self._pinning.deliver(batch, settings)
+        if self._pinning.refusal and settings.pin_memory:
+            warn_of_no_pinning(dataset, self._pinning.refusal)
+        return batch
 
     def _on_batch(self, batch: Any) -> None:
         """Make up for the two things that only a loader without workers allows: keeping tensors, and changing data."""
@@ -125,8 +140,8 @@ _safeguards: weakref.WeakKeyDictionary[Any, "_Safeguard | TunedFeed"] = weakref.
 
 
 def with_baseline_workers(settings: Settings, tuning: TuningInfo) -> Settings:
-    """Return a tuned loader's `settings` with the workers that it had untuned, and without boosts."""
-    knobs = {knob: getattr(tuning.baseline, knob) for knob in ("num_workers", *WORKER_ARGUMENTS)}
+    """Return a tuned loader's `settings` with the workers and the pinning that it had untuned, and no boosts."""
+    knobs = {knob: getattr(tuning.baseline, knob) for knob in ("num_workers", "pin_memory", *WORKER_ARGUMENTS)}
     return with_knobs(dataclasses.replace(settings, boosts=()), **knobs)
 
 

@@ -130,4 +130,4 @@ class StreamIterator(LiveIterator):
                 self._take_first_batch(pool)
             if pool.settings.num_workers and not feed.baseline.num_workers:
                 feed.limit_shared_tensors(batch)
-            return batch
+            return feed.pinning.deliver(batch, pool.settings)

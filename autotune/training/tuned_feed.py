@@ -17,6 +17,7 @@ from autotune.config.settings import (
     of_workers,
     with_exact_boosts,
 )
+from autotune.loading.pinning import warn_of_no_pinning
 from autotune.measure.batch_timer import BatchTimer, ProcessTotals
 from autotune.measure.records import Resources, Workload
 from autotune.profiles import machine
@@ -35,11 +36,12 @@ class TunedFeed:
     def __init__(self, loader: Any, baseline: Settings, tuned: Settings, tuning: TuningInfo) -> None:
         self._tuned, self._tuning, self._name = tuned, tuning, type(loader.dataset).__name__
         self._trains, self._failures = _trains(loader), 0
-        timer = BatchTimer(ProcessTotals(), lambda batch: self.feed.timer.closed.clear())
+        timer = BatchTimer(ProcessTotals(), lambda batch: self.feed.timer.closed.clear(), reads_gpu=False)
         self.feed = LiveFeed(
             loader, baseline, timer, CheckBudget(), offered=tuned.boosts, trains=self._trains, listed=tuning.listed
         )
-        workload = Workload(machine.detect(1), Resources(1), baseline, tuple(KNOBS), boosts=tuple(dict(tuned.boosts)))
+        boosts = tuple(dict(tuned.boosts))
+        workload = Workload(machine.detect(1), Resources(1), baseline, tuple(KNOBS), can_pin=True, boosts=boosts)
         # The tuned values are the only ones on offer. The profile's needs of memory were checked as it was read.
         offered = {knob: (getattr(tuned, knob),) for knob in KNOBS if getattr(tuned, knob) is not None}
         self._permits = Permits(self.feed, workload, offered, listed=tuning.listed)
@@ -81,6 +83,8 @@ class TunedFeed:
         if feed.changed_between_epochs:
             warn_of_restart(feed.changed_between_epochs)
             feed.changed_between_epochs = ""
+        if feed.pinning.refusal and feed.wanted.pin_memory and not feed.baseline.pin_memory:
+            warn_of_no_pinning(self._name, feed.pinning.refusal)
         if feed.fixed_because and not self._has_warned:
             self._warn(feed.wanted, feed.fixed_because)
         if self._is_settled:

@@ -1,7 +1,8 @@
-"""ResNet-50 on JPEGs, as an ordinary script that saves checkpoints. With `--seconds` it prints its rate, and ends."""
+"""ResNet-50 on JPEGs, as an ordinary script that saves checkpoints. It can print its rate or its losses, and end."""
 
 import argparse
 import itertools
+import json
 import random
 import time
 from pathlib import Path
@@ -11,6 +12,8 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
+
+_WARM_UP_STEPS = 10
 
 
 class Photos(Dataset):
@@ -58,16 +61,27 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--no-pin", action="store_true")
-    parser.add_argument("--tiny", action="store_true", help="a small model on small images, on the CPU")
-    parser.add_argument("--seconds", type=float)
+    parser.add_argument(
+        "--tiny", action="store_true", help="a small model on the CPU, beside the simulated accelerator"
+    )
+    parser.add_argument("--seconds", type=float, help="print the samples/s over so long")
+    parser.add_argument("--steps", type=int, help="print the losses of so many seeded steps, and their seconds")
     options = parser.parse_args()
+    if options.steps:
+        torch.manual_seed(0)
+        torch.backends.cudnn.deterministic = True
+    if options.tiny:
+        from benchmarks.accelerator import device_step
+
+        simulated_step = device_step(20)
     device = torch.device("cpu") if options.tiny else torch.accelerator.current_accelerator()
     model = resnet((1,), 2) if options.tiny else resnet((3, 4, 6, 3), 64)
     model = model.to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-    dataset, pin = Photos(options.data, 16 if options.tiny else 224), not (options.no_pin or options.tiny)
+    dataset, pin = Photos(options.data, 32 if options.tiny else 224), not options.no_pin
     loader = DataLoader(dataset, options.batch_size, shuffle=True, num_workers=options.workers, pin_memory=pin)
     opened = first = None
+    losses = []
     for step, (images, labels) in enumerate(itertools.chain.from_iterable(itertools.repeat(loader))):
         images = images.to(device, non_blocking=True).contiguous(memory_format=torch.channels_last)
         with torch.autocast(device.type, torch.bfloat16, enabled=not options.tiny):
@@ -76,17 +90,24 @@ def main() -> None:
         loss.backward()
         optimizer.step()
         if options.tiny:
-            time.sleep(0.02)  # stands in for the accelerator
+            simulated_step([images])
         if not step:
             torch.save(model.state_dict(), "last.pt")
+            began = time.perf_counter()
+        if options.steps:
+            losses.append(loss.detach())
+            if len(losses) == options.steps:
+                print(json.dumps({"losses": torch.stack(losses).tolist(), "seconds": time.perf_counter() - began}))
+                return
         # Whole rounds, once the queue that filled during the first step is used up.
         queue = loader.num_workers * (loader.prefetch_factor or 0)
-        if options.seconds and step > queue and step % max(1, loader.num_workers) == 0:
-            loss.item()
-            now = time.perf_counter()
-            opened, first = opened or now, first or step
-            if now - opened > options.seconds:
-                print((step - first) * options.batch_size / (now - opened))
+        if options.seconds and step > queue + _WARM_UP_STEPS and step % max(1, loader.num_workers) == 0:
+            if not opened:
+                torch.accelerator.synchronize()
+                opened, first = time.perf_counter(), step
+            elif time.perf_counter() - opened > options.seconds:
+                torch.accelerator.synchronize()
+                print((step - first) * options.batch_size / (time.perf_counter() - opened))
                 return
 
 

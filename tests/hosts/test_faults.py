@@ -1,6 +1,8 @@
+import os
 import socket
 import threading
 
+import psutil
 import pytest
 
 from autotune.hosts.messages import HostSetup
@@ -33,8 +35,10 @@ def test_a_failing_worker_is_recorded_and_the_next_trial_runs(project):
     ("fault", "words"), [("deadlock", "no progress"), ("exit", "exit(3)"), ("segfault", "SIGSEGV"), ("stdin", "EOF")]
 )
 def test_a_failing_step_is_recorded(project, fault, words):
-    with project.host(step=ref("faulty_step", fault=fault, after=6)) as host:
-        assert words in host.ask("trial").failure.message
+    search = {"timeout": 4} if fault == "deadlock" else {}
+    with project.host(step=ref("faulty_step", fault=fault, after=6), search=search) as host:
+        failure = host.ask("trial").failure
+    assert words in failure.message and (failure.where == "step" or fault == "segfault")
     assert "in misbehave" in project.log() or fault in ("exit", "stdin")
 
 
@@ -44,9 +48,20 @@ def test_a_step_that_prints_without_end_fills_no_disk(project):
     assert LOG_LIMIT / 2 < len(project.log()) < 2 * LOG_LIMIT
 
 
-def test_a_slow_first_step_is_no_hang(project):
-    with project.host(step=ref("slow_start_step", seconds=9)) as host:
-        assert host.ask("trial").failure is None
+def test_a_step_that_pauses_in_a_trial_is_no_hang_and_stays_out_of_the_rate(project):
+    with project.host(step=ref("pausing_step", seconds=8, at=20)) as host:
+        assert host.measure(num_workers=2, seconds=1).seconds < 8
+    assert project.marks("paused")
+
+
+@linux_only
+def test_io_counters_that_psutil_cannot_parse_are_left_out(project, monkeypatch):
+    """gVisor once wrote `char` for `rchar`."""
+    project.write(f"proc/{os.getpid()}/io", "char: 1\nwchar: 1\nsyscr: 1\nsyscw: 1\nread_bytes: 1\nwrite_bytes: 1\n")
+    process = psutil.Process()
+    assert limits.io_counters(process)["read_chars"]
+    monkeypatch.setattr(process._proc, "_procfs_path", str(project.folder / "proc"))
+    assert limits.io_counters(process) == {}
 
 
 @linux_only
@@ -59,9 +74,9 @@ def test_a_trial_is_stopped_before_memory_runs_out(project, monkeypatch):
         assert host.ask("trial").failure.kind == "host_memory"
 
 
-def seconds_until_hang(patience, phase, cores, pulses=()):
+def seconds_until_hang(patience, phase, cores, pulses=(), loads_from=0):
     now = 0.0
-    watchdog = HostWatchdog(patience, lambda: cores * now, lambda: now)
+    watchdog = HostWatchdog(patience, lambda: cores * now, lambda: now >= loads_from, lambda: now)
     watchdog.enter(phase)
     while now < 600 and not ((failure := watchdog.check()) and failure.kind == "hang"):
         now += 0.5
@@ -78,6 +93,12 @@ def test_patience_grows_with_busy_cpus_and_with_the_work_seen():
     assert seconds_until_hang(HangLimits(), "first step", cores=0) == 30.5
     assert seconds_until_hang(HangLimits(), "first step", cores=1) == 600
     assert seconds_until_hang(HangLimits(), "starting workers", cores=1) == 600
+
+
+def test_the_time_in_a_step_does_not_count_against_the_loader():
+    assert seconds_until_hang(HangLimits(), "running", cores=1, loads_from=600) == 600
+    assert seconds_until_hang(HangLimits(), "running", cores=0, loads_from=600) == 120.5
+    assert seconds_until_hang(HangLimits(), "running", cores=0, loads_from=100.5) == 100 + 6.5
 
 
 @linux_only

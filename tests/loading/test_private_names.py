@@ -14,6 +14,7 @@ from autotune.loading.engines import Engine, engine_for, template_of
 from autotune.loading.torch_internals import (
     adapt_in_worker,
     can_adapt,
+    custom_backend_name,
     fetcher_of,
     hide_worker_info,
     index_sampler,
@@ -189,3 +190,7 @@ def test_no_other_package_uses_a_private_name_of_torch():
             elif isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
                 found += [f"{path.name}: {ast.unparse(node)}"] * ("._" in node.module or " _" in ast.unparse(node))
     assert not found
+
+
+def test_no_vendor_backend_has_a_module_until_one_is_added():
+    assert not hasattr(torch, custom_backend_name())

@@ -30,7 +30,7 @@ def calls(request, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda index: calls.append(f"waited for {index}"))
     monkeypatch.setattr(torch.accelerator, "empty_host_cache", lambda: calls.append("unpinned"), raising=False)
     monkeypatch.setattr(torch, "get_device_module", lambda device: backend)
-    monkeypatch.setattr(getattr(torch, request.param), "is_initialized", lambda: True)
+    monkeypatch.setattr(torch, request.param, backend)
     return calls
 
 
@@ -38,7 +38,8 @@ def test_the_device_in_use_is_the_one_that_is_waited_for_and_read(calls):
     accelerator.synchronize()
     accelerator.forget_earlier_runs()
     assert calls == ["waited for 3", "emptied", "unpinned", "reset 3"]
-    assert (accelerator.step_uuid(), accelerator.peak_share(), accelerator.can_pin()) == ("uuid-3", 0.3, True)
+    uuid = accelerator.device_uuid(accelerator.step_device())
+    assert (uuid, accelerator.peak_share(), accelerator.can_pin()) == ("uuid-3", 0.3, True)
 
 
 def test_torch_names_a_device_that_nvml_does_not_know(calls, monkeypatch):
@@ -53,6 +54,8 @@ def test_mps_is_waited_for_and_cannot_pin(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("mps"))
     monkeypatch.setattr(torch.accelerator, "synchronize", waited.append)
     monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 5)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     accelerator.synchronize()
-    assert (waited, accelerator.step_uuid(), accelerator.can_pin()) == ([0], "", False)
+    assert (waited, accelerator.device_uuid(0), accelerator.can_pin()) == ([0], "", False)
+    assert not accelerator.StepEvents(int).is_recording
     assert name_by_torch(torch) == "MPS"

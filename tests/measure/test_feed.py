@@ -72,7 +72,7 @@ def test_a_search_keeps_a_long_shuffle_a_permutation(tmp_path):
 def test_replayed_batches_take_the_place_of_real_ones(tmp_path):
     loader = DataLoader(torch.arange(20), 2, num_workers=1)
     epoch = (feed := feed_of(loader, tmp_path)).begin()
-    feed.switch(None, [CachedBatch(next(epoch), 2, pin=False)])
+    feed.switch(None, [CachedBatch(next(epoch), 2)])
     assert [batch.tolist() for batch in epoch] == [[0, 1]] * 9
 
 

@@ -15,7 +15,7 @@ import torch
 from autotune.config.settings import Settings, WorkerInit
 from autotune.loading.batches import flatten, leaves
 from autotune.loading.boosts import install_boosts
-from autotune.loading.engines import Engine, engine_for
+from autotune.loading.engines import Engine, engine_for, seeded_generator
 from autotune.loading.hooks import InternalLoader
 from autotune.loading.torch_internals import index_sampler
 from autotune.measure.heartbeat import Heartbeat
@@ -45,7 +45,7 @@ def _read_batches(reader: DatasetReader, settings: Settings, indices: list[Any] 
             collate_fn=loader.collate_fn,
             worker_init_fn=WorkerInit(1, WorkerInit.of(loader).user_fn, boosts=settings.boosts),
             multiprocessing_context=engine_for(loader).multiprocessing_context(loader) if workers else None,
-            generator=torch.Generator().manual_seed(0),
+            generator=seeded_generator(0),
         )
     )
     batches = list[Digest]()

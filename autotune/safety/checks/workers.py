@@ -8,11 +8,10 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from autotune.config.settings import WorkerInit
-from autotune.loading.engines import Engine, engine_for, kill_workers_on_error
+from autotune.loading.engines import Engine, engine_for, kill_workers_on_error, seeded_generator
 from autotune.loading.fingerprints import files_being_read
 from autotune.loading.hooks import InternalLoader
 from autotune.loading.isolation import drop_signal_handlers, isolating_forks, preserve_signals
@@ -122,7 +121,7 @@ class JobWorkers:
                     num_workers=self._count,
                     worker_init_fn=self._start,
                     multiprocessing_context=context,
-                    generator=torch.Generator().manual_seed(seed),
+                    generator=seeded_generator(seed),
                 )
             )
             with kill_workers_on_error(), preserve_signals():

@@ -1,9 +1,11 @@
 """Register the simulated accelerator with torch, and queue work on it."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -37,11 +39,15 @@ def launch(seconds: float, steps_ahead: int = STEPS_AHEAD) -> None:
     _driver.device_launch(seconds, steps_ahead)
 
 
-def synchronize() -> None:
-    torch.accelerator.synchronize()
+@contextlib.contextmanager
+def capturing() -> Iterator[None]:
+    """Capture a graph in the block."""
+    (graph := torch.cuda.CUDAGraph()).capture_begin()
+    yield
+    graph.capture_end()
 
 
-class Graph:
+class _Graph:
     """Stands in for `torch.cuda.CUDAGraph`. Pinning on any thread during a capture breaks it."""
 
     def capture_begin(self, pool: Any = None, capture_error_mode: str = "global") -> None:
@@ -79,4 +85,4 @@ torch.utils.rename_privateuse1_backend(NAME)
 torch._register_device_module(NAME, _module)
 _backend.backend_register()
 torch.accelerator.empty_host_cache = _backend.backend_empty_pinned_cache
-torch.cuda.CUDAGraph = Graph
+torch.cuda.CUDAGraph = _Graph

@@ -1,0 +1,54 @@
+"""The parts of the benchmark that need no GPU."""
+
+import argparse
+import functools
+import json
+import os
+
+from benchmarks import accelerator, boosts, causes, choices, compare, live, queueing, simulated, targets, watching
+from benchmarks.accelerator import build
+
+_BY_CASE = {
+    part.__name__: part
+    for part in (
+        boosts.boosts,
+        boosts.each_boost,
+        live.live,
+        live.slowing,
+        causes.diagnosis,
+        choices.choices,
+        queueing.queueing,
+    )
+}
+_OF_WATCHING = {part.__name__: part for part in (watching.watching, watching.long_run, watching.checks, watching.leaks)}
+PARTS = ("compare", *_BY_CASE, *_OF_WATCHING, *targets.TARGETS, "simulated", "calibration", "simulator_check")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if accelerator.is_simulated():  # so that this process and its searches take themselves for the same machine
+        os.environ.update(build.environment())
+        accelerator.device()
+    for part in arguments.parts or (["compare"] if arguments.quick else PARTS):
+        print(f"\n## {part}", flush=True)
+        if part == "compare":
+            _compare(arguments)
+            continue
+        if part in _BY_CASE:
+            run = functools.partial(_BY_CASE[part], names=arguments.cases)
+        else:
+            run = (targets.TARGETS | _OF_WATCHING).get(part) or getattr(simulated, part)
+        for seed in arguments.seeds:
+            for line in run(seed):
+                print(line, flush=True)
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    rows = []
+    for row in compare.run(arguments.seeds, arguments.cases, arguments.quick, arguments.earlier):
+        rows.append(row)
+        print(f"{row['case']}: {row['share']['autotune']:.2f} in {row['seconds']['autotune']:.0f} s", flush=True)
+        if arguments.save:
+            arguments.save.write_text("".join(json.dumps(each) + "\n" for each in rows))
+    print(compare.table(rows))
+    if arguments.plot:
+        compare.plot(rows, arguments.plot)

@@ -1,0 +1,55 @@
+"""These tests train on the simulated accelerator, or with ACCELERATOR=cuda on a real GPU."""
+
+import functools
+import multiprocessing
+import shutil
+import sys
+import traceback
+
+import pytest
+import torch
+
+from autotune.profiles import machine
+from benchmarks import accelerator
+from benchmarks.accelerator import build
+
+simulated_only = pytest.mark.skipif(not accelerator.is_simulated(), reason="needs the simulated accelerator")
+
+
+@pytest.fixture(autouse=True)
+def driver(monkeypatch):
+    """The processes that a test starts find the accelerator's NVML."""
+    if sys.platform != "linux" or not shutil.which("c++"):
+        pytest.skip("needs Linux and a C++ compiler")
+    for name, value in build.environment().items() if accelerator.is_simulated() else ():
+        monkeypatch.setenv(name, value)
+
+
+def on_device(test):
+    """Run a test in a fork that has the accelerator, which cannot be taken out of a process again."""
+
+    def in_fork(failures, arguments):
+        try:
+            multiprocessing.set_start_method("fork", force=True)
+            torch.set_num_threads(1)  # a fork cannot use the parent's thread pool
+            machine.gpu_names.cache_clear()
+            accelerator.device()
+            test(**arguments)
+        except BaseException:
+            failures.put(traceback.format_exc()[-20_000:])
+
+    @functools.wraps(test)
+    def run(**arguments):
+        context = multiprocessing.get_context("fork")
+        failures = context.SimpleQueue()
+        process = context.Process(target=in_fork, args=(failures, arguments))
+        process.start()
+        try:
+            process.join()
+        finally:
+            process.kill()
+        if not failures.empty():
+            pytest.fail(failures.get(), pytrace=False)
+        assert process.exitcode == 0
+
+    return run
