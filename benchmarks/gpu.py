@@ -101,7 +101,11 @@ class _Parts:
         plain = self._train(*flags)
         exact = self._train(*flags, under=("run", "--live", "--exact"), folder=self._new_folder())
         verdict = "equal" if exact["losses"] == plain["losses"] else "DIFFERENT"
-        yield f"The {len(exact['losses'])} losses are {verdict}: {exact['seconds']:.1f} s, and {plain['seconds']:.1f} s plain"
+        times = f"{exact['seconds']:.1f} s, and {plain['seconds']:.1f} s plain"
+        yield f"The {len(exact['losses'])} losses are {verdict}: {times}"
+        if exact["losses"] != plain["losses"]:
+            is_repeatable = self._train(*flags)["losses"] == plain["losses"]
+            raise RuntimeError(f"Two plain runs {'agree' if is_repeatable else 'differ too'}.")
 
     def _tests(self, *words: object) -> Iterator[str]:
         options = ["-q", "-p", "no:cacheprovider", "--tb=short", "-W", "ignore"]

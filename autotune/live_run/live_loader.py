@@ -120,10 +120,15 @@ class LiveLoader(WatchedLoader):
                 self._run.save_profile()
                 return
             self.plain = dataclasses.replace(start, boosts=())
-            own = Move("own", baseline) if gain is None and baseline.num_workers and start.num_workers else None
+            own = None if gain else self._against_own(start)
             self.tuner.start_over(start, gain if gain and start == wanted else NO_GAIN, own)
             self._apply(start)
             self._announce(f"{describe_changes(baseline, start)} for {self.name} (from {source})")
+
+    def _against_own(self, settings: Settings) -> Move | None:
+        """Return the move that measures the gain of these settings, if the script's own can take turns with them."""
+        can_compare = self.baseline.num_workers and settings.num_workers and settings != self.baseline
+        return Move("own", self.baseline) if can_compare else None
 
     def begin(self, loader: Any, real: Callable[[], Any]) -> Any:
         """Return the iterator for `iter(loader)`: one of autotune's, whose workers can change, or else torch's."""
@@ -247,7 +252,10 @@ class LiveLoader(WatchedLoader):
         self._told.add(reason := self.feed.pinning.refusal)
         self._announce(f"{self.name} stays without pinning. {reason}")
         self.plain = with_knobs(self.plain, pin_memory=own)
-        tuner.start_over(with_knobs(tuner.best, pin_memory=own), tuner.gain)
+        if (best := with_knobs(tuner.best, pin_memory=own)) == tuner.best:
+            tuner.start_over(best, tuner.gain)
+        else:  # its gain was in part that of pinning
+            tuner.start_over(best, first=self._against_own(best))
         self._run.save_profile()
 
     def _stop_feeding_a_leak(self, window: Window) -> None:

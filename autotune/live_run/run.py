@@ -106,7 +106,9 @@ class LiveRun:
             return known  # its settings may now be the profile's
         baseline = with_baseline_workers(_settings(loader), tuning) if tuning else _settings(loader)
         if (key := (info.name, baseline, self._why_fixed(loader))) not in self._loaders:
-            self._loaders[key] = self._add(loader, info, with_knobs(baseline, intra_op_threads=torch.get_num_threads()))
+            # Merely asking fixes this thread's count, which a pin thread of the script's may be about to set to one.
+            threads = None if self._is_watched or key[2] == EXACT.reason else torch.get_num_threads()
+            self._loaders[key] = self._add(loader, info, with_knobs(baseline, intra_op_threads=threads))
         elif not isinstance(self._loaders[key], LiveLoader) and not self._is_watched:
             self._apply_profile(loader, info)  # to a loader that has been built anew
         return self._loaders[key]

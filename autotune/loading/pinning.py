@@ -113,6 +113,7 @@ class PinningGuard:
         if not self.covers(settings_of(loader)):
             yield
         elif loader.num_workers:
+            torch.get_num_threads()  # a pin thread would otherwise set this thread's count to one too
             with pinning_through(self.pin):
                 yield
         else:

@@ -8,7 +8,7 @@ from autotune.config.settings import Settings, describe_knobs, has_other_workers
 from autotune.config.train_config import Config
 from autotune.measure.evidence import Evidence
 from autotune.measure.records import DataCheck, mean_rate
-from autotune.safety.policy import OTHER_COUNTS, UNPROVEN_COUNTS
+from autotune.safety.policy import OTHER_COUNTS, PINNING, UNPROVEN_COUNTS, SafetyPolicy
 from autotune.search.epoch import RestOfEpoch
 from autotune.search.result import SearchResult
 
@@ -135,6 +135,8 @@ def _on_unsearched_knobs(config: Config, evidence: Evidence) -> Iterator[str]:
         )
     elif "batch_size" in workload.tunable and "batch_size" not in config.candidates:
         yield "Batch size was not searched. To turn that on, put 'batch_size: auto' under 'search:'."
+    if refusal := next((each for each in SafetyPolicy(evidence).constraints if each.against == PINNING), None):
+        yield f"pin_memory stays as the script has it. {refusal.reason}"
     if not workload.can_pin:
         yield "pin_memory was not measured: this machine has no accelerator that can pin."
 

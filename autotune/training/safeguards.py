@@ -193,11 +193,13 @@ def retune_safely(loader: Any, settings: Settings, tuning: TuningInfo) -> str:
 def apply_resolution(loader: Any, info: LoaderInfo, resolution: Resolution) -> str:
     """Give a script's loader the settings that were resolved for it. Returns a line that says what changed."""
     own = settings_of(loader)
-    before = with_knobs(own, intra_op_threads=torch.get_num_threads(), worker_threads=inherited_worker_threads())
     is_training_loader = resolution.recorded is None or resolution.recorded.tuned
     knobs = resolution.knobs | {"batch_size": own.batch_size}
     if is_training_loader:
         knobs = {knob: value for knob, value in resolution.config.baseline.items() if knob in THREAD_KNOBS} | knobs
+    # Merely asking fixes this thread's count, which a pin thread of the script's may be about to set to one.
+    threads = torch.get_num_threads() if knobs.get("intra_op_threads") else None
+    before = with_knobs(own, intra_op_threads=threads, worker_threads=inherited_worker_threads())
     plain = with_knobs(own, **knobs)
     settings = with_boosts(plain, resolution) if engine_for(loader).has_processes else plain
     remark = retune_safely(loader, settings, resolution.tuning_info(before, plain)).rstrip(".")

@@ -68,6 +68,7 @@ _module = types.ModuleType(f"torch.{NAME}")
 vars(_module).update(
     is_available=_is_available,
     is_initialized=lambda: _backend.backend_device_bytes() > 0 and not _backend.backend_in_bad_fork(),
+    _lazy_init=lambda: None,  # without it, older torch takes the device for unused, and does not wait for it
     _is_in_bad_fork=_backend.backend_in_bad_fork,
     device_count=lambda: 1,
     current_device=lambda: 0,

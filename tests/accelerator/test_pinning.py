@@ -23,7 +23,8 @@ def train(project, own, tuned, kind, step=None, own_pin=False, **arguments):
     project.profile(num_workers=tuned, pin_memory=True)
     step, pinned, results = step or workloads.step(1), [], []
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.simplefilter("always", UserWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
         for batch in load_tuned_loader(kind(4 * BATCHES), **arguments):
             pinned.append(batch[0].is_pinned())
             results.append((batch[1].tolist(), getattr(batch[0], "source", None), step(batch)))

@@ -101,3 +101,21 @@ def test_persistent_workers_with_a_pin_thread_end_at_once_with_the_script(projec
         subprocess.check_output([sys.executable, "-c", EXIT, dataset], env=os.environ | IMPORTABLE, text=True)
         == "[0]\n"
     )
+
+
+THREADS = """
+import torch
+from tests.accelerator import workloads
+
+workloads.device()
+for batch in torch.utils.data.DataLoader(workloads.Rows(8), num_workers=1, pin_memory=True):
+    pass
+print(torch.get_num_threads())
+"""
+
+
+def test_an_exact_run_has_the_threads_that_the_scripts_pin_thread_leaves_it(project):
+    """Another count would change the last bits of sums on the CPU."""
+    command = sys.executable, project.write("train.py", THREADS)
+    plain = subprocess.check_output(command, env=os.environ | IMPORTABLE, text=True)
+    assert project.run("run", "--live", "--exact", "--", *command).stdout == plain

@@ -81,6 +81,7 @@ def test_a_batch_that_cannot_be_pinned_is_tuned_without_pinning(project):
     with project.local(ref("Rows", ms=10), step=ref("step"), **keys) as host:
         outcome = host.search_knobs()
     assert (outcome.settings.num_workers, outcome.settings.pin_memory) == (4, False)
+    assert any("A batch cannot be pinned" in note for note in outcome.notes)
     assert not outcome.evidence.failures and not any(settings.pin_memory for settings, _ in outcome.evidence.trials)
 
 
