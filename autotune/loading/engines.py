@@ -74,6 +74,7 @@ class Engine:
 
     fixed: tuple[str, ...] = ()  # the knobs that this kind of loader cannot change
     has_processes = True  # workers are processes, each with its own copy of the dataset
+    freezes_garbage = True  # in its workers. That also makes them quicker, so the script's own go without
 
     def __init__(self, loader: Any, settings: Settings | None = None, build: Build | None = None) -> None:
         self._iterators: list[weakref.ref[Any]] = []
@@ -216,7 +217,11 @@ class Engine:
     @contextlib.contextmanager
     def _starting_workers(self) -> Iterator[None]:
         """Fork safely in the block, and record the iterators that a built loader starts, as a wrapper may hide them."""
-        with freezing_garbage(), _recording_iterators(self._iterators) if self.is_built else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if self.freezes_garbage:
+                stack.enter_context(freezing_garbage())
+            if self.is_built:
+                stack.enter_context(_recording_iterators(self._iterators))
             yield
 
 

@@ -88,6 +88,8 @@ class WorkersLost(RuntimeError):
 class LiveEngine(Engine):
     """An engine that reports dead or hung workers as `WorkersLost` from `next()`, and at no other time."""
 
+    freezes_garbage = False  # the feed isolates the workers that the script would not have started
+
     def __init__(self, loader: Any, settings: Settings) -> None:
         super().__init__(loader, settings)
         self.is_stream = isinstance(loader.dataset, IterableDataset)

@@ -142,6 +142,7 @@ class _BatchSource:
 
     settings: Settings | None = None  # None: the loader's own
     cached: Sequence[CachedBatch] = ()
+    is_baseline: bool = False  # its workers are the script's own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,10 +207,12 @@ class Feed:
             epoch.start()
         return epoch
 
-    def switch(self, settings: Settings | None, cached: Sequence[CachedBatch] = ()) -> None:
+    def switch(
+        self, settings: Settings | None, cached: Sequence[CachedBatch] = (), *, is_baseline: bool = False
+    ) -> None:
         """Load with `settings` from the next batch on, or give the `cached` batches in place of loaded ones."""
         self.stop()
-        self.batch_source, self.log = _BatchSource(settings, cached), LoadLog(0)
+        self.batch_source, self.log = _BatchSource(settings, cached, is_baseline), LoadLog(0)
 
     def stop(self) -> None:
         """End all workers. The next batch starts them again."""
@@ -228,7 +231,7 @@ class Feed:
         if (engine := self._idle_engines.pop(loader, None)) is None:
             install_boosts()
             engine = engine_for(loader)(loader, self.batch_source.settings, self.build)
-            engine.around_start = self.pinning.starting
+            engine.around_start, engine.freezes_garbage = self.pinning.starting, not self.batch_source.is_baseline
             if workers := engine.loader.num_workers:
                 if self.log.workers != workers:
                     self.log = LoadLog(workers)

@@ -1,13 +1,14 @@
 """The feeds of loaders that are read together, which a search gives the same settings."""
 
 import dataclasses
+import gc
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 from autotune.config.knobs import KNOBS
-from autotune.config.settings import Settings, WorkerInit, with_knobs
+from autotune.config.settings import Settings, WorkerInit, of_workers, with_knobs
 from autotune.config.threads import inherited_worker_threads
 from autotune.loading.batches import length_of
 from autotune.loading.boosts import usable_boosts
@@ -102,8 +103,11 @@ class FeedGroup:
     def switch(self, settings: Settings) -> None:
         """Give all feeds `settings`. Under the baseline, each loader keeps the script's own."""
         is_baseline = with_knobs(settings, intra_op_threads=self.baseline.intra_op_threads) == self.baseline
+        has_own_workers = of_workers(settings) == of_workers(self.baseline)
         for feed in self.feeds:
-            feed.switch(None if is_baseline and feed is not self.lead else settings)
+            feed.switch(None if is_baseline and feed is not self.lead else settings, is_baseline=has_own_workers)
+        if has_own_workers and settings.num_workers and accelerator.step_device() is not None:
+            gc.collect()  # they start in the middle of training, and would abort on freeing a CUDA event
         self.idle = False
 
     def start(self) -> None:

@@ -48,12 +48,13 @@ def test_a_pause_stays_out_of_the_rate(project, kind, at):
 
 @on_device
 def test_new_workers_leave_the_garbage_with_events_alone(project):
-    with project.local(ref("Rows"), step=ref("step", ms=2, habit="leaves events")) as host:
+    step = ref("step", ms=2, habit="leaves events")
+    with project.local(ref("Rows"), step=step, loader=loader(num_workers=1)) as host:
         host.measure("probe", num_workers=1)
-        for kind in ("trial", "inspect", "check"):
+        for kind, workers in (("trial", 1), ("trial", 2), ("inspect", 2), ("check", 2)):
             gc.collect()
             workloads.EventInCycle()
-            assert host.ask(kind, num_workers=2, worker_threads=1).failure is None
+            assert host.ask(kind, num_workers=workers).failure is None
     assert gc.isenabled()
 
 
