@@ -15,6 +15,7 @@ import psutil
 import torch
 import yaml
 
+from autotune.profiles.limits import allowed_cpus
 from autotune.profiles.machine import detect
 from benchmarks.accelerator import build
 from benchmarks.wheels import ROOT
@@ -22,8 +23,9 @@ from recipes import workloads
 
 _SCRIPT = Path(__file__).with_name("trainers") / "resnet_train.py"
 _LIMIT = 455  # seconds, which leaves some for unpacking the wheels
-# The parts, the most telling first, with the seconds that each may take. They add up to the limit.
+# The parts, the most telling first, with the seconds that each should take at most. They add up to the limit.
 _PARTS = {"search": 100, "live": 35, "exact": 45, "pinning_tests": 40, "timing_tests": 120, "pinning": 30, "crowd": 85}
+_OVERRUN = 1.6  # times those seconds, after which a part is ended. The last parts pay for it
 _MEASURED_SECONDS, _LIVE_SECONDS, _EXACT_STEPS = 4, 15, 80
 
 
@@ -113,7 +115,7 @@ class _Parts:
         yield output.strip().splitlines()[-1]
 
     def pinning_tests(self) -> Iterator[str]:
-        return self._tests("-n", min(8, 2 * os.cpu_count()), "tests/accelerator/test_pinning.py")
+        return self._tests("-n", min(8, 2 * allowed_cpus()), "tests/accelerator/test_pinning.py")
 
     def timing_tests(self) -> Iterator[str]:
         """They run one at a time, as they read how busy the GPU is. Whole searches of scripts are other parts."""
@@ -127,7 +129,13 @@ class _Parts:
 
     def crowd(self) -> Iterator[str]:
         """From too many workers and no pinning, and over two batch sizes, each of which starts the script anew."""
-        flags: list[object] = ["--workers", 2 * os.cpu_count(), "--no-pin", "--batch-size", "{batch_size}"]
+        flags: list[object] = [
+            "--workers",
+            round(2 * detect(1).cpus_per_rank),
+            "--no-pin",
+            "--batch-size",
+            "{batch_size}",
+        ]
         sizes = [self._size, 2 * self._size]
         found = self._search(flags, 65, loader={"batch_size": self._size}, search={"batch_size": sizes})
         yield f"From {flags[1]} workers: {_summary(found)}"
@@ -168,9 +176,8 @@ def run(names: list[str], results: Path, *, dry: bool) -> None:
 
         say(f"{detect(1)}{' (dry run)' * dry}; torch {torch.__version__}; Python {sys.version.split()[0]}")
         parts = _Parts(Path(folder), dry)
-        for number, name in enumerate(chosen):
-            # A part may also use what the earlier ones have left.
-            parts.deadline = began + _LIMIT - sum(_PARTS[later] for later in chosen[number + 1 :])
+        for name in chosen:
+            parts.deadline = min(began + _LIMIT, time.monotonic() + _OVERRUN * _PARTS[name])
             say(f"\n## {name}, at {time.monotonic() - began:.0f} s")
             try:
                 for line in getattr(parts, name)():

@@ -174,6 +174,7 @@ def _mps_folder(environment: dict[str, str]) -> str | None:
 
 
 _START_CUDA = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
+_START_SECONDS = 10  # the modules are loaded first, and waking many GPUs may then take longer
 
 
 def start_gpu_driver() -> None:
@@ -182,7 +183,8 @@ def start_gpu_driver() -> None:
     It does that through the setuid program nvidia-modprobe, which loses its rights under the guard.
     """
     if not (limits.ROOT / "dev/nvidia-uvm").exists() and machine.gpu_names()[0]:
-        subprocess.run([sys.executable, "-IS", "-c", _START_CUDA], capture_output=True, check=False)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            subprocess.run([sys.executable, "-IS", "-c", _START_CUDA], capture_output=True, timeout=_START_SECONDS)
 
 
 _PROBE = Path(__file__).with_name("probe.py")

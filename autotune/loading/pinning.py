@@ -18,13 +18,14 @@ from autotune.config.settings import Settings
 from autotune.loading.batches import Detail, flatten, is_dense_tensor, leaves
 from autotune.loading.building import settings_of
 from autotune.loading.hooks import BACKWARD_HOOK, CallHook
-from autotune.loading.torch_internals import pin_batch, pinning_through, tensor_version
+from autotune.loading.torch_internals import pin_batch, pinning_through, started_backend, tensor_version
 
 _WATCHED_TENSORS = 16  # of a batch
 _FIRST_BATCHES = 8  # that are not pinned. Some scripts fetch a few ahead
 _WATCHED_BATCHES = 64  # the most that a loop is expected to fetch before it steps through them
 _CHANGES = "The script changes its batches in place, which could spoil a copy to the device from pinned memory."
 _LATE = " The batch that it has just changed may have reached the device changed."
+_UNCOUNTED = "Its batches are made in inference mode, where torch does not tell whether the script changes them."
 _CAPTURES = "The script captures a CUDA graph, which pinning on another thread would break."
 
 _pinning = threading.Lock()  # a capture waits for the batch that is being pinned
@@ -49,8 +50,9 @@ def _contents(batch: Any) -> set[tuple[str, Any]]:
 
 def _version_of(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
     """Return a tensor that shares this one's count of changes and none of its memory, with that count."""
-    counter = tensor.as_subclass(torch.Tensor).detach()
-    counter.data = counter.new_empty(0)
+    with torch.inference_mode(False):
+        counter = tensor.as_subclass(torch.Tensor).detach()
+        counter.data = counter.new_empty(0)
     return counter, tensor_version(counter)
 
 
@@ -101,7 +103,7 @@ class PinningGuard:
         with _pinning:
             if self._script_pins:
                 return batch if _has_captured.is_set() else pin_batch(batch)
-            if self._has_evidence and not self.refusal:
+            if self._has_evidence and not self.refusal and started_backend():
                 self.check(batch)
                 with self._refusing_on_error():
                     return batch if self.refusal else pin_batch(batch)
@@ -112,7 +114,7 @@ class PinningGuard:
         """Make an iterator of this loader that starts in the block leave its pinning to the guard."""
         if not self.covers(settings_of(loader)):
             yield
-        elif loader.num_workers:
+        elif loader.num_workers and (self._script_pins or started_backend()):  # a pin thread would start the device
             torch.get_num_threads()  # a pin thread would otherwise set this thread's count to one too
             with pinning_through(self.pin):
                 yield
@@ -143,6 +145,9 @@ class PinningGuard:
         if self._script_pins or self.refusal:
             return
         tensors = _tensors_in(batch)
+        if any(tensor.is_inference() for tensor in tensors):
+            self._refusal = _UNCOUNTED
+            return
         self._versions.append(list(map(_version_of, tensors)))
         if not self._watched:  # a change through NumPy or `.data` shows only in the values
             self._first = tensors, _contents(tensors)
@@ -155,9 +160,9 @@ class PinningGuard:
     def review(self) -> None:
         """Look whether the loop has changed a batch that was watched. Call it once the loop has stepped."""
         first, self._first = self._first, None
-        # All batches at first. Later the latest two, and each once more as it is forgotten.
-        versions = self._versions
-        recent = versions if len(versions) < _WATCHED_BATCHES else (versions[0], versions[-2], versions[-1])
+        recent = list(self._versions)
+        if len(recent) == _WATCHED_BATCHES:  # only the latest few, and each once more as it is forgotten
+            del recent[1:-_FIRST_BATCHES]
         is_changed = any(tensor_version(counter) != version for batch in recent for counter, version in batch)
         if not self.refusal and (is_changed or (first and _contents(first[0]) != first[1])):
             self._refusal = _CHANGES + (_LATE if self._has_evidence else "")

@@ -63,9 +63,15 @@ def _end_workers() -> None:
         iterator._shutdown_workers()
 
 
-def custom_backend_name() -> str:
-    """Return the name of the accelerator that a vendor's package has added to torch, such as "npu"."""
-    return torch._C._get_privateuse1_backend_name()
+def started_backend() -> Any:
+    """Return the module of the accelerator that the script has begun to use, such as `torch.cuda`, or None.
+
+    Unlike `torch.accelerator.is_available()`, it leaves a process that is forked later able to use the device.
+    """
+    if torch.backends.mps.is_available():
+        return torch.mps
+    modules = (getattr(torch, name, None) for name in (torch._C._get_privateuse1_backend_name(), "cuda", "xpu"))
+    return next((module for module in modules if getattr(module, "is_initialized", bool)()), None)
 
 
 def tensor_version(tensor: torch.Tensor) -> int:

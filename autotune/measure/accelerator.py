@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from autotune.loading.torch_internals import custom_backend_name, empty_pinned_cache
+from autotune.loading.torch_internals import empty_pinned_cache, started_backend
 
 
 def can_pin() -> bool:
     """Whether there is an accelerator that pinned memory works with."""
-    return torch.accelerator.is_available() and _backend() is not torch.mps
+    return torch.accelerator.is_available() and started_backend() is not torch.mps
 
 
 def is_unusable() -> bool:
@@ -25,17 +25,14 @@ def is_unusable() -> bool:
     return built_for is not None and built_for.type != "cpu" and not torch.accelerator.is_available()
 
 
-def _backend() -> Any:
-    """Return the module of the accelerator that the script has begun to use, such as `torch.cuda`, or None."""
-    if torch.backends.mps.is_available():
-        return torch.mps
-    modules = (getattr(torch, name, None) for name in (custom_backend_name(), "cuda", "xpu"))
-    return next((module for module in modules if getattr(module, "is_initialized", bool)()), None)
+def _on_device(index: int | None) -> Any:
+    """Make a device the current one for a block. Otherwise, torch would start the current one as it switches back."""
+    return getattr(started_backend(), "device", contextlib.nullcontext)(index)
 
 
 def _peaks() -> dict[int, int]:
     """Return the peak bytes of each device that is in use. A script need not have made its device the current one."""
-    if (backend := _backend()) is None:
+    if (backend := started_backend()) is None:
         return {}
     if backend is torch.mps:
         return {0: held} if (held := torch.mps.current_allocated_memory()) else {}
@@ -51,7 +48,7 @@ def step_device() -> int | None:
 
 def device_uuid(index: int) -> str:
     """Return a device's UUID, or "" if it has none."""
-    properties = getattr(_backend(), "get_device_properties", int)
+    properties = getattr(started_backend(), "get_device_properties", int)
     return str(getattr(properties(index), "uuid", ""))
 
 
@@ -63,18 +60,19 @@ def has_queued_work(index: int) -> bool:
 def synchronize() -> None:
     """Wait for all queued work on the devices that are in use."""
     for index in _peaks():
-        torch.accelerator.synchronize(index)
+        with _on_device(index):
+            torch.accelerator.synchronize(index)
 
 
 def release_pinned_memory() -> None:
     """Give back the pinned blocks that torch keeps for reuse."""
-    if _backend() not in (None, torch.mps):
+    if started_backend() not in (None, torch.mps):
         empty_pinned_cache()
 
 
 def forget_earlier_runs() -> None:
     """Reset the peak memory, and release the blocks that the allocators have cached, pinned ones too."""
-    if (devices := _peaks()) and (backend := _backend()) is not torch.mps:
+    if (devices := _peaks()) and (backend := started_backend()) is not torch.mps:
         backend.empty_cache()
         empty_pinned_cache()
         for index in devices:
@@ -83,7 +81,7 @@ def forget_earlier_runs() -> None:
 
 def peak_share() -> float | None:
     """Return the step's peak memory as a share of all that it could have, on its fullest device."""
-    backend, shares = _backend(), list[float]()
+    backend, shares = started_backend(), list[float]()
     for index, peak in _peaks().items():
         if backend is torch.mps:  # it keeps no peak, but its driver keeps what was once needed
             return float(torch.mps.driver_allocated_memory() / torch.mps.recommended_max_memory())
@@ -95,14 +93,18 @@ def peak_share() -> float | None:
 class StepEvents:
     """Finds out when the device finishes each step, from events in its queue. The loop never waits for them.
 
-    Times are those of `clock`. Without a device, and on MPS, it records nothing.
+    Times are those of `clock`. Without a device, and on Apple's MPS, it records nothing.
     """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._device = None if _backend() is torch.mps else step_device()
-        self._shortest_step = math.inf
         self._pending: collections.deque[torch.Event] = collections.deque()
+        self.find_device()
+
+    def find_device(self) -> None:
+        """Look for the step's device, and forget how long its steps take."""
+        self._device = None if started_backend() is torch.mps else step_device()
+        self._shortest_step = math.inf
 
     @property
     def is_recording(self) -> bool:
@@ -111,10 +113,11 @@ class StepEvents:
     def restart(self) -> None:
         """Wait for the device, and forget the steps so far."""
         synchronize()
-        self._pending.clear()
         if self.is_recording:
-            self._origin = self._record()
-            self._origin.synchronize()
+            with _on_device(self._device):
+                self._pending.clear()
+                self._origin = self._record()
+                self._origin.synchronize()
         self._began = self._last_finish = self._clock()
 
     def _record(self) -> torch.Event:
@@ -125,7 +128,8 @@ class StepEvents:
 
     def mark(self) -> float:
         """Note that the loop has queued a step. Returns the earliest time at which the device may finish it."""
-        self._pending.append(self._record())
+        with _on_device(self._device):
+            self._pending.append(self._record())
         if math.isinf(self._shortest_step):
             return self._last_finish
         return self._last_finish + len(self._pending) * self._shortest_step
@@ -133,7 +137,8 @@ class StepEvents:
     def finished(self) -> Iterator[float]:
         """Yield the time of each step that the device has finished since the last call, in order."""
         while self._pending and self._pending[0].query():
-            finish = self._began + self._origin.elapsed_time(self._pending.popleft()) / 1000
+            with _on_device(self._device):
+                finish = self._began + self._origin.elapsed_time(self._pending.popleft()) / 1000
             self._shortest_step = min(self._shortest_step, finish - self._last_finish)
             self._last_finish = finish
             yield finish

@@ -171,7 +171,8 @@ class BatchTimer:
         self.worker_ids: Callable[[], list[int]] = list  # of workers that keep no log
         self._count = 0  # batches in this epoch
         self._first_of_workers = 0  # the batch with which the present workers began
-        self._has_mixed_settings = self._has_stepped = self._has_paused = False
+        self._has_mixed_settings = self._has_stepped = False
+        self._last_period = math.inf  # the seconds for each batch in the last interval
         self._step_began = 0.0  # zero if the step is not to be timed
         self._process_waited, self._process_batches = 0.0, 0  # the process's totals at that time
         self._log_read_at = 0.0
@@ -298,12 +299,12 @@ class BatchTimer:
     def _close(self) -> None:
         """End the current interval, and append its figures to `closed`."""
         used = usage(self.worker_ids()) - self._usage
-        # Long steps in one interval after another are no pause, but what the step now takes.
-        usual = self.total.period if self.total.steps else (self._step - self._longest_step) / max(1, self._steps - 1)
-        self._has_paused = not self._has_paused and is_pause(self._longest_step, usual)
-        if self._has_paused:
+        has_paused = is_pause(self._longest_step, self._last_period, self._steps)
+        if self._steps:  # with any pause, as long steps in one interval after another are what the step now takes
+            self._last_period = (self._step + self._wait) / self._steps
+        if has_paused:
             self._step, self._steps = self._step - self._longest_step, self._steps - 1
-        is_usable = not (self._has_mixed_settings or self._has_paused)
+        is_usable = not (self._has_mixed_settings or has_paused)
         if self.gpu and not is_usable:
             self.gpu.restart()
         stats = IntervalStats(

@@ -114,7 +114,8 @@ class Timeline:
 
     Times are seconds since the first event. Waiting for the other `loaders` counts as waiting for that batch.
     Time with any other loader, and between two passes, is left out. A step's *lag* is how much later than the loop a
-    device was done with it. That moves the step's end, and leaves the loop's waits as they were.
+    device was done with it. That moves the step's end, and leaves the loop's waits as they were. What the device
+    catches up in time that is left out still counts.
     """
 
     def __init__(self, loaders: Sequence[str]) -> None:
@@ -122,6 +123,9 @@ class Timeline:
         self.got: list[float] = []
         self.done: list[float] = []
         self.lags: list[float] = []
+        self._gaps: list[float] = []  # for each step, the time that was left out since the one before
+        self._shifts: list[float] = []  # its lag, and all that the device has caught up in such gaps
+        self._left_out = 0.0  # the clock's time less its own, at the last step's end
         self.samples: list[int] = []
         self.epoch_ends: list[tuple[int, float]] = []  # the batches so far, and the time
         self.broken = False  # a pass ended that was not whole
@@ -150,17 +154,22 @@ class Timeline:
         """Note that the loop has come back for another batch, and so is done with the last."""
         if len(self.done) < len(self.got):
             self._advance(now)
-            self.done.append(self._time + self._lag)
-            self.lags.append(self._lag)
+            self.done.append(self._time + self._shift)
+            self._shifts.append(self._shift)
+            self.lags.append(0.0)
+            self._gaps.append(max(0.0, now - self._time - self._left_out))
+            self._left_out = now - self._time
 
     @property
-    def _lag(self) -> float:
-        return self.lags[-1] if self.lags else 0.0
+    def _shift(self) -> float:
+        return self._shifts[-1] if self._shifts else 0.0
 
     def set_lag(self, step: int, seconds: float) -> None:
-        """Say how much later than the loop the device finishes a step."""
-        change = max(0.0, seconds) - self.lags[step]
-        self.lags[step] += change
+        """Say how much later than the loop the device finishes a step. Do so for the steps in their order."""
+        self.lags[step] = shift = max(0.0, seconds)
+        if step:
+            shift += self._shifts[step - 1] - max(0.0, self.lags[step - 1] - self._gaps[step])
+        change, self._shifts[step] = shift - self._shifts[step], shift
         self.done[step] += change
         if step + 1 < len(self.got):
             self.got[step + 1] += change
@@ -170,7 +179,8 @@ class Timeline:
 
     def truncate(self, count: int) -> None:
         """Forget everything after the first `count` batches."""
-        del self.got[count:], self.done[count:], self.lags[count:], self.samples[count:], self.epoch_ends[:]
+        del self.got[count:], self.done[count:], self.samples[count:], self.epoch_ends[:]
+        del self.lags[count:], self._gaps[count:], self._shifts[count:]
 
     def lengthen_step(self, seconds: float) -> None:
         """Add `seconds` to the last step, for work that was still queued on a device."""
@@ -187,7 +197,7 @@ class Timeline:
     def _extend_pass(self, seconds: float) -> None:
         """Add these seconds to the pass that has just ended."""
         self._time += seconds
-        self.epoch_ends[-1] = self.epoch_ends[-1][0], self._time + self._lag
+        self.epoch_ends[-1] = self.epoch_ends[-1][0], self._time + self._shift
 
     def _read_own_event(self, event: Event) -> None:
         """Add an event of one of the measured loaders: a pass's start, a batch, or a pass's end."""
@@ -210,7 +220,7 @@ class Timeline:
             if len(self.done) < len(self.got):
                 self.got[-1] += seconds
         elif event.kind == BATCH:
-            self.got.append(self._time + self._lag)
+            self.got.append(self._time + self._shift)
             self.samples.append(event.samples)
         elif event.kind == END:
             self._end_pass(event.whole)
@@ -220,7 +230,7 @@ class Timeline:
         self._open = self._counting = False
         self.broken |= not whole
         if len(self.got) > (self.epoch_ends[-1][0] if self.epoch_ends else 0):
-            self.epoch_ends.append((len(self.got), self._time + self._lag))
+            self.epoch_ends.append((len(self.got), self._time + self._shift))
             self._trailing = True
 
     def step_seconds(self, first: int, last: int) -> float:
@@ -229,7 +239,10 @@ class Timeline:
 
     def work_seconds(self, first: int, last: int) -> float:
         """Like `step_seconds`, with the parts of the loop's waits in which the device worked on earlier batches."""
-        hidden = (min(self.got[at] - self.done[at - 1], self.lags[at - 1]) for at in range(max(1, first), last))
+        hidden = (
+            min(self.got[at] - self.done[at - 1], max(0.0, self.lags[at - 1] - self._gaps[at]))
+            for at in range(max(1, first), last)
+        )
         return sum(self.done[first:last]) - sum(self.got[first:last]) + sum(hidden)
 
     def rows(self, most: int = 300) -> tuple[tuple[float, float], ...]:

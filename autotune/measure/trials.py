@@ -102,7 +102,7 @@ class TrialTimer:
             # Not otherwise: a real run also pays only once for the blocks that the allocators keep.
             accelerator.forget_earlier_runs()
             self._batch_size, self._usual_step = settings.batch_size, math.inf
-            self._events = StepEvents(self._meter.clock)
+            self._events.find_device()
         for _ in range(1 + _MAX_RETRIES):
             measurement = yield from (self._probe if request.kind == "probe" else self._trial)(request)
             assert self._timed
@@ -173,7 +173,8 @@ class TrialTimer:
         """
         cost = yield from self._cache_batches(settings)
         if self._gpu.device is None:  # the first step may be what puts the model on its device
-            self._gpu, self._events = GpuMonitor(), StepEvents(self._meter.clock)
+            self._gpu = GpuMonitor()
+            self._events.find_device()
         self._replay()
         run, meter = self._start_timeline(), self._meter
         settling = 1 if self._events.is_recording else _SETTLING_BATCHES

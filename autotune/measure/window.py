@@ -25,7 +25,7 @@ _OUTRUN = 0.7  # workers that need less of the step's time than this always have
 _PART_ROUND = 0.05  # the share of a window that may lie beyond whole rounds, so that it can end on a whole group
 _LOOK_EVERY = 0.1  # seconds
 _ERROR_PARTS = 6  # that a window is cut into for its error
-_SHORTEST_PAUSE, _PAUSE_STEPS = 0.25, 5  # seconds, and usual steps on top of them
+_SHORTEST_PAUSE, _PAUSE_STEPS = 0.25, 4  # seconds, and usual steps on top of them, by which a pause lengthens a step
 
 
 class TrialWindow:
@@ -213,9 +213,12 @@ class TrialWindow:
         return Measurement(rate, steady, error, samples / last, stepping / last, wait, edges / seconds)
 
 
-def is_pause(seconds: float, usual: float) -> bool:
-    """Whether a step took so much longer than `usual` that it must have compiled, or saved a checkpoint."""
-    return seconds > _SHORTEST_PAUSE + _PAUSE_STEPS * usual
+def is_pause(seconds: float, usual: float, steps: int = 1) -> bool:
+    """Whether a step took so much longer than `usual` that it must have compiled, or saved a checkpoint.
+
+    It may have done the work of so many `steps`, as when a loop fetches ahead or waits for a GPU's queue.
+    """
+    return seconds > _SHORTEST_PAUSE + (steps + _PAUSE_STEPS) * usual
 
 
 def has_pause(timeline: Timeline, period: int, usual: float) -> bool:

@@ -19,9 +19,11 @@ simulated_only = pytest.mark.skipif(not accelerator.is_simulated(), reason="need
 @pytest.fixture(autouse=True)
 def driver(monkeypatch):
     """The processes that a test starts find the accelerator's NVML."""
+    if not accelerator.is_simulated():
+        return
     if sys.platform != "linux" or not shutil.which("c++"):
         pytest.skip("needs Linux and a C++ compiler")
-    for name, value in build.environment().items() if accelerator.is_simulated() else ():
+    for name, value in build.environment().items():
         monkeypatch.setenv(name, value)
 
 

@@ -1,11 +1,13 @@
 """Pinning that a profile adds in training. torch's own pin thread runs in all of these."""
 
+import multiprocessing
 import warnings
 
 import pytest
 import torch
 
 from autotune import load_tuned_loader
+from autotune.loading import pinning
 from tests.accelerator import workloads
 from tests.accelerator.conftest import on_device, simulated_only
 from tests.accelerator.workloads import Rows, RowStream
@@ -52,6 +54,27 @@ def test_a_script_that_changes_its_batches_is_never_given_pinned_ones(project, o
     pinned, results, said = train(project, own, tuned, kind, workloads.step(1, habit))
     assert (any(pinned), spoiled(results)) == (False, 0)
     assert "without pinning" in said and "in place" in said and "may have reached" not in said
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@on_device
+def test_a_change_is_not_missed_in_inference_mode(project, monkeypatch, workers):
+    monkeypatch.setattr(pinning, "_WATCHED_BATCHES", 10)  # after which a loop without gradients gets pinning
+    monkeypatch.setattr(torch.Tensor, "backward", lambda loss: None)
+    step = workloads.step(1, "zeroes", from_step=1)
+    with torch.inference_mode():
+        pinned, _, said = train(project, workers, workers, Rows, step)
+    assert not any(pinned) and "without pinning" in said
+
+
+@simulated_only
+@pytest.mark.parametrize("kind", [Rows, RowStream])
+@on_device
+def test_a_look_at_the_data_leaves_the_device_to_ranks_that_are_forked_later(project, kind):
+    train(project, 1, 1, kind, lambda batch: None)
+    (rank := multiprocessing.Process(target=workloads.step)).start()
+    rank.join()
+    assert rank.exitcode == 0
 
 
 @simulated_only

@@ -14,7 +14,6 @@ from autotune.loading.engines import Engine, engine_for, template_of
 from autotune.loading.torch_internals import (
     adapt_in_worker,
     can_adapt,
-    custom_backend_name,
     fetcher_of,
     hide_worker_info,
     index_sampler,
@@ -24,6 +23,7 @@ from autotune.loading.torch_internals import (
     pose_as_worker,
     preserve_child_handler,
     sharing_through,
+    started_backend,
     tensor_version,
 )
 
@@ -192,5 +192,5 @@ def test_no_other_package_uses_a_private_name_of_torch():
     assert not found
 
 
-def test_no_vendor_backend_has_a_module_until_one_is_added():
-    assert not hasattr(torch, custom_backend_name())
+def test_no_accelerator_is_in_use_until_the_script_starts_one():
+    assert started_backend() is None

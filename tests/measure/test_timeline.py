@@ -1,6 +1,8 @@
 """What is derived from the meter's log. A loop is written as words: an event and its seconds, or a bare pause."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from autotune.measure.timeline import (
     BACKWARD,
@@ -73,3 +75,16 @@ def test_an_epoch_is_split_into_its_stages():
     }
     assert (stages["n"].seconds, stages["n"].wait, stages["v"].seconds) == pytest.approx((4, 0.5, 31))
     assert seconds_between_epochs(events, "a") == 5
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=4), st.integers(1, 6), st.integers(1, 9))
+def test_work_that_a_device_catches_up_between_passes_still_counts(gaps, batches, step):
+    """The loop queues its steps at once, so the device is the limit, however long the script rests between passes."""
+    events = log(" ".join(f"a(0 {'a0 ' * batches} a)0 {gap}" for gap in gaps))
+    (line := Timeline("a")).read(events)
+    finish = 0.0
+    for number, event in enumerate(each for each in events if each.kind == BATCH):
+        finish = max(finish, event.came) + step
+        line.set_lag(number, finish - event.came)
+    assert line.done == [step * (number + 1) for number in range(batches * len(gaps))]
+    assert line.epoch_ends[-1][1] == line.work_seconds(0, len(line.done)) == line.done[-1]
