@@ -57,6 +57,7 @@ FEW_KNOBS = {
     "prefetch_factor": 2,
     "intra_op_threads": 1,
     "worker_threads": 1,
+    "boost": False,
 }
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 UNGUARDED = "this kernel cannot give the file guard's layer"

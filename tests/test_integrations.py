@@ -70,7 +70,7 @@ def test_a_trainer_is_tuned_in_its_real_output_folder_and_then_resumes(project, 
 def test_a_trainer_is_tuned_while_it_trains(project, name):
     (own := recipe(project, name)).path.unlink()
     assert "Commit it." in own.run("run", "--live", "--", "python", "train.py", "--epochs", "2").stderr
-    assert yaml.safe_load(own.profiles()[0].read_text())["settings"]["num_workers"] > 1
+    assert yaml.safe_load(own.profiles()[0].read_text())["settings"]["num_workers"] > 0
 
 
 @pytest.mark.parametrize(

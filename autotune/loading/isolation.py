@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from autotune.loading.torch_internals import preserve_child_handler
+from autotune.loading.torch_internals import preserve_child_handler, started_backend
 
 _DESCRIPTORS = "/proc/self/fd"
 _STANDARD_STREAMS = 3
@@ -143,6 +143,12 @@ def freezing_garbage() -> Iterator[None]:
         yield
     finally:
         _forking.freezes = outer
+
+
+def collect_device_garbage() -> None:
+    """Make it safe to fork workers that do not freeze the garbage, which would make them quicker than the script's."""
+    if started_backend():
+        gc.collect()
 
 
 @contextlib.contextmanager

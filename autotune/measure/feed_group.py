@@ -1,7 +1,6 @@
 """The feeds of loaders that are read together, which a search gives the same settings."""
 
 import dataclasses
-import gc
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from autotune.loading.boosts import usable_boosts
 from autotune.loading.building import settings_of
 from autotune.loading.engines import engine_for
 from autotune.loading.fingerprints import epoch_owners, object_bytes
+from autotune.loading.isolation import collect_device_garbage
 from autotune.loading.torch_internals import index_sampler
 from autotune.measure import accelerator
 from autotune.measure.feed import Feed
@@ -106,8 +106,8 @@ class FeedGroup:
         has_own_workers = of_workers(settings) == of_workers(self.baseline)
         for feed in self.feeds:
             feed.switch(None if is_baseline and feed is not self.lead else settings, is_baseline=has_own_workers)
-        if has_own_workers and settings.num_workers and accelerator.step_device() is not None:
-            gc.collect()  # they start in the middle of training, and would abort on freeing a CUDA event
+        if has_own_workers and settings.num_workers:
+            collect_device_garbage()
         self.idle = False
 
     def start(self) -> None:

@@ -9,6 +9,7 @@ import traceback
 import pytest
 import torch
 
+from autotune.loading import pinning
 from autotune.profiles import machine
 from benchmarks import accelerator
 from benchmarks.accelerator import build
@@ -35,6 +36,7 @@ def on_device(test):
             multiprocessing.set_start_method("fork", force=True)
             torch.set_num_threads(1)  # a fork cannot use the parent's thread pool
             machine.gpu_names.cache_clear()
+            pinning._watch_for_captures.cache_clear()  # the simulated accelerator brings its own class of graph
             accelerator.device()
             test(**arguments)
         except BaseException:

@@ -41,7 +41,7 @@ def prepare(project, command, ms=10, steps=60, **search):
 
 
 def test_a_script_is_searched_and_then_run_with_its_pinning(project):
-    prepare(project, "python train.py 'leaves events'", pin_memory=True, boost=False)
+    prepare(project, "python train.py 'leaves events'", pin_memory=True)
     found = project.search()
     assert found["verdict"] == "faster" and found["machine"]["gpu"] and found["measured"]["gpu_busy"] > 0.3
     done = project.run("run")
@@ -51,7 +51,7 @@ def test_a_script_is_searched_and_then_run_with_its_pinning(project):
 @simulated_only
 def test_two_ranks_are_searched_and_then_run(project):
     launcher = "python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    prepare(project, f"{launcher} train.py uploads", pin_memory=False, boost=False)
+    prepare(project, f"{launcher} train.py uploads", pin_memory=False)
     found = project.search()
     assert (found["verdict"], found["machine"]["ranks_per_node"]) == ("faster", 2)
     assert found["measured"]["gpu_busy"] and found["measured"]["ceiling_samples_per_sec"] < 1.1 * 2 * 4 / 0.01
@@ -67,7 +67,7 @@ def test_a_watched_run_says_how_busy_the_gpu_was(project):
 
 @simulated_only
 def test_a_script_that_falls_back_to_the_cpu_gets_no_profile_for_the_gpu(project):
-    prepare(project, "python train.py -", boost=False)
+    prepare(project, "python train.py -")
     found = project.search(env={"SIM_BROKEN": "1"})
     assert any("could not use the GPU (Simulated GPU)" in note for note in found["notes"])
     (path,) = project.profiles()

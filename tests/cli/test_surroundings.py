@@ -6,7 +6,7 @@ from tests.conftest import FEW_KNOBS, linux_only
 from tests.guard.layers import layers
 
 pytestmark = linux_only
-QUICK = FEW_KNOBS | {"num_workers": [0, 2], "boost": False}
+QUICK = FEW_KNOBS | {"num_workers": [0, 2]}
 ASCII = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
 ODD = os.fsdecode(b"caf\xe9")
 

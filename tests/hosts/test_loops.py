@@ -24,6 +24,7 @@ def step(batch, seconds=0.02):
 
 """
 FEW = {"allow_writes": True, "num_workers": [0, 4], "prefetch_factor": 2, "intra_op_threads": 1, "worker_threads": 1}
+FEW |= {"boost": False}
 FRESH = FEW | {"persistent_workers": False}
 COMMAND = "python train.py 900"
 

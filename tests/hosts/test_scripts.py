@@ -41,6 +41,7 @@ FEW = {
     "num_workers": [0, 4],
     "persistent_workers": False,
     "intra_op_threads": 1,
+    "boost": False,
 }
 TORCHRUN = "torchrun --master-addr 127.0.0.1"
 

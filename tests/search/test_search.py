@@ -108,7 +108,7 @@ def trials_so_far(project):
 @linux_only
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_an_ended_driver_leaves_nothing_and_the_search_resumes(project, number, status):
-    search = FEW_KNOBS | {"num_workers": [2, 4], "boost": False}
+    search = FEW_KNOBS | {"num_workers": [2, 4]}
     project.configure(ref("Slow", width=100_000), loader={"batch_size": 4, "num_workers": 2}, search=search)
     (temporary := Path(f"/tmp/t{os.getpid()}-{number}")).mkdir()
     driver = project.start("search", env={"TMPDIR": str(temporary)}, prefix=["env", "--default-signal=INT"])
@@ -129,7 +129,7 @@ def test_an_ended_driver_leaves_nothing_and_the_search_resumes(project, number, 
 
 
 def test_two_searches_at_once_leave_one_whole_profile(project):
-    project.configure(search=FEW_KNOBS | {"num_workers": [0, 3], "boost": False})
+    project.configure(search=FEW_KNOBS | {"num_workers": [0, 3]})
     for driver in [project.start("search") for _ in range(2)]:
         _, err = driver.communicate()
         assert driver.returncode == 0, err

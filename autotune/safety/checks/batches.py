@@ -17,6 +17,7 @@ from autotune.loading.batches import flatten, leaves
 from autotune.loading.boosts import install_boosts
 from autotune.loading.engines import Engine, engine_for, seeded_generator
 from autotune.loading.hooks import InternalLoader
+from autotune.loading.isolation import collect_device_garbage
 from autotune.loading.torch_internals import index_sampler
 from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.records import Constraint, DataCheck, SampleBatches
@@ -48,7 +49,7 @@ def _read_batches(reader: DatasetReader, settings: Settings, indices: list[Any] 
             generator=seeded_generator(0),
         )
     )
-    batches = list[Digest]()
+    batches, engine.freezes_garbage = list[Digest](), False  # that is one of the boosts
     with preserve_file_offsets():
         engine.start(itertools.islice(engine.sampler, most))
         try:
@@ -63,6 +64,7 @@ def _read_batches(reader: DatasetReader, settings: Settings, indices: list[Any] 
 def check_boosts(reader: DatasetReader, settings: Settings) -> DataCheck:
     """Compare a few seeded batches with and without the boosts of `settings`."""
     install_boosts()
+    collect_device_garbage()
     if "fetch_threads" in dict(settings.boosts) and uses_randomness(reader):
         return DataCheck("The dataset draws random numbers, and threads would draw them in no fixed order")
     size, costs = settings.batch_size or _BOOST_BATCHES, reader.sample_costs()
