@@ -43,7 +43,7 @@ class RunningTimeline:
         waited = self._meter.clock() - began
         if self._queued_at:
             self._queued_at[-1] += waited
-        if timeline.epoch_ends:  # the device would have done some of it while the next epoch starts
-            waited = max(0.0, waited - timeline.got[0])
         timeline.lengthen_step(waited)
         self._take_finished()
+        if timeline.epoch_ends:  # in training, such work goes on while an epoch starts
+            timeline.shorten_start(waited)

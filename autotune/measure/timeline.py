@@ -188,6 +188,13 @@ class Timeline:
         if self.epoch_ends and self.epoch_ends[-1][0] == len(self.done):
             self._extend_pass(0.0)
 
+    def shorten_start(self, seconds: float) -> None:
+        """Take up to so many seconds off the wait for the first batch."""
+        seconds = min(seconds, self.got[0])
+        self.got[:], self.done[:] = ([at - seconds for at in times] for times in (self.got, self.done))
+        self.epoch_ends[:] = [(batches, at - seconds) for batches, at in self.epoch_ends]
+        self._time, self._left_out = self._time - seconds, self._left_out + seconds
+
     def _advance(self, now: float) -> None:
         """Add the time since the last event, if a pass is under way."""
         if self._counting:
