@@ -26,6 +26,7 @@ class RunningTimeline:
             self._take_finished()
             self._queued_at.append(now)
             timeline.set_lag(step, self._events.mark() - now)  # until the device has finished it
+            timeline.leave_out_until(self._meter.clock())  # training records no events
         return len(timeline.done)
 
     def _take_finished(self) -> None:

@@ -188,6 +188,11 @@ class Timeline:
         if self.epoch_ends and self.epoch_ends[-1][0] == len(self.done):
             self._extend_pass(0.0)
 
+    def leave_out_until(self, now: float) -> None:
+        """Do not count the time since the last event."""
+        if self._counting:
+            self._seen = now
+
     def shorten_start(self, seconds: float) -> None:
         """Take up to so many seconds off the wait for the first batch."""
         seconds = min(seconds, self.got[0])

@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 from autotune.config.knobs import KNOBS
@@ -57,17 +56,7 @@ class Ranking:
             settings = candidate.settings
             if where(settings):
                 families[settings.num_workers > 0, family_of(settings)].append(candidate)
-        family_winners = [self._family_winner(family) for family in families.values()]
-        own = self.evidence.baseline.pin_memory
-        if any(candidate.settings.pin_memory == own for candidate in family_winners):
-            # The other value of `pin_memory` must win by more than luck.
-            family_winners = [
-                candidate
-                if candidate.settings.pin_memory == own
-                else replace(candidate, score=candidate.score * (1 - candidate.error))
-                for candidate in family_winners
-            ]
-        return sorted(family_winners, key=lambda candidate: -candidate.score)
+        return sorted(map(self._family_winner, families.values()), key=lambda candidate: -candidate.score)
 
     def _family_winner(self, family: list[Candidate]) -> Candidate:
         """Pick a family's best. The cost model breaks ties, as following noise leads to too many workers."""
