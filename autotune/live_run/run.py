@@ -32,8 +32,9 @@ from autotune.loading.engines import engine_for
 from autotune.loading.hooks import BACKWARD_HOOK, Layer, register
 from autotune.loading.live_engine import IteratorStandIn, can_replace_workers, store_iterator, stored_iterator
 from autotune.loading.registry import LoaderRegistry
+from autotune.loading.signal_handlers import is_from_signal_handler
 from autotune.measure.batch_timer import ProcessTotals
-from autotune.measure.failures import is_from_signal_handler, warn_of_internal_error
+from autotune.measure.failures import warn_of_internal_error
 from autotune.profiles import machine
 from autotune.profiles.identity import LoaderInfo
 from autotune.profiles.resolver import Resolution, resolve

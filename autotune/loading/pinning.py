@@ -18,6 +18,7 @@ from autotune.config.settings import Settings
 from autotune.loading.batches import Detail, flatten, is_dense_tensor, leaves
 from autotune.loading.building import settings_of
 from autotune.loading.hooks import BACKWARD_HOOK, CallHook
+from autotune.loading.signal_handlers import is_from_signal_handler
 from autotune.loading.torch_internals import pin_batch, pinning_through, started_backend, tensor_version
 
 _WATCHED_TENSORS = 16  # of a batch
@@ -96,6 +97,8 @@ class PinningGuard:
         try:
             yield
         except Exception as error:
+            if is_from_signal_handler(error):
+                raise
             self._refusal = f"A batch cannot be pinned ({(str(error) or repr(error)).splitlines()[0][:200]})."
 
     def pin(self, batch: Any) -> Any:

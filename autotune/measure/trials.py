@@ -87,7 +87,7 @@ class TrialTimer:
         self._caching_settings: Settings | None = None  # what the replayed batches were loaded with
         self._pace = 0.0  # seconds per batch, when last measured
         self._batch_size: int | None = None  # of the last request
-        self._usual_step = math.inf  # the least seconds per batch that the step has taken at that size
+        self._usual_step = math.inf  # seconds per batch at that size, by the last probe or a quicker warm-up
         self._timed: RunningTimeline | None = None  # the latest
 
     def _start_timeline(self) -> RunningTimeline:

@@ -10,7 +10,8 @@ from typing import Any
 
 from autotune.loading.attribute_watch import AttributeWatch
 from autotune.loading.fingerprints import file_stamps, is_shared_memory, loading_parts
-from autotune.measure.failures import failure_from, is_from_signal_handler
+from autotune.loading.signal_handlers import is_from_signal_handler
+from autotune.measure.failures import failure_from
 from autotune.measure.heartbeat import Deadline
 from autotune.safety.checks.repeats import (
     Refusal,

@@ -16,8 +16,8 @@ from autotune.config.settings import Settings, WorkerInit, restarts_workers
 from autotune.loading.fingerprints import loading_parts, object_snapshot
 from autotune.loading.isolation import pause_alarm
 from autotune.loading.objects import walk_objects
+from autotune.loading.signal_handlers import is_from_signal_handler
 from autotune.loading.torch_internals import index_sampler, indices_of
-from autotune.measure.failures import is_from_signal_handler
 from autotune.measure.heartbeat import Deadline
 from autotune.measure.records import Constraint
 from autotune.profiles.machine import world_size

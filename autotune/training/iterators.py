@@ -13,9 +13,10 @@ from autotune.loading.attribute_watch import AttributeWatch
 from autotune.loading.fingerprints import loading_parts, uncompared
 from autotune.loading.isolation import isolating_forks, pause_alarm
 from autotune.loading.live_engine import BaseSeed, IteratorStandIn, WorkersLost, begin_epoch, was_raised_in_worker
+from autotune.loading.signal_handlers import is_from_signal_handler
 from autotune.loading.torch_internals import index_sampler
 from autotune.measure.batch_timer import PAUSE_FACTOR
-from autotune.measure.failures import InternalError, as_internal_error, failure_from, is_from_signal_handler
+from autotune.measure.failures import InternalError, as_internal_error, failure_from
 from autotune.safety.changes import against_persistence, changed_in_epoch
 from autotune.safety.checks.repeats import Refusal
 from autotune.safety.effects import BrokenRule

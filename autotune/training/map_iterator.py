@@ -8,8 +8,9 @@ from autotune.config.settings import Settings, of_workers, queued_batches
 from autotune.loading.attribute_watch import AttributeWatch
 from autotune.loading.batches import length_of
 from autotune.loading.live_engine import WorkersLost, was_raised_in_worker
+from autotune.loading.signal_handlers import is_from_signal_handler
 from autotune.loading.torch_internals import fetcher_of, index_sampler
-from autotune.measure.failures import as_internal_error, is_from_signal_handler
+from autotune.measure.failures import as_internal_error
 from autotune.measure.timeline import PEEK_BATCHES
 from autotune.safety.changes import changed_in_epoch
 from autotune.safety.checks.repeats import Refusal

@@ -4,6 +4,7 @@ import concurrent.futures
 import dataclasses
 import gc
 import itertools
+import mmap
 import multiprocessing
 import os
 import random
@@ -419,7 +420,9 @@ class Leaking(Numbered):
         self.decoders = []
 
     def __getitem__(self, index):
-        self.decoders.append(bytearray(b"x") * (MB // 2))
+        # Mapped, as the heap may have free room from earlier tests, in which nothing would be seen to grow.
+        self.decoders.append(memory := mmap.mmap(-1, MB // 2, access=mmap.ACCESS_COPY))
+        memory.write(bytes(MB // 2))
         return super().__getitem__(index)
 
 

@@ -9,8 +9,9 @@ from torch.utils.data import BatchSampler
 from autotune.loading.attribute_watch import AttributeWatch
 from autotune.loading.batches import length_of
 from autotune.loading.objects import as_written, definition_line, walk_objects
+from autotune.loading.signal_handlers import is_from_signal_handler
 from autotune.loading.torch_internals import index_sampler
-from autotune.measure.failures import failure_from, is_from_signal_handler
+from autotune.measure.failures import failure_from
 from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.records import Constraint, format_place
 from autotune.safety.checks.workers import JobWorkers
