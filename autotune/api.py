@@ -66,7 +66,7 @@ def load_tuned_loader(
     passed = {knob: kwargs[knob] for knob in KNOBS if knob in kwargs}
     forced = passed if train else {"persistent_workers": False} | passed
     plain = with_knobs(Settings(), **resolution.config.baseline | resolution.knobs | forced)
-    settings = with_boosts(plain, resolution, passed) if train else plain
+    settings = with_boosts(plain, resolution, passed)
     if dataset is None:
         dataset = build_dataset(resolution.config)
     loader = configured_loader(resolution.config, dataset, settings, kwargs, train=train, loader_cls=loader_cls)
@@ -86,15 +86,17 @@ def tuned_settings(config: _ConfigPath = None, *, strict: bool = False) -> Setti
     return _ResolvedSettings(**knob_values(settings), _resolution=resolution)
 
 
-def live(loader: _Loader, *, config: _ConfigPath = None, exact: bool = False) -> _Loader:
+def live(
+    loader: _Loader, *, config: _ConfigPath = None, exact: bool = False, cache: str | bool | None = None
+) -> _Loader:
     """Make a loader tune itself while it is used, and return it. Its samples and their order stay the same.
 
     It may be a DataLoader or something that holds one. No config is needed. With `exact`, every batch and every random
-    number stays as it is, so that only boosts are tried.
+    number stays as it is, so that only boosts are tried. `cache` is "files", "all" or False, in place of the config's.
     """
     from autotune.live_run.run import mark_as_live
 
-    mark_as_live(loader, config, exact=exact)
+    mark_as_live(loader, config, exact=exact, cache=cache)
     return loader
 
 

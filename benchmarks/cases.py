@@ -54,7 +54,7 @@ class Case:
             "dataset": reference(self.dataset),
             "step": reference(self.step),
             "loader": loader,
-            "search": self.search,
+            "search": self.search | ({"cache": False} if self.for_boosts else {}),  # it has a part of its own
         }
 
     def but(self, **arguments: Any) -> "Case":

@@ -5,7 +5,19 @@ import functools
 import json
 import os
 
-from benchmarks import accelerator, boosts, causes, choices, compare, live, queueing, simulated, targets, watching
+from benchmarks import (
+    accelerator,
+    boosts,
+    cache,
+    causes,
+    choices,
+    compare,
+    live,
+    queueing,
+    simulated,
+    targets,
+    watching,
+)
 from benchmarks.accelerator import build
 
 _BY_CASE = {
@@ -13,6 +25,9 @@ _BY_CASE = {
     for part in (
         boosts.boosts,
         boosts.each_boost,
+        cache.cache,
+        cache.cache_limits,
+        cache.cache_hits,
         live.live,
         live.slowing,
         causes.diagnosis,

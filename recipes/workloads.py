@@ -3,9 +3,9 @@
 Decoding, arithmetic and file reads are real. A sleep emulates slow storage or an accelerator.
 """
 
+import fcntl
 import functools
 import io
-import multiprocessing
 import os
 import random
 import time
@@ -33,6 +33,11 @@ def _jpegs(side: int, count: int = 24) -> list[bytes]:
         Image.fromarray(pixels).resize((side, side)).save(file := io.BytesIO(), "JPEG", quality=90)
         files.append(file.getvalue())
     return files
+
+
+def _distinct(jpeg: bytes, index: int) -> bytes:
+    """The same picture as another file. A few stand in for many, which a cache must not be able to tell."""
+    return jpeg + index.to_bytes(8, "little")
 
 
 def _made(name: str, content: Callable[[], Iterator[bytes]]) -> Path:
@@ -66,7 +71,7 @@ class Jpegs(_Counted):
 
     def __getitem__(self, index: int) -> Sample:
         which = index % len(self.files)
-        pixels = self.ready[which] if self.ready else self.decode(self.files[which])
+        pixels = self.ready[which] if self.ready else self.decode(_distinct(self.files[which], index))
         return torch.from_numpy(pixels).permute(2, 0, 1), index % CLASSES
 
 
@@ -95,7 +100,7 @@ class Detections(Jpegs):
     """Images of several sizes, each with its own number of boxes. `as_lists` collates them."""
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        image = Image.open(io.BytesIO(self.files[index % len(self.files)]))
+        image = Image.open(io.BytesIO(_distinct(self.files[index % len(self.files)], index)))
         height, count = self.side - 16 * random.randrange(4), 1 + index % 12
         pixels = torch.from_numpy(np.array(image)[:height]).permute(2, 0, 1).contiguous().float().div_(255)
         corners = torch.rand(count, 2, 2).sort(1).values.flatten(1) * height
@@ -132,7 +137,8 @@ class PackedFaces(_Counted):
         start, end = self.offsets[(which := index % (len(self.offsets) - 1)) : which + 2]
         with self.path.open("rb") as file:
             file.seek(start)
-            face = np.asarray(Image.open(io.BytesIO(file.read(end - start))).convert("L"), dtype=np.float32)
+            record = _distinct(file.read(end - start), index)
+        face = np.asarray(Image.open(io.BytesIO(record)).convert("L"), dtype=np.float32)
         for _ in range(self.products):
             face = self.warp @ face
         return torch.from_numpy(face[:32, :32].copy()), index % CLASSES
@@ -156,7 +162,6 @@ class Features(_Counted):
         self.slow_every, self.slow = slow_every, slow_ms / 1000
         self.path = _made("features.bin", lambda: iter([np.random.default_rng(0).bytes(64 * 2**14)]))
         self.transfer = 2**14 / (mb_per_sec * 1e6) if mb_per_sec else 0
-        self.disk_free_at = multiprocessing.get_context("spawn").Value("d", 0.0) if mb_per_sec else None
         self.opened_in: int | None = None
 
     def __getitem__(self, index: int) -> Sample:
@@ -165,14 +170,12 @@ class Features(_Counted):
             self.opened_in = os.getpid()
         slow = self.slow_every and zlib.crc32(str(index).encode()) % self.slow_every == 0
         wait = self.latency + (self.slow if slow else 0)
-        if self.disk_free_at is not None:
-            with self.disk_free_at.get_lock():  # reads queue for the one disk
-                now = time.monotonic()
-                self.disk_free_at.value = max(now, self.disk_free_at.value) + self.transfer
-                wait += self.disk_free_at.value - now
         if wait:
             time.sleep(wait)
         with self.path.open("rb", buffering=0) as file:
+            if self.transfer:
+                fcntl.flock(file, fcntl.LOCK_EX)  # reads queue for the one disk
+                time.sleep(self.transfer)
             file.seek(index % 64 * 2**14)
             return torch.frombuffer(bytearray(file.read(2**14)[:256]), dtype=torch.uint8), index % CLASSES
 

@@ -18,11 +18,14 @@ import yaml
 from hypothesis import settings
 
 from autotune.config import errors
+from autotune.config.knobs import DEFAULT_CACHE_LIMIT
 from autotune.config.settings import Settings, with_knobs
 from autotune.config.train_config import HASH_VERSION, load_config
 from autotune.hosts.factories import build_runner
 from autotune.hosts.messages import HostSetup
 from autotune.live_run import run as live_run
+from autotune.loading.boosts import set_cache_limit
+from autotune.loading.cache.node import _store_for
 from autotune.measure.evidence import Evidence, build_space
 from autotune.measure.feed import FeedContext
 from autotune.measure.heartbeat import Heartbeat
@@ -71,6 +74,9 @@ QUICK = (
     "tests/measure/test_accelerator",
     "tests/accelerator/test_pinning",
     "tests/loading/test_",
+    "tests/loading/cache/test_store",
+    "tests/loading/cache/test_encoding",
+    "tests/loading/cache/test_user_code",
     "tests/guard/test_guard",
     "tests/search/test_simulated",
     "tests/search/test_boosting",
@@ -142,6 +148,8 @@ def clean_environment(monkeypatch):
     errors.warn_once.cache_clear()
     _checked.clear()
     _recent.clear()
+    _store_for.cache_clear()
+    set_cache_limit(DEFAULT_CACHE_LIMIT)
     yield
     monkeypatch.undo()
     os.environ.clear()

@@ -15,6 +15,7 @@ from autotune.config.environment import LIVE, WATCH
 from autotune.config.errors import AutotuneError, ConfigError
 from autotune.config.files import display_path, write_atomically
 from autotune.config.run_folders import run_folders
+from autotune.config.settings import parse_cache
 from autotune.config.train_config import DEFAULT_NAME, Config, load_config, optional_config
 from autotune.profiles.storage import config_of_profiles, profile_folder
 
@@ -31,6 +32,13 @@ ConfigPath = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Exact = Annotated[bool, typer.Option("--exact", help="Leave every batch and every random number as they are.")]
+Cache = Annotated[
+    str | None,
+    typer.Option(
+        metavar="off|files|all",
+        help="What later epochs take from memory: what libraries read from files (the default), or also your own code.",
+    ),
+]
 Ranks = Annotated[int | None, typer.Option(min=1, help="Ranks on this node.")]
 Style = enum.Enum("Style", {name: name for name in ("hf", "timm", "hydra", "env", "json")})  # type: ignore[misc]
 
@@ -49,6 +57,7 @@ def search(
         bool, typer.Option("--allow-writes", help="Start a script even where your files cannot be guarded.")
     ] = False,
     exact: Exact = False,
+    cache: Cache = None,
     replace: Annotated[
         bool, typer.Option("--replace", help="Replace the config's command with the one given.")
     ] = False,
@@ -57,7 +66,7 @@ def search(
     from autotune.cli import search as command
 
     flags = {"dry_run": dry_run, "fresh": fresh, "allow_writes": allow_writes, "replace": replace, "exact": exact}
-    command.search(config, context.obj, budget, seed, ranks, as_json=as_json, **flags)
+    command.search(config, context.obj, budget, seed, ranks, as_json=as_json, cache=_cache(cache), **flags)
 
 
 @app.command()
@@ -136,6 +145,7 @@ def run(
     live: Annotated[bool, typer.Option("--live", help="Tune while it trains. Needs no config and no search.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Change nothing, and say where the time went.")] = False,
     exact: Exact = False,
+    cache: Cache = None,
     budget: Annotated[
         str | None, typer.Option(metavar="TIME", help="With --live: tune for this long, and then only watch.")
     ] = None,
@@ -145,6 +155,8 @@ def run(
 
     if live and watch:
         raise ConfigError("--live changes settings and --watch does not. Give one of them.")
+    if not live and cache is not None:
+        raise ConfigError("--cache goes with --live. For a profile, put 'cache:' under 'search:'.")
     if not live and (exact or budget is not None):
         hint = " For a profile, put 'exact: true' under 'search:'." if exact and not watch else ""
         raise ConfigError(f"{'--exact' if exact else '--budget'} goes with --live.{hint}")
@@ -153,8 +165,16 @@ def run(
             seconds = None if budget is None else values.duration(budget)
     except values.Invalid as error:
         raise ConfigError(str(error)) from None
-    mode, parsed = LIVE if live else WATCH, optional_config(config)
-    command.run(parsed.as_exact() if exact else parsed, context.obj, mode if live or watch else "", seconds)
+    mode, parsed = LIVE if live else WATCH, optional_config(config).with_flags(exact=exact, cache=_cache(cache))
+    command.run(parsed, context.obj, mode if live or watch else "", seconds)
+
+
+def _cache(given: str | None) -> str | None:
+    """Validate the value of `--cache`."""
+    try:
+        return None if given is None else parse_cache(given)
+    except values.Invalid as error:
+        raise ConfigError(f"--cache: {error}") from None
 
 
 def _with_files(given: str | None) -> Config:

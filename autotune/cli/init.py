@@ -23,6 +23,7 @@ loader:                         # the DataLoader arguments that you use today: t
 search:                         # a list gives candidates, and one value fixes a knob
   budget: 5m                    # a limit; the search ends as soon as it knows
   # batch_size: auto            # only searched if you ask, since it changes the optimisation
+  # cache: all                  # also keep the results of your own loading code, where it is not random
 """
 
 

@@ -43,7 +43,14 @@ def run(config: Config, words: list[str], mode: str, budget: float | None = None
     typed = shlex.join(words) if mode else ""
     started = dict(combination) if config.command else None  # a `dataset` config's are applied where it is built
     launch = LaunchInfo(
-        str(config.path), size, mode=mode, command=typed, exact=config.exact, budget=budget, choices=started
+        str(config.path),
+        size,
+        mode=mode,
+        command=typed,
+        exact=config.exact,
+        cache=config.cache,
+        budget=budget,
+        choices=started,
     )
     environment |= launch.as_environment()
     os.chdir(folder)

@@ -31,13 +31,14 @@ def search(
     allow_writes: bool,
     replace: bool,
     exact: bool,
+    cache: str | None,
 ) -> None:
     """Run a search, or with `dry_run` only describe it, and print the result."""
     if replace and not command:
         raise ConfigError("--replace needs the new command: autotune search --replace -- python train.py ARGS")
     if command and (done := save_command(Path(path := path or DEFAULT_NAME), command, replace=replace)):
         print(done, file=sys.stderr)
-    config = load_config(path).as_exact() if exact else load_config(path)
+    config = load_config(path).with_flags(exact=exact, cache=cache)
     config.check_references()
     for warning in config.warnings():
         print(f"warning: {warning}", file=sys.stderr)

@@ -24,6 +24,7 @@ class LaunchInfo:
     mode: str = ""  # LIVE or WATCH, under `autotune run` with that flag
     command: str = ""  # as the user typed it then
     exact: bool = False  # its `--exact`
+    cache: str | None = None  # its `--cache`
     budget: float | None = None  # its `--budget`, in seconds
     choices: dict[str, int] | None = None  # the index of each value in the command. None leaves that to the profile
 

@@ -152,10 +152,17 @@ class Boost:
     on: str | None  # the word that turns it on in a profile. None if its value is a count, which must be `on_request`
     needs_workers: bool = True
     on_request: bool = False  # used only if the config names it
+    other_words: tuple[str, ...] = ()  # that turn it on in another way
 
+
+# The cache's scopes: what libraries read from files, and also the user's own code.
+CACHE_OFF, CACHE_FILES, CACHE_ALL = "off", "files", "all"
+DEFAULT_CACHE_LIMIT = 0.5  # of the free memory. A limit above 1 is in bytes
+FIRST_EPOCH_COST = 0.07  # of loading's time: the most that goes to storing results before any is asked for again
 
 # In the order in which they are applied: the hand-over takes what the others have fetched.
 _BOOST_ROWS = (
+    Boost("cache", CACHE_FILES, needs_workers=False, other_words=(CACHE_ALL,)),
     Boost("indexing", "batch", needs_workers=False),
     Boost("fetch_threads", None, on_request=True),
     Boost("handover", "pooled"),

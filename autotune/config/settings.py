@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import sys
@@ -11,6 +12,10 @@ from typing import Any
 from autotune.config import values
 from autotune.config.knobs import (
     BOOSTS,
+    CACHE_ALL,
+    CACHE_FILES,
+    CACHE_OFF,
+    DEFAULT_CACHE_LIMIT,
     DEFAULT_PREFETCH,
     EXACT_BOOSTS,
     KNOBS,
@@ -63,6 +68,7 @@ class TuningInfo:
     listed: tuple[str, ...] = ()  # the knobs whose values the config gives
     is_repair: bool = False  # the baseline's data is wrong or its workers crash, so that it is no place to start from
     gain: float | None = None  # what the tuned settings were measured to give
+    cache_limit: float = DEFAULT_CACHE_LIMIT  # the config's
 
     def is_about(self, dataset: object) -> bool:
         """Whether `dataset` is of the class that was tuned, as far as that is known."""
@@ -180,13 +186,27 @@ def parse_knob(knob: str, value: object) -> Any:
     if knob in BOOSTS:
         if not (on := BOOSTS[knob].on):
             return values.whole(value, 1)
-        if str(value).strip().lower() != on:
-            raise values.expected(f"'{on}', or no such line", value)
-        return on
+        if (word := str(value).strip().lower()) not in (words := (on, *BOOSTS[knob].other_words)):
+            raise values.expected(f"{', '.join(map(repr, words))}, or no such line", value)
+        return word
     row = KNOBS[knob]
     if row.is_flag:
         return values.flag(value)
     return None if row.minimum and value in (None, "None") else values.whole(value, row.minimum)
+
+
+def parse_cache(value: object) -> str:
+    """Parse the config's `search.cache`, or the argument of that name."""
+    with contextlib.suppress(values.Invalid):
+        return CACHE_FILES if values.flag(value) else CACHE_OFF
+    if (word := str(value).strip().lower()) not in (CACHE_FILES, CACHE_ALL):
+        raise values.expected("files, all or off", value)
+    return word
+
+
+def cache_scope(settings: Settings) -> str | None:
+    """Return `files` or `all` if these settings have the cache, or else None."""
+    return next((str(value) for name, value in settings.boosts if name == "cache"), None)
 
 
 def monai_arguments() -> dict[str, Any]:

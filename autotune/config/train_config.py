@@ -23,8 +23,8 @@ from autotune.config.choices import (
 )
 from autotune.config.errors import ConfigError
 from autotune.config.files import display_path
-from autotune.config.knobs import BOOSTS, KNOBS, WORKER_ARGUMENTS
-from autotune.config.settings import parse_knob
+from autotune.config.knobs import BOOSTS, CACHE_FILES, CACHE_OFF, DEFAULT_CACHE_LIMIT, KNOBS, WORKER_ARGUMENTS
+from autotune.config.settings import parse_cache, parse_knob
 from autotune.config.values import Invalid, under
 from autotune.config.yaml_files import read_yaml
 
@@ -53,6 +53,8 @@ _SEARCH_OPTIONS: dict[str, Callable[[Any], Any]] = {
     "exact": values.flag,
     "choices": parse_choices,
     "boost": lambda value: _is_auto(value) or values.flag(value),
+    "cache": parse_cache,
+    "cache_limit": values.share_or_size,
 }
 _OPT_IN_BOOSTS = tuple(name for name, row in BOOSTS.items() if row.on_request)
 
@@ -81,6 +83,8 @@ class Config:
     trust_stream: bool = False
     exact: bool = False
     boost: bool = True
+    cache: str | None = None  # off, files or all. None is `files`, unless a profile has `all`
+    cache_limit: float = DEFAULT_CACHE_LIMIT
     named_boosts: dict[str, tuple[int, ...] | None] = dataclasses.field(default_factory=dict)  # None is `auto`
     choices: dict[str, Choice] = dataclasses.field(default_factory=dict)
     combination: Combination = ()  # the values of the choices that `build` fills in
@@ -112,11 +116,19 @@ class Config:
         fixed: dict[str, tuple[Any, ...] | None] = {knob: (value,) for knob, value in self.fixed.items()}
         return dataclasses.replace(self, exact=True, candidates=fixed, named_boosts={})
 
+    def with_flags(self, *, exact: bool, cache: str | None) -> "Config":
+        """Return a copy with `--exact` and `--cache` applied."""
+        config = dataclasses.replace(self, cache=cache or self.cache)
+        return config.as_exact() if exact else config
+
     @property
-    def allowed_boosts(self) -> dict[str, tuple[int, ...] | None]:
+    def allowed_boosts(self) -> dict[str, tuple[Any, ...] | None]:
         """The boosts that a search may try and training may use, each with the values that are listed for it."""
-        unasked = dict.fromkeys(name for name in BOOSTS if name not in _OPT_IN_BOOSTS)
-        return unasked | self.named_boosts if self.boost else {}
+        allowed: dict[str, Any] = dict.fromkeys(name for name in BOOSTS if name not in _OPT_IN_BOOSTS)
+        allowed["cache"] = (self.cache or CACHE_FILES,)
+        if self.cache == CACHE_OFF:
+            del allowed["cache"]
+        return allowed | self.named_boosts if self.boost else {}
 
     @property
     def step_kind(self) -> str:

@@ -82,6 +82,18 @@ def duration(value: object) -> float:
     return seconds
 
 
+def share_or_size(value: object) -> float:
+    """Parse text such as `50%` into a share of at most 1, or text such as `40GB` into bytes."""
+    written = str(value).strip().lower()
+    if found := re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:%|([kmgt])(?:i?b)?)", written):
+        amount = float(found[1])
+        if not found[2] and 0 < amount <= 100:
+            return amount / 100
+        if found[2] and 2**10 <= (size := amount * 2.0 ** (10 + 10 * "kmgt".index(found[2]))) < 2**62:
+            return size
+    raise expected("a share of the free memory such as 50%, or a size such as 40GB", value)
+
+
 def text(value: object) -> str:
     """Parse text that is not blank. A number counts as text."""
     if isinstance(value, str | int | float) and not isinstance(value, bool) and str(value).strip():

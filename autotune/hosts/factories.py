@@ -19,13 +19,15 @@ from autotune.hosts.channel import DriverConnection, RankChannel
 from autotune.hosts.local_runner import LocalRunner
 from autotune.hosts.messages import HostSetup
 from autotune.loading.batches import length_of
+from autotune.loading.boosts import set_cache_limit
 from autotune.loading.building import accepted_knobs, build_dataset, configured_loader, loader_factory
 from autotune.loading.engines import engine_for, template_of
+from autotune.loading.generators import global_generators
 from autotune.measure.failures import failure_from
 from autotune.measure.feed import FeedContext
 from autotune.measure.records import Request
 from autotune.measure.timeline import Meter
-from autotune.safety.seeding import global_generators, seed_with
+from autotune.safety.seeding import seed_with
 
 _EMPTY = "dataset: is empty. Check the path or the filter that it uses."
 
@@ -37,6 +39,7 @@ def main(*, distributed: bool) -> None:
     connection, meter, where = DriverConnection(), Meter(), "setup"
     try:
         config = load_config(connection.launch.config).with_choices(connection.setup.combination)
+        set_cache_limit(config.cache_limit)
         with meter.watching():
             context = FeedContext(meter, connection.heartbeat, loading=connection.loading)
             runner = build_runner(config, connection.setup, context, connection.set_phase, distributed)

@@ -6,6 +6,7 @@ from typing import Any
 
 from autotune.config.settings import Settings
 from autotune.loading.fingerprints import loading_state
+from autotune.measure.cache_costs import merge_cache_costs
 from autotune.measure.failures import failure_from
 from autotune.measure.feed import Feed
 from autotune.measure.feed_group import FeedGroup
@@ -118,6 +119,8 @@ class RequestHandler:
             return Record(request, sample_batches=tuple(map(_interleave, zip(*each_loader, strict=True))))
         if request.kind == "check":
             return Record(request, check=merge_checks([each.check(request.settings) for each in checkers]))
+        if request.kind == "cache":
+            return Record(request, cache_costs=merge_cache_costs([each.cache_costs() for each in checkers]))
         if request.kind == "boosts":
             return Record(request, check=merge_checks([each.check_boosts(request.settings) for each in checkers]))
         check = DataChecker.check_sizes if request.kind == "sizes" else DataChecker.check_epochs

@@ -29,6 +29,7 @@ from autotune.hosts.script_loaders import (
     TrainingLoaderFinder,
     has_ranks,
 )
+from autotune.loading.boosts import set_cache_limit
 from autotune.loading.hooks import Layer, in_training_process, register
 from autotune.measure.failures import failure_from
 from autotune.measure.feed import Feed, FeedContext, FeedIterator
@@ -111,6 +112,7 @@ class _Script:
     def __init__(self) -> None:
         self._connection = connection = DriverConnection()
         self._config = load_config(connection.launch.config)
+        set_cache_limit(self._config.cache_limit)
         self._context = FeedContext(
             _meter,
             connection.heartbeat,

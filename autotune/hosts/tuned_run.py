@@ -19,7 +19,7 @@ from autotune.loading.registry import LoaderRegistry
 from autotune.loading.torch_internals import on_batches
 from autotune.profiles.identity import LoaderInfo, recognise
 from autotune.profiles.resolver import Resolution, resolve
-from autotune.profiles.storage import all_profiles, profile_loaders
+from autotune.profiles.storage import all_profiles, allowed_boost, profile_loaders
 from autotune.training.safeguards import apply_resolution, install_safeguards
 
 _STEPS_BEFORE_WARNING = 20
@@ -43,6 +43,10 @@ class _TunedRun:
         """The loaders in each machine's profile. Which is this job's shows only once its ranks are known."""
         return list(filter(None, map(profile_loaders, all_profiles(self._config)[0])))
 
+    @functools.cached_property
+    def _has_cache(self) -> bool:
+        return any("cache" in allowed_boost(each, self._config) for each in all_profiles(self._config)[0])
+
     def _say(self, line: str) -> None:
         """Print a line once, on the node's first rank."""
         if line not in self._said and os.environ.get("LOCAL_RANK", "0") == "0":
@@ -53,7 +57,7 @@ class _TunedRun:
         """Whether a profile has settings for this loader. If none records loaders, it is for the training loader."""
         known = [entry for loaders in self._recorded if (entry := recognise(loaders, info))]
         if known or (self._recorded and self._config.command):
-            return any(entry.tuned or entry.settings for entry in known)
+            return any(entry.tuned or entry.settings or self._has_cache for entry in known)
         if self._config.train_loader:
             return info.name == self._registry.find(self._config.train_loader)
         return info.id == next((each for each in self._registry.ids if each.looks_like_training), None)

@@ -12,18 +12,21 @@ from autotune.config.knobs import EXACT_BOOSTS, KNOBS
 from autotune.config.settings import (
     Settings,
     WorkerInit,
+    cache_scope,
     describe_changes,
     has_other_workers,
     of_workers,
     restarts_workers,
     with_knobs,
 )
+from autotune.config.train_config import Config
+from autotune.live_run.cache_control import CacheControl
 from autotune.live_run.moves import Move
 from autotune.live_run.tuner import NO_GAIN, LiveTuner
 from autotune.live_run.watched_loader import WatchedLoader
 from autotune.live_run.windows import LoaderFacts, Window
 from autotune.loading.batches import length_of
-from autotune.loading.boosts import usable_boosts
+from autotune.loading.boosts import set_cache_limit, usable_boosts
 from autotune.loading.hooks import apply_step_threads
 from autotune.loading.live_engine import stored_iterator
 from autotune.measure import accelerator
@@ -68,10 +71,13 @@ class LiveLoader(WatchedLoader):
     If its workers are `fixed_because` of something, it keeps torch's own iterator, and gets only the exact boosts.
     """
 
-    def __init__(self, run: LiveRun, info: LoaderInfo, baseline: Settings, loader: Any, fixed_because: str) -> None:
+    def __init__(
+        self, run: LiveRun, info: LoaderInfo, baseline: Settings, loader: Any, fixed_because: str, config: Config
+    ) -> None:
         super().__init__(run, info, baseline)
-        config, usable = run.config, usable_boosts(loader) & run.config.allowed_boosts.keys()
-        offered = tuple((name, word) for name, word in EXACT_BOOSTS.items() if name in usable)
+        set_cache_limit(config.cache_limit)
+        usable, words = usable_boosts(loader) & config.allowed_boosts.keys(), EXACT_BOOSTS | {"cache": config.cache}
+        offered = tuple((name, words[name] or word) for name, word in EXACT_BOOSTS.items() if name in usable)
         self.feed = LiveFeed(
             loader, baseline, self.timer, run.budget, offered=offered, trains=self.trains, listed=config.listed
         )
@@ -92,6 +98,7 @@ class LiveLoader(WatchedLoader):
         is_seeded = chosen_seed() is not None and "intra_op_threads" not in config.candidates
         self._keeps_threads = is_seeded or not self.trains or fixed_because == EXACT.reason
         self.tuner = LiveTuner(self, baseline)
+        self.cache = CacheControl(self.feed, self.tuner, dict(offered).get("cache"), self._note)
         self.plain = baseline  # the last best settings without boosts
         self.has_started_from_profile = False
         self._failures, self._applied = 0, baseline
@@ -102,6 +109,9 @@ class LiveLoader(WatchedLoader):
 
     def start_with(self, settings: Settings, source: str, gain: Estimate | None = None) -> None:
         """Go over to a profile's settings once the first batches have given the evidence for them."""
+        if cache_scope(settings):  # its gain comes only with the second epoch, and is measured then
+            settings, gain = with_knobs(settings, cache=None), None
+            self.cache.fill()
         self._start, self.feed.on_batch = _Start(settings, source, gain), self._try_to_start
         self.has_started_from_profile = True
 
@@ -133,6 +143,8 @@ class LiveLoader(WatchedLoader):
     def begin(self, loader: Any, real: Callable[[], Any]) -> Any:
         """Return the iterator for `iter(loader)`: one of autotune's, whose workers can change, or else torch's."""
         feed = self.feed
+        with self._run.surviving_errors():
+            self.cache.bind(loader)
         if not self.has_own_iterator:
             return self._begin_with_boosts(loader, real)
         self._loaders.add(loader)
@@ -178,6 +190,8 @@ class LiveLoader(WatchedLoader):
         current, model = window.settings, Ranking(window.evidence).model
         if wanted.boosts and set(window.evidence.workload.boosts).isdisjoint(dict(wanted.boosts)):
             return None  # the rest of such a change is not worth a check and new workers
+        if 0 < wanted.num_workers < (least := min(current.num_workers, self.cache.first_epoch_workers)):
+            wanted = with_knobs(wanted, num_workers=least)
         if self._keeps_threads:
             wanted = with_knobs(wanted, intra_op_threads=current.intra_op_threads)
         settings = self.permits.permit(wanted, current, window.evidence.records[-1])
@@ -237,6 +251,8 @@ class LiveLoader(WatchedLoader):
             tuner.stop()
         if feed.pinning.refusal and tuner.wanted.pin_memory != self.baseline.pin_memory:
             self._give_up_pinning()
+        if not (self._run.is_budget_spent or self.is_another_trying()):
+            self.cache.see(stats, has_own_memo=feed.evidence.is_memoized and not restarts_workers(self.baseline))
         tuner.see(settings, stats)
         if self._has_spare_pinned_memory and tuner.is_settled and not self.is_on_a_thread:
             self._has_spare_pinned_memory = False

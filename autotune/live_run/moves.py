@@ -13,7 +13,7 @@ from autotune.search.cost_model import THREADED, WAITING_SHARE
 from autotune.search.plan import REACH, with_deeper_queue
 from autotune.search.ranking import WORTHWHILE, Ranking
 
-WIDER, DEEPER, LEANER = "wider", "deeper", "leaner"
+WIDER, DEEPER, LEANER, UNCACHED = "wider", "deeper", "leaner", "uncached"
 # Set with the benchmark's workloads.
 _WORTH_A_TRIAL = 1.05  # the least predicted gain
 _OVERHEAD = 0.1  # the share of the CPU time or of the period, spent on hand-overs, from which boosts are tried
@@ -84,7 +84,7 @@ class MovePlan:
         elif is_starved:
             deeper = with_deeper_queue(self._evidence.space, self._start)
             yield Move(DEEPER, with_knobs(deeper, num_workers=max(self._workers, self._predicted.num_workers)))
-        if not settings.boosts and self._could_gain_from_boosts(with_guesses):
+        if WORKER_BOOSTS.keys().isdisjoint(dict(settings.boosts)) and self._could_gain_from_boosts(with_guesses):
             count = self._needed_on_full_cores if self.is_full else self._workers
             yield Move("boosted", with_knobs(self._start, num_workers=count, **WORKER_BOOSTS))
         if with_guesses and workload.can_pin and measurement.on_gpu and (measurement.gpu_busy or 0) < 1 - WORTHWHILE:

@@ -6,7 +6,7 @@ from typing import Any
 
 from autotune.config.errors import ProfileError
 from autotune.config.files import display_path, write_atomically
-from autotune.config.settings import changed_knobs
+from autotune.config.settings import cache_scope, changed_knobs
 from autotune.config.train_config import Config
 from autotune.live_run.live_loader import LiveLoader
 from autotune.live_run.tuner import LiveTuner
@@ -93,14 +93,14 @@ class ProfileWriter:
         ]
         if earlier:
             entries += [each for each in profile_loaders(earlier)[1:] if each.name not in {one.name for one in entries}]
-        latest = first.tuner.latest
+        latest, of_cache = first.tuner.latest, first.cache.figures(machine.world_size()) if cache_scope(tuned) else {}
         return build_profile(
             self._config.with_choices(running_choices(self._config, earlier)),
             self._here,
             plain,
             tuned,
             searched=searched,
-            measured=_measured(first.tuner),
+            measured=dataclasses.replace(_measured(first.tuner), **of_cache),
             loaders=entries,
             requires=MemoryBudget(latest.evidence if latest else first.facts().evidence).requirements(plain, tuned),
         )

@@ -21,8 +21,9 @@ from autotune.config.environment import TRIAL_VARIABLE, WATCH, launch_info
 from autotune.config.errors import ConfigError, ProfileError, warn_once
 from autotune.config.files import write_atomically
 from autotune.config.run_folders import create_run_folder
-from autotune.config.settings import Settings, WorkerInit, with_knobs
+from autotune.config.settings import Settings, WorkerInit, parse_cache, with_knobs
 from autotune.config.train_config import DEFAULT_NAME, Config, config_or_blank, optional_config
+from autotune.config.values import Invalid
 from autotune.live_run.live_loader import LiveLoader
 from autotune.live_run.profiles import ProfileWriter
 from autotune.live_run.summary import closing_lines, history_of
@@ -137,7 +138,9 @@ class LiveRun:
             watched = WatchedLoader(self, info, settings_of(loader))
             watched.can_be_tuned = not (fixed_because or is_stream)
             return watched
-        live = LiveLoader(self, info, baseline, loader, fixed_because)
+        stored: Any = resolution.boost.get("cache") if resolution else dict(init.boosts).get("cache")
+        config = dataclasses.replace(self.config, cache=getattr(init, "cache", None) or self.config.cache or stored)
+        live = LiveLoader(self, info, baseline, loader, fixed_because, config)
         if init.tuning:  # it is from load_tuned_loader()
             tuned = with_knobs(_settings(loader), intra_op_threads=baseline.intra_op_threads, **dict(init.boosts))
             live.start_with(tuned, "its profile")
@@ -239,6 +242,7 @@ class _LiveInit(WorkerInit):
 
     config: str = ""
     is_exact: bool = False
+    cache: str | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Install the hook when unpickled, as a loader may be sent to another process to train there."""
@@ -246,14 +250,18 @@ class _LiveInit(WorkerInit):
         install_live_run()
 
 
-def mark_as_live(loader: Any, config: str | os.PathLike[str] | None, *, exact: bool) -> None:
+def mark_as_live(loader: Any, config: str | os.PathLike[str] | None, *, exact: bool, cache: object) -> None:
     """Make one loader tune itself, for `autotune.live()`."""
     if (inner := inner_loader(loader)) is None:
         raise ConfigError(f"live() needs a DataLoader or something that holds one, not {type(loader).__name__}.")
+    try:
+        scope = None if cache is None else parse_cache(cache)
+    except Invalid as error:
+        raise ConfigError(f"cache: {error}") from None
     path = optional_config(config).path
     if not os.environ.get(TRIAL_VARIABLE):  # in a search, the search decides
         mark = _LiveInit(**vars(WorkerInit.of(inner)))
-        inner.worker_init_fn = dataclasses.replace(mark, config=str(path), is_exact=exact)
+        inner.worker_init_fn = dataclasses.replace(mark, config=str(path), is_exact=exact, cache=scope)
         install_live_run()
 
 
@@ -265,7 +273,8 @@ def _run_for(config: str, pid: int) -> LiveRun | None:
     """Return the run of this config in this process, or None if it cannot be set up."""
     try:
         parsed, launch = config_or_blank(Path(config)), _launch()
-        run = LiveRun(parsed.as_exact() if launch.exact else parsed, launch.command, is_watched=launch.mode == WATCH)
+        parsed = parsed.with_flags(exact=launch.exact, cache=launch.cache)
+        run = LiveRun(parsed, launch.command, is_watched=launch.mode == WATCH)
     except Exception as error:
         warn_of_internal_error(error)
         return None

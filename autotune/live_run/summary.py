@@ -3,11 +3,15 @@
 import dataclasses
 from collections.abc import Iterator
 
+from autotune.config.knobs import CACHE_FILES
 from autotune.live_run.live_loader import LiveLoader
 from autotune.live_run.watched_loader import WatchedLoader
 from autotune.live_run.windows import Window
 from autotune.measure.batch_timer import IntervalStats
 from autotune.profiles.machine import Machine
+from autotune.profiles.storage import Measured
+from autotune.report.cache import VOUCH_FOR_CODE, describe_cache
+from autotune.report.code_findings import WORTH_ADVICE
 from autotune.report.diagnosis import diagnose
 from autotune.report.findings import Finding, describe_wait, format_duration, format_seconds, format_workers, in_a_line
 from autotune.report.history import HISTORY_FORMAT, LoaderHistory, RunHistory
@@ -34,6 +38,9 @@ def history_of(
         for each in shown
     )
     notes = list(_on_the_gpu(loaders[0]))
+    for each, track in zip(shown, tracks, strict=True):
+        if isinstance(each, LiveLoader):
+            notes += _on_the_cache(each, track.finding, world)
     if any(track.finding.next_step for track in tracks):
         if loaders[0].timer.gpu and loaders[0].recent.gpu.ratio is None:
             notes.append("A GPU works on while the loop waits, so the loss may be less. 'autotune search' measures it.")
@@ -52,6 +59,15 @@ def _on_the_gpu(loader: WatchedLoader) -> Iterator[str]:
     hidden = total.wait + total.restart - loader.lost
     free = f" It worked on through {format_duration(hidden)} more of waiting, which cost nothing."
     yield f"The GPU was busy {busy:.0%} of the time.{free if hidden > _WORTH_A_LINE * total.seconds else ''}"
+
+
+def _on_the_cache(loader: LiveLoader, finding: Finding, world: int) -> Iterator[str]:
+    """Say what a loader's cache holds, and whether a wider one might help."""
+    if line := describe_cache(Measured(**loader.cache.figures(world))):
+        yield f"{loader.name}: {line[0].lower()}{line[1:]}"
+    if loader.cache.scope == CACHE_FILES and finding.kind in ("cpu", "storage") and (finding.gain or 0) > WORTH_ADVICE:
+        gain = f"--cache all gains up to {finding.gain:.1f}x"
+        yield f"{loader.name}: if its own code repeats work in each epoch, {gain}. {VOUCH_FOR_CODE}"
 
 
 def closing_lines(history: RunHistory) -> Iterator[str]:

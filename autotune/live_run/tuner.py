@@ -7,7 +7,7 @@ import math
 from typing import Protocol
 
 from autotune.config.settings import Settings
-from autotune.live_run.moves import DEEPER, LEANER, WIDER, Move, MovePlan
+from autotune.live_run.moves import DEEPER, LEANER, UNCACHED, WIDER, Move, MovePlan
 from autotune.live_run.windows import LoaderFacts, Window, WindowCollector, compare_windows
 from autotune.measure.batch_timer import IntervalStats
 from autotune.report.findings import format_seconds
@@ -81,7 +81,7 @@ class Trial:
         is_explained = old.waiting - new.waiting > (old.period - new.period) / 2
         if gain.low > CLEAR_GAIN and (is_explained or pairs > 1):
             return Verdict.FASTER
-        if self.move.kind == LEANER:
+        if self.move.kind in (LEANER, UNCACHED):
             if gain.value > AS_FAST and (gain.low < CLEAR_GAIN or pairs >= USUAL_PAIRS):
                 return Verdict.KEPT
             return Verdict.DROPPED if pairs >= USUAL_PAIRS or math.sqrt(gain.value * gain.high) < AS_FAST else None
@@ -147,9 +147,14 @@ class LiveTuner:
 
     def start_over(self, settings: Settings, gain: Estimate = NO_GAIN, first: Move | None = None) -> None:
         """Forget all results, and take `settings` as the best."""
-        self.best, self.gain, self._first = settings, gain, first  # `gain` is over the script's own settings
-        self.latest: Window | None = None  # of the best settings
+        self.gain, self._first = gain, first  # `gain` is over the script's own settings
         self.latest_plain: Window | None = None  # of the best settings without boosts
+        self.measure_again(settings)
+
+    def measure_again(self, settings: Settings, first: Move | None = None) -> None:
+        """Take `settings` as the best, and compare no earlier window with a later one. The gain so far stays."""
+        self.best, self._first = settings, first or self._first
+        self.latest: Window | None = None  # of the best settings
         self._collector.switch(settings)
         self._begin_round()
 

@@ -246,16 +246,17 @@ def fetcher_of(iterator: Any) -> Fetcher:
     return fetcher
 
 
-def adapt_in_worker(adapt: Callable[[Fetcher], object]) -> None:
+def adapt_in_worker(adapt: Callable[[Fetcher], object], *, is_first: bool = False) -> None:
     """Call `adapt` on the fetcher of each of the calling worker's epochs. Call this from a `worker_init_fn`.
 
-    Adapters run in the order in which they were added. The fetcher of a loader inside the dataset is left alone.
+    Adapters run in the order in which they were added, unless one `is_first`. The fetcher of a loader inside the
+    dataset is left alone.
     """
     info = get_worker_info()
     assert info
     if getattr(_worker, "pid", None) != os.getpid():
         _worker.pid, _worker.dataset, _worker.adapters = os.getpid(), info.dataset, []
-    _worker.adapters.append(adapt)
+    _worker.adapters.insert(0 if is_first else len(_worker.adapters), adapt)
     _wrap_create_fetcher()
 
 

@@ -135,6 +135,7 @@ class Evidence:
         return dataclasses.replace(
             measurement,
             samples_per_sec=rate,
+            first_epoch_per_sec=measurement.samples_per_sec,
             steady_per_sec=max(rate, measurement.steady_per_sec),
             data_wait=later_wait / later,
             start_share=min(measurement.start_share, later_wait / later),

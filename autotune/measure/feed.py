@@ -163,6 +163,7 @@ class Feed:
         self.name, self.context, self.heartbeat, self.build = name, context, context.heartbeat, build
         self.batch_source, self.log = _BatchSource(), LoadLog(0)
         self.on_batch: Callable[[Any, int], None] | None = None  # is shown each loaded batch, with its samples
+        self.substitute: Callable[[Any], Any] | None = None  # says what to load for an item, until the next switch
         self.passes = self.batches = self.samples_read = 0
         self.rebuilt = False  # the script makes a new loader for each pass
         self.recent: collections.deque[Any] = collections.deque(maxlen=REMEMBERED_BATCHES)
@@ -212,7 +213,7 @@ class Feed:
     ) -> None:
         """Load with `settings` from the next batch on, or give the `cached` batches in place of loaded ones."""
         self.stop()
-        self.batch_source, self.log = _BatchSource(settings, cached, is_baseline), LoadLog(0)
+        self.batch_source, self.log, self.substitute = _BatchSource(settings, cached, is_baseline), LoadLog(0), None
 
     def stop(self) -> None:
         """End all workers. The next batch starts them again."""
@@ -253,6 +254,17 @@ class Feed:
                 next(engine)
             # It took no indices, and goes on. Its queue is left to fill, or the next pass would wait for that.
             self.log.wait_until_idle()
+
+    def load_unseen(self, items: list[Any]) -> None:
+        """Load these items of the sampler in workers of their own, and drop the batches."""
+        self.keep(self.loader, engine := self.engine(self.loader))
+        with self.context.loading, contextlib.suppress(StopIteration):
+            engine.start(iter(items))
+            for _ in range(len(items) + 1):
+                next(engine)
+                self.heartbeat.beat()
+        self.stop()
+        self.log = LoadLog(0)
 
     def sampler(self) -> SamplerTimes | None:
         """Return what the sampler has cost so far, or None if that is not known."""
@@ -325,7 +337,7 @@ class FeedIterator:
             feed.postponed = 0
         if self.count:  # the loop's own random numbers must not seed these workers
             engine.loader.generator = seeded_generator(int.from_bytes(os.urandom(7), "big"))
-        engine.start(self.indices)
+        engine.start(map(feed.substitute, self.indices) if feed.substitute else self.indices)
 
     def __iter__(self) -> Iterator[Any]:
         return self

@@ -97,8 +97,13 @@ class FeedGroup:
             unusable_gpu=unusable_gpu,
             object_bytes=object_bytes([loader.dataset for loader in loaders]),
             loader_group=self.loader_group,
-            boosts=tuple(sorted(set[str]().union(*map(usable_boosts, loaders)))),
+            boosts=tuple(sorted(self._usable_boosts())),
         )
+
+    def _usable_boosts(self) -> set[str]:
+        """Return the boosts that any loader can take. A trial of the cache must be able to load samples again."""
+        usable = set[str]().union(*map(usable_boosts, self.loaders))
+        return usable if all(feed.takes_indices for feed in self.feeds) else usable - {"cache"}
 
     def switch(self, settings: Settings) -> None:
         """Give all feeds `settings`. Under the baseline, each loader keeps the script's own."""

@@ -27,6 +27,7 @@ class Request:
     - `epochs`: check that `set_epoch` reaches persistent workers.
     - `sizes`: check whether batches vary in size.
     - `boosts`: compare batches with and without the boosts.
+    - `cache`: load a few samples again and again with the cache, to learn what each of its scopes would save.
     - `batches`: read the first batches, to compare the user's choices by.
     - `survey`: go on to the script's next epoch, and see which other loaders it reads.
     """
@@ -131,6 +132,31 @@ class SamplerTimes:
 
 
 @dataclass(frozen=True)
+class CacheUse:
+    """What the cache holds once an epoch has been through it."""
+
+    places: tuple[str, ...]  # the functions whose results it keeps
+    size: int  # bytes, for the node
+    share: float  # of those results, that fit
+
+
+@dataclass(frozen=True)
+class CacheCosts:
+    """What one scope of the cache does for loading. Seconds are per sample."""
+
+    scope: str
+    use: CacheUse
+    plain: float  # without the cache, and with the files in the page cache
+    warm: float  # once its results are kept
+    storing: float  # what keeping them adds
+
+    @property
+    def saved_share(self) -> float:
+        """The share of loading's time that later epochs are spared."""
+        return self.use.share * max(0.0, 1 - self.warm / self.plain)
+
+
+@dataclass(frozen=True)
 class Measurement:
     """The figures of one timed interval of training. Rates are of the whole job; the rest is per rank."""
 
@@ -169,6 +195,9 @@ class Measurement:
     collecting: float = 0.0  # seconds of garbage collection in the training process, for each batch
     collector: str = ""  # the user's line at which most full collections ran
     pinning: float = 0.0  # seconds for a batch
+    # Where later epochs come from memory, the rates are theirs.
+    cache: CacheUse | None = None
+    first_epoch_per_sec: float | None = None  # as it was measured, if they are projected from that
 
 
 READING, DECODING, TRANSFORM, COLLATE = "reading", "decoding", "transform", "collate"
@@ -281,6 +310,7 @@ class Record:
     constraints: tuple[Constraint, ...] = ()  # from what the script has done to its dataset so far
     combination: Combination = ()  # of the user's choices
     sample_batches: SampleBatches | None = None  # they are the user's data, and are never stored
+    cache_costs: tuple[CacheCosts, ...] = ()
 
     @property
     def settings(self) -> Settings:

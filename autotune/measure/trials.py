@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from autotune.config.settings import Settings, with_knobs
+from autotune.config.settings import Settings, cache_scope, with_knobs
 from autotune.loading.batches import BatchSize, CachedBatch, batch_size_in_bytes, sample_shape
 from autotune.loading.engines import engine_for
 from autotune.measure import accelerator
@@ -25,6 +25,7 @@ from autotune.measure.records import WHOLE_EPOCH, Measurement, Request
 from autotune.measure.running_timeline import RunningTimeline
 from autotune.measure.timeline import BACKWARD, BATCH, Meter, loop_period
 from autotune.measure.usage import Usage, usage
+from autotune.measure.warm_cache import WarmCache
 from autotune.measure.window import FEW_ROUNDS, TrialWindow, has_pause, standard_error
 from autotune.measure.worker_timer import handover_delays, merge_load_times, summarize_loads
 
@@ -80,6 +81,7 @@ class TrialTimer:
         self._may_shorten, self._own_loop = may_shorten, own_loop
         self.epoch_samples = group.epoch_samples()
         self._gpu, self._events = GpuMonitor(), StepEvents(meter.clock)
+        self._warm_cache = WarmCache(group.feeds)
         self._busy_before: float | None = None
         self._warm: set[int | None] = set()
         self._cached: dict[str, list[CachedBatch]] = {}
@@ -254,13 +256,14 @@ class TrialTimer:
             engine_for(each).multiprocessing_context(each).get_start_method() != "fork" for each in group.loaders
         )
         self._set_phase("starting workers" if imports and settings.num_workers else "running")
+        cache = self._warm_cache.prepare(settings, self._pace) if cache_scope(settings) else None
         for feed in group.feeds:
             if feed.loader is not None and (feed.batch_source.settings or feed.loader).persistent_workers:
                 feed.warm_up_workers()
         measurement = None
         while measurement is None:
             measurement = yield from self._time(request)
-        return measurement
+        return dataclasses.replace(measurement, cache=cache)
 
     def _leave_short_remainder(self, settings: Settings) -> Steps:
         """Go on to the next epoch, if the trial needs a whole one or would not finish in this one."""

@@ -71,6 +71,7 @@ class Resolution:
             listed=self.config.listed,
             is_repair=self.is_repair,
             gain=rates[0] / rates[1] if rates[0] and rates[1] and self.is_trusted else None,
+            cache_limit=self.config.cache_limit,
         )
 
 
@@ -123,8 +124,10 @@ def resolve(
             problem = f"{display_path(profile.path)} is stale: {stale}."
             complain(problem, "Using it, except for batch size, persistence and boosts.")
         knobs, boost = {} if config.exact else _knobs_for(profile, recorded, bool(stale)), {}
-        if not stale and (recorded is None or recorded.tuned):
+        if not stale:
             boost = allowed_boost(profile, config)
+        if not train or (recorded and not recorded.tuned):  # the cache weighs each call itself, so any loader gets it
+            boost = {name: value for name, value in boost.items() if name == "cache"}
         source, scale = display_path(profile.path), 1.0
         if borrowed:
             scale = here.cpus_per_rank / profile.machine.cpus_per_rank

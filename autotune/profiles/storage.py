@@ -14,7 +14,7 @@ from autotune.config import values
 from autotune.config.choices import Combination, combination_of
 from autotune.config.errors import ProfileError, warn_once
 from autotune.config.files import display_path, write_atomically
-from autotune.config.knobs import BOOSTS, KNOBS
+from autotune.config.knobs import BOOSTS, CACHE_FILES, CACHE_OFF, KNOBS
 from autotune.config.settings import Settings, knob_values, parse_knob
 from autotune.config.train_config import HASH_VERSION, Config, load_config, optional_config
 from autotune.config.values import Invalid, under
@@ -22,7 +22,7 @@ from autotune.config.yaml_files import EXPONENT, read_yaml
 from autotune.profiles.identity import LoaderInfo, command_terms, without_none
 from autotune.profiles.machine import Machine
 
-FORMAT = 2
+FORMAT = 3  # it adds the cache. A profile without that is written as format 2, which earlier releases read too
 _SECTIONS = (
     "format",
     "settings",
@@ -58,6 +58,14 @@ class Measured:
     baseline_epoch_seconds: float | None = None
     plain_samples_per_sec: float | None = None  # without the boosts, where the other figures are with them
     live: bool = False  # found while training, and not by a search
+    # Where later epochs come from memory. The other rates are then those of later epochs.
+    first_epoch_samples_per_sec: float | None = None
+    cached: tuple[str, ...] | None = None  # the functions whose results the cache keeps
+    cache_mb: float | None = None
+    cache_share: float | None = None  # of those results, that fit
+
+
+_ONLY_IF_KNOWN = ("first_epoch_samples_per_sec", "cached", "cache_mb", "cache_share")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,14 +109,19 @@ def tuned_knobs(profile: Profile, config: Config) -> dict[str, Any]:
 def allowed_boost(profile: Profile, config: Config) -> dict[str, Any]:
     """Return the profile's `boost` section, or nothing if the config forbids any boost in it.
 
-    The knobs in that section were chosen for all its boosts together.
+    The knobs in that section were chosen for all its boosts together. But they also feed the first epoch, and so can do
+    without the cache.
     """
-    allowed = config.allowed_boosts
-    if not allowed or any(name in BOOSTS and name not in allowed for name in profile.boost):
+    allowed, boost = config.allowed_boosts, dict(profile.boost)
+    if "cache" in boost and config.cache == CACHE_OFF:
+        del boost["cache"]
+    elif "cache" in boost and config.cache == CACHE_FILES:
+        boost["cache"] = CACHE_FILES
+    if boost.keys().isdisjoint(BOOSTS) or any(name in BOOSTS and name not in allowed for name in boost):
         return {}
     if config.exact:
-        return {name: value for name, value in profile.boost.items() if name in BOOSTS}
-    return {name: value for name, value in profile.boost.items() if name not in config.fixed}
+        return {name: value for name, value in boost.items() if name in BOOSTS}
+    return {name: value for name, value in boost.items() if name not in config.fixed}
 
 
 def picked_choices(profile: Profile, config: Config) -> Combination | None:
@@ -143,12 +156,13 @@ def stale_keys(profile: Profile, config: Config) -> list[str]:
 def as_document(profile: Profile) -> dict[str, Any]:
     """Return the profile as the mapping that its file holds. Optional sections are left out if they are empty."""
     measured = dataclasses.asdict(profile.measured)
+    measured = {name: value for name, value in measured.items() if value is not None or name not in _ONLY_IF_KNOWN}
     if not profile.boost:
         del measured["plain_samples_per_sec"]
     if not profile.measured.live:
         del measured["live"]
     document = {
-        "format": FORMAT,
+        "format": FORMAT if "cache" in profile.boost else FORMAT - 1,
         "settings": knob_values(profile.settings),
         "searched": list(profile.searched),
         "boost": profile.boost,

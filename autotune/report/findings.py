@@ -14,7 +14,7 @@ class Finding:
     """One reason why training is slow, or one doubt about the measurement."""
 
     kind: str  # a short stable name, for `--json`
-    about: str  # baseline | tuned | measurement
+    about: str  # baseline | tuned | option | measurement
     title: str
     evidence: str  # the measurement behind it, in words
     gain: float | None  # the most that fixing it could give, as a multiple of the rate
@@ -23,10 +23,10 @@ class Finding:
 
 
 def next_steps(findings: Sequence[Finding]) -> list[Finding]:
-    """Select what to show: the best few findings to act on, or else what limits the run; and all doubts."""
+    """Select what to show: the best few findings to act on, or else what limits the run; and all options and doubts."""
     left = [each for each in findings if each.about == "tuned"]
     steps = [each for each in left if each.next_step][:_MAX_STEPS] or left[:1]
-    return [*steps, *(each for each in findings if each.about == "measurement")]
+    return [*steps, *(each for each in findings if each.about in ("option", "measurement"))]
 
 
 def describe_next_step(finding: Finding) -> str:

@@ -5,7 +5,7 @@ import itertools
 import statistics
 from collections.abc import Iterator
 
-from autotune.config.knobs import BOOSTS
+from autotune.config.knobs import BOOSTS, CACHE_ALL
 from autotune.config.settings import Settings, describe_knobs, with_knobs
 from autotune.config.train_config import Config
 from autotune.measure.evidence import Evidence
@@ -15,6 +15,7 @@ from autotune.profiles.identity import LoaderInfo
 from autotune.profiles.storage import Measured, Profile, profile_loaders
 from autotune.report.analysis import RunAnalysis
 from autotune.report.baseline_findings import baseline_findings
+from autotune.report.cache import cache_fields, wider_cache_findings
 from autotune.report.diagnosis import diagnose
 from autotune.report.doubts import CUT_SHORT, doubts
 from autotune.report.findings import Finding, in_a_line, next_steps
@@ -117,6 +118,7 @@ def _measured(
     verdicts = {best.verdict, *(part.verdict for part in (epoch.parts[1:] if epoch else ()))}
     busy = [run.gpu_busy for run in best.runs if run.gpu_busy is not None]
     shown = {name: rounded(rate.value) for name, rate in rates.items()}
+    first_epoch = result.boosts.first_epoch_rate(best)
     return Measured(
         next(verdict for verdict in ("repaired", "faster", "leaner", "unchanged") if verdict in verdicts),
         samples_per_sec=shown["tuned"],
@@ -133,6 +135,7 @@ def _measured(
         plain_samples_per_sec=rounded(
             best.plain_rate and best.plain_rate / mean_rate(best.runs) * rates["tuned"].value
         ),
+        **cache_fields(best.runs[-1].cache, first_epoch and first_epoch / mean_rate(best.runs) * rates["tuned"].value),
     )
 
 
@@ -144,6 +147,7 @@ def _diagnose(result: SearchResult, epoch: WholeEpoch | None) -> tuple[RunAnalys
         settings, runs = knobs.finalist, knobs.runs(knobs.finalist)  # it may have cured what limits the baseline
     run = RunAnalysis(result.boosts.ranking_for(settings), settings, runs)
     findings = diagnose(run, epoch, has_step=result.config.step_kind != "none")
+    findings += wider_cache_findings(run, result.boosts.cache_costs, result.config)
     plain = first.recommendation
     if plain.baseline_runs and plain.settings != first.evidence.baseline and result.best.verdict != "unchanged":
         baseline = RunAnalysis(first.ranking, first.evidence.baseline, plain.baseline_runs)
@@ -204,7 +208,8 @@ def _says_no_more(new: Profile, old: Profile) -> bool:
 
     def gains(profile: Profile) -> set[str]:
         loaders = {each.name for each in profile_loaders(profile)[1:] if each.tuned or each.settings}
-        return loaders | (profile.boost.keys() & BOOSTS.keys())
+        scope = {CACHE_ALL} if profile.boost.get("cache") == CACHE_ALL else set()
+        return loaders | (profile.boost.keys() & BOOSTS.keys()) | scope
 
     titles = {profile.findings[0].partition(". ")[0] for profile in (new, old) if profile.findings}
     return gains(new) <= gains(old) and len(titles) < 2

@@ -27,7 +27,7 @@ from autotune.report.outcome import Outcome
 from autotune.report.time_breakdown import TimeBreakdown, largest_stages
 from autotune.search.session import Progress
 
-_NESTED = ("loads", "timeline", "sampler")
+_NESTED = ("loads", "timeline", "sampler", "cache")
 _MAX_STAGES = 5  # rows for the loop, and as many for loading
 _ACTIVITIES = {
     "inspect": "reading samples without workers",
@@ -35,6 +35,7 @@ _ACTIVITIES = {
     "epochs": "checking set_epoch",
     "sizes": "checking whether batches vary in size",
     "batches": "reading the batches that the choices are compared by",
+    "cache": "looking for work that every epoch repeats",
     "boosts": "comparing boosted batches with plain ones",
 }
 
@@ -153,6 +154,7 @@ def print_findings(outcome: Outcome) -> None:
     out.print(wording.headline(outcome), style=styles.get(measured.verdict or "", "bold"))
     for line in (
         *(f"  {change}" for change in wording.changes(outcome)),
+        wording.describe_cache(measured),
         wording.ceiling_line(measured),
         wording.epoch_line(outcome.epoch),
         wording.stand_in(measured),

@@ -33,8 +33,8 @@ class TimeBreakdown:
 def scaled_hotspots(run: RunAnalysis) -> list[Hotspot]:
     """Return the profiler's hotspots, largest first, scaled to the seconds that loading a batch took in this run."""
     load, breakdown = run.load, run.evidence.sample_costs and run.evidence.sample_costs.breakdown
-    # Indexing has replaced what was profiled.
-    hotspots = breakdown.hotspots if breakdown and "indexing" not in dict(run.settings.boosts) else ()
+    # These boosts have replaced what was profiled.
+    hotspots = breakdown.hotspots if breakdown and {"indexing", "cache"}.isdisjoint(dict(run.settings.boosts)) else ()
     of_collate = [each for each in hotspots if each.stage == COLLATE]
     others = [each for each in hotspots if each.stage != COLLATE]
     collate = load.collate

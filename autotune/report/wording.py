@@ -8,6 +8,7 @@ from autotune.measure.evidence import BOOST_CONFIRM
 from autotune.measure.records import Record
 from autotune.profiles.identity import LoaderInfo
 from autotune.profiles.storage import Measured
+from autotune.report.cache import describe_cache as describe_cache
 from autotune.report.findings import Finding, format_seconds
 from autotune.report.outcome import Outcome
 from autotune.report.time_breakdown import StageTime, TimeBreakdown
@@ -16,7 +17,7 @@ from autotune.search.epoch import WholeEpoch
 SETTING_HEADINGS = (*(KNOBS[knob].heading for knob in LOADER_KNOBS), KNOBS["intra_op_threads"].heading)
 TRIAL_HEADINGS = ("#", "purpose", *SETTING_HEADINGS, "samples/s", "wait", "GPU")
 STAGE_HEADINGS = ("stage", "a batch", "share", "where")
-_SUBJECTS = {"baseline": "Baseline", "tuned": "Now", "measurement": "Doubt"}
+_SUBJECTS = {"baseline": "Baseline", "tuned": "Now", "measurement": "Doubt", "option": "Option"}
 
 
 def cell(value: object) -> str:

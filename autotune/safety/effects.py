@@ -1,6 +1,5 @@
 """See what loading does outside its process. Reading a batch again would do that again."""
 
-import functools
 import io
 import multiprocessing.connection
 import multiprocessing.queues
@@ -9,32 +8,18 @@ import queue
 import socket
 import subprocess
 import sys
-import threading
 import traceback
 from typing import Any
 
+from autotune.loading.audit_events import EFFECTS, AuditListener
 from autotune.loading.objects import as_written, current_user_line, is_autotune_file, walk_objects
 from autotune.measure.records import format_place
 
-# Python's audit events. Native code raises none, so what it writes is not seen.
-_EFFECTS = {
-    "open": "writes a file",
-    "os.truncate": "writes a file",
-    "os.remove": "deletes a file",
-    "os.rmdir": "deletes a folder",
-    "os.rename": "moves a file",
-    "os.fork": "starts a process",
-    "os.posix_spawn": "starts a process",
-    "os.system": "starts a process",
-    "subprocess.Popen": "starts a process",
-    "socket.connect": "opens a connection",
-}
 _ONE_TIME_SET_UP = ("_find_and_load", "find_library", "_get_default_tempdir")  # functions of Python's own
 _SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
 MAX_FILES = 64
 _QUEUES = (queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
 _CONNECTIONS = (socket.socket, multiprocessing.connection.Connection)
-_current = threading.local()
 
 
 class BrokenRule(RuntimeError):
@@ -46,7 +31,7 @@ def _set_up_depth() -> int:
     return sum(frame.f_code.co_name in _ONE_TIME_SET_UP for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
-class EffectWatch:
+class EffectWatch(AuditListener):
     """In its `with` block, notes this thread's first effect in `found`, and the files that it reads in `files`.
 
     With `blocks`, an effect is prevented by a `BrokenRule`. With `connections`, opening one counts as an effect.
@@ -55,18 +40,10 @@ class EffectWatch:
     def __init__(self, *, blocks: bool, connections: bool = False, notes_files: bool = True) -> None:
         self._blocks, self._connections, self._pid, self._depth = blocks, connections, os.getpid(), _set_up_depth()
         self.found, self.files, self._notes_files = "", set[str](), notes_files
-        _install_hook()
-
-    def __enter__(self) -> "EffectWatch":
-        self._outer, _current.watch = getattr(_current, "watch", None), self
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        _current.watch = self._outer
 
     def see(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """Handle one of the audit events in `_EFFECTS`."""
-        if self._pid != os.getpid() or (event == "socket.connect" and not self._connections):
+        """Note the event's effect or its file."""
+        if self._pid != os.getpid() or event not in EFFECTS or (event == "socket.connect" and not self._connections):
             return
         if event == "open":
             path, _, flags = arguments
@@ -82,19 +59,9 @@ class EffectWatch:
                 return
         if is_autotune_file(sys._getframe(2).f_code.co_filename) or _set_up_depth() > self._depth:
             return
-        self.found = self.found or f"{_EFFECTS[event]}{format_place(current_user_line())}"
+        self.found = self.found or f"{EFFECTS[event]}{format_place(current_user_line())}"
         if self._blocks:
             raise BrokenRule(f"Loading {self.found}")
-
-
-def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _EFFECTS and (watch := getattr(_current, "watch", None)):
-        watch.see(event, arguments)
-
-
-@functools.cache
-def _install_hook() -> None:
-    sys.addaudithook(_audit)
 
 
 def _is_channel(value: Any) -> bool:

@@ -17,10 +17,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from autotune.loading.attribute_watch import AttributeWatch
 from autotune.loading.fingerprints import file_stamps, files_being_read, is_shared_memory
+from autotune.loading.generators import generator_state, global_generators, held_generators, is_generator, state_digest
 from autotune.loading.objects import is_user_code, walk_objects
 from autotune.loading.torch_internals import Fetcher, adapt_in_worker
 from autotune.safety.effects import MAX_FILES, EffectWatch
-from autotune.safety.seeding import generator_state, global_generators, held_generators, is_generator, state_digest
 from autotune.safety.sharing import is_data
 
 _REPORT_BYTES = 2**16

@@ -10,11 +10,11 @@ from torch.utils.data import IterableDataset
 
 from autotune.loading.attribute_watch import AttributeWatch
 from autotune.loading.fingerprints import is_shared_memory
+from autotune.loading.generators import global_generators, held_generators, state_digest
 from autotune.loading.isolation import drop_signal_handlers
 from autotune.loading.torch_internals import Fetcher, adapt_in_worker
 from autotune.safety.effects import BrokenRule, EffectWatch
 from autotune.safety.observer import worker_parts
-from autotune.safety.seeding import global_generators, held_generators, state_digest
 from autotune.safety.sharing import is_data, is_read_by_loading
 
 CHANGES = "Loading changes"  # begins the message of a rule on attributes

@@ -2,20 +2,21 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from autotune.config.knobs import BOOSTS, WORKER_BOOSTS
-from autotune.config.settings import Settings, with_knobs
+from autotune.config.knobs import BOOSTS, CACHE_FILES, FIRST_EPOCH_COST, WORKER_BOOSTS
+from autotune.config.settings import Settings, cache_scope, with_knobs
 from autotune.measure.evidence import BOOST_CONFIRM, BOOSTED, Candidate, Evidence
-from autotune.measure.records import Measurement, Record, Request, mean_rate
+from autotune.measure.records import CacheCosts, Measurement, Record, Request, mean_rate
 from autotune.search.comparison import Estimate
 from autotune.search.confirmation import USUAL_PAIRS, Confirmation
 from autotune.search.cost_model import EQUAL, WAITING_SHARE, BatchCosts
 from autotune.search.decision import Decision, Recommendation
 from autotune.search.plan import MORE_WORKERS_FACTOR, trial_request, with_more_workers
-from autotune.search.ranking import Ranking
+from autotune.search.ranking import WORTHWHILE, Ranking
 
 # Set with the benchmark's workloads.
 _MIN_LOSS = 0.08  # of the time: what the loop must lose to loading, and what boosts must be able to save
@@ -23,6 +24,10 @@ _MOSTLY_WAITING = 0.8  # of a load, from which fetch threads are tried
 _MAX_THREADS = 64
 _MANY_WORKERS = 4  # for each core. Beyond that, fetch threads would spare much memory
 _MAX_BOOST_TRIALS = 4  # so that boosts add at most half to a search's time
+_MAX_CACHE_TRIALS = 3  # on top of those
+_WORTH_ITS_MEMORY = 1.05  # what the cache must gain over the other boosts
+_MIN_SAVED = 0.1  # of loading's time, for the cache to get a trial
+_STILL_FED = 0.92  # of the best plain settings' rate, which settings with the cache must reach in the first epoch
 _LAG = 3  # standard errors by which a much leaner trial may be slower, and still go to confirmation
 
 
@@ -31,7 +36,7 @@ class BoostSearch:
     """The search for boosts, as a pure function of its `records` and of the finished search over the `knobs`."""
 
     knobs: Decision
-    allowed: Mapping[str, tuple[int, ...] | None]  # the boosts that the config allows, with any values that it lists
+    allowed: Mapping[str, tuple[Any, ...] | None]  # the boosts that the config allows, with any values that it lists
     records: tuple[Record, ...] = ()
     is_cut_short: bool = False
 
@@ -73,21 +78,87 @@ class BoostSearch:
     def _leader(self) -> Candidate | None:
         """The best boosted settings that may still win."""
         boosted = (each for each in self._ranking.eligible if each.settings.boosts and each.settings not in self.faults)
-        return max(boosted, key=lambda candidate: candidate.score, default=None)
+        return max(
+            boosted,
+            key=lambda each: each.score / (_WORTH_ITS_MEMORY if cache_scope(each.settings) else 1),
+            default=None,
+        )
 
     def next(self) -> Request | None:
         """Return the next request: a trial, then the leader's checks, then its confirmation. None at the end."""
         if self.knobs.is_final or not self.evidence.sample_costs:
             return None
-        if len(self.records) < _MAX_BOOST_TRIALS and all(each.request.purpose == BOOSTED for each in self.records):
-            for settings in self._settings_to_try():
-                request = trial_request(self.knobs.ranking, settings, BOOSTED)
-                if settings.boosts and not self.evidence.times_asked(request) and self._ranking.policy.allows(settings):
-                    return request
+        if all(each.request.purpose == BOOSTED for each in self.records) and (request := self._next_to_try()):
+            return request
         if not (confirmation := self.confirmation):
             return None
         unasked = (each for each in _checks(confirmation.candidate) if not self.evidence.times_asked(each))
         return next(unasked, None) or confirmation.next()
+
+    def _next_to_try(self) -> Request | None:
+        """Return the next first trial: of the other boosts, and then of the cache, once its costs are known."""
+        for settings in itertools.islice(self._allowed_among(self._settings_to_try()), _MAX_BOOST_TRIALS):
+            if not self.evidence.times_asked(request := trial_request(self.knobs.ranking, settings, BOOSTED)):
+                return request
+        is_memoized = self.evidence.keeps_memo(self._plain)
+        if not self._usable({"cache": True}) or is_memoized or not self._is_below_ceiling(self._plain_run):
+            return None
+        if not self.evidence.times_asked(request := Request("cache", self._plain, BOOSTED)):
+            return request
+        for settings in itertools.islice(self._allowed_among(self._settings_with_cache()), _MAX_CACHE_TRIALS):
+            if not self.evidence.times_asked(request := trial_request(self.knobs.ranking, settings, BOOSTED)):
+                return request
+        return None
+
+    def _allowed_among(self, offered: Iterator[Settings]) -> Iterator[Settings]:
+        return (settings for settings in offered if settings.boosts and self._ranking.policy.allows(settings))
+
+    @functools.cached_property
+    def cache_costs(self) -> dict[str, CacheCosts]:
+        """What each scope of the cache would save, if that has been looked at."""
+        return {costs.scope: costs for record in self.records for costs in record.cache_costs}
+
+    def _settings_with_cache(self) -> Iterator[Settings]:
+        """Yield the best settings so far with the cache, and then those that suit later epochs better."""
+        scopes = [CACHE_FILES, *(self.allowed["cache"] or ())]
+        known = [self.cache_costs[scope] for scope in scopes if scope in self.cache_costs]
+        best = max(known, key=lambda costs: costs.saved_share, default=None)
+        if not best or best.saved_share < _MIN_SAVED:
+            return
+        start = self._trimmed(self._plain) if self._plain.num_workers else self._plain
+        first = with_knobs(start, **self._usable(WORKER_BOOSTS), cache=best.scope)
+        yield first
+        if not (tried := self.evidence.candidates.get(first)) or not self._is_below_ceiling(tried.last):
+            return
+        ranking, options = self.ranking_for(first), self.evidence.space.options
+        counts = {first.intra_op_threads, *(each.intra_op_threads for each, _ in self.evidence.probes)}
+        starts = [
+            with_knobs(first, num_workers=max(1, first.num_workers), intra_op_threads=count, persistent_workers=is_kept)
+            for count in filter(counts.__contains__, options["intra_op_threads"])
+            for is_kept in options["persistent_workers"]
+        ]
+        starts = [with_knobs(each, **self._usable(WORKER_BOOSTS)) for each in starts]
+        predicted = filter(None, (ranking.prediction(each, self._feeds_first_epoch) for each in starts))
+        for settings in sorted(predicted, key=ranking.model.predict, reverse=True):
+            if ranking.model.predict(settings) > (1 + WORTHWHILE) * ranking.model.predict(first):
+                yield settings
+
+    def _first_epoch_share(self, settings: Settings) -> float:
+        """Predict the rate of these workers and threads without the cache, over that of the best plain settings."""
+        model = self.knobs.ranking.model
+        return model.predict(dataclasses.replace(settings, boosts=())) / model.predict(self._plain)
+
+    def _feeds_first_epoch(self, settings: Settings) -> bool:
+        return self._ranking.policy.allows(settings) and self._first_epoch_share(settings) > _STILL_FED
+
+    def first_epoch_rate(self, best: Recommendation) -> float | None:
+        """Project the samples/s of the first epoch, if the rates of `best` are those of later ones."""
+        if not (scope := cache_scope(best.settings)):
+            return next((run.first_epoch_per_sec for run in best.runs), None)
+        assert best.plain_rate
+        costs, uncached = self.cache_costs[scope], self.evidence.runs(with_knobs(best.settings, cache=None))
+        rate = mean_rate(uncached) if uncached else best.plain_rate * min(1.0, self._first_epoch_share(best.settings))
+        return min(mean_rate(best.runs), rate / (1 + min(FIRST_EPOCH_COST, costs.storing / costs.plain)))
 
     def _is_below_ceiling(self, measurement: Measurement) -> bool:
         probe = self.evidence.probe(self._plain.batch_size)

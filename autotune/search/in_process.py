@@ -22,14 +22,15 @@ from autotune.config.settings import TuningInfo, WorkerInit
 from autotune.config.threads import set_process_threads
 from autotune.config.train_config import DEFAULT_NAME, Config, blank_config
 from autotune.hosts.local_runner import LocalRunner
+from autotune.loading.boosts import set_cache_limit
 from autotune.loading.engines import copy_loader, kill_workers_on_error
+from autotune.loading.generators import global_generators, held_generators, preserve_generators
 from autotune.measure.evidence import Evidence, build_space
 from autotune.measure.feed import FeedContext
 from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.records import Record, Request
 from autotune.measure.timeline import Meter
 from autotune.safety.late_check import HANG_SECONDS
-from autotune.safety.seeding import global_generators, held_generators, preserve_generators
 from autotune.search.result import SearchResult, require_settings
 from autotune.search.run import SearchOptions
 from autotune.search.session import Progress, Session
@@ -52,6 +53,7 @@ def search_in_process(
     seconds = SearchOptions.parse(budget, 0, None).budget or config.budget
     if callable(step):
         progress.say(_REALLY_CALLED)
+    set_cache_limit(config.cache_limit)
     limit, meter = time.monotonic() + seconds, Meter()
     with _leaving_no_trace(loader), tempfile.TemporaryDirectory() as folder, meter.watching():
         context = FeedContext(meter, Heartbeat(folder, min(seconds, 2 * HANG_SECONDS)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from autotune.config.errors import workload_error
 from autotune.config.settings import Settings
@@ -130,7 +130,7 @@ class Session:
                 break
         return evidence
 
-    def search_boosts(self, knobs: Decision, allowed: Mapping[str, tuple[int, ...] | None]) -> BoostSearch:
+    def search_boosts(self, knobs: Decision, allowed: Mapping[str, tuple[Any, ...] | None]) -> BoostSearch:
         """Try the `allowed` boosts on the best plain settings, if there is time to confirm them."""
         boosts = BoostSearch(knobs, allowed)
         while request := boosts.next():

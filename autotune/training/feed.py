@@ -142,6 +142,7 @@ class LiveFeed:
     ) -> None:
         self.baseline, self.timer, self.is_stream = baseline, timer, isinstance(loader.dataset, IterableDataset)
         self._offered, self._switch, self._wanted = offered, BoostSwitch(), baseline
+        self._kept_on: Boosts = ()
         self._budget, self._trains, self._listed = budget, trains, listed
         self.failures: list[tuple[Settings, str]] = []
         self.data_errors: set[type] = set()  # the kinds that the script's own workers have raised too
@@ -182,7 +183,12 @@ class LiveFeed:
     @wanted.setter
     def wanted(self, settings: Settings) -> None:
         self._wanted = settings
-        self._switch.set(settings.boosts)
+        self._switch.set((*settings.boosts, *self._kept_on))
+
+    def keep_on(self, boosts: Boosts) -> None:
+        """Have these boosts on whatever the settings say, as the cache must be to fill before it can be tried."""
+        self._kept_on = boosts
+        self.wanted = self.wanted
 
     @property
     def stop_reason(self) -> str:
@@ -271,6 +277,7 @@ class LiveFeed:
     def stand_down(self) -> None:
         """Go back to the script's own settings for good, because autotune itself has failed."""
         self.has_failed, self.wanted, self.on_batch = True, self.baseline, None
+        self.keep_on(())
 
     def note_internal_error(self, error: Exception) -> None:
         """Stand down, and leave autotune's code out of all later workers."""

@@ -7,6 +7,7 @@ from typing import Any
 from autotune.config.settings import Settings, of_workers, queued_batches
 from autotune.loading.attribute_watch import AttributeWatch
 from autotune.loading.batches import length_of
+from autotune.loading.generators import restore_generator
 from autotune.loading.live_engine import WorkersLost, was_raised_in_worker
 from autotune.loading.signal_handlers import is_from_signal_handler
 from autotune.loading.torch_internals import fetcher_of, index_sampler
@@ -16,14 +17,7 @@ from autotune.safety.changes import changed_in_epoch
 from autotune.safety.checks.repeats import Refusal
 from autotune.safety.checks.samplers import watch_sampler
 from autotune.safety.observer import FirstBatchWatch
-from autotune.safety.seeding import (
-    BatchSeeder,
-    EpochSeeds,
-    SeededIndices,
-    chosen_seed,
-    derive_seeds,
-    restore_generator,
-)
+from autotune.safety.seeding import BatchSeeder, EpochSeeds, SeededIndices, chosen_seed, derive_seeds
 from autotune.training.feed import LiveFeed, WorkerPool
 from autotune.training.indices import EpochIndices, IndexSource
 from autotune.training.iterators import LiveIterator

@@ -82,7 +82,8 @@ class Permits:
         """Return the allowed settings nearest to `wanted`, and note the reason if they fall short of it."""
         if self._feed.stop_reason or not may_change:
             same = with_knobs(current, intra_op_threads=wanted.intra_op_threads)
-            return with_exact_boosts(same, wanted.boosts or current.boosts)
+            is_about_boosts = wanted.boosts or of_workers(wanted) == of_workers(current)
+            return with_exact_boosts(same, wanted.boosts if is_about_boosts else current.boosts)
         policy = SafetyPolicy(self.evidence(*measured))
         settings = policy.nearest_allowed(wanted, current)
         # Persistence is only added on the way, so its refusal is not what holds the loader back.

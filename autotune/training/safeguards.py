@@ -25,7 +25,7 @@ from autotune.config.settings import (
     with_knobs,
 )
 from autotune.config.threads import inherited_worker_threads
-from autotune.loading.boosts import install_boosts
+from autotune.loading.boosts import install_boosts, set_cache_limit
 from autotune.loading.building import settings_of, with_boosts
 from autotune.loading.engines import engine_for
 from autotune.loading.hooks import Layer, apply_step_threads, register
@@ -44,6 +44,7 @@ def _new_safeguard(loader: Any, tuning: TuningInfo) -> "_Safeguard | TunedFeed":
     from autotune.safety.late_check import is_all_torch
     from autotune.training.tuned_feed import TunedFeed
 
+    set_cache_limit(tuning.cache_limit)
     if loader.worker_init_fn.boosts and not tuning.is_about(loader.dataset):
         engine_for(loader).retune(loader, tuning.plain)  # the boosts were checked and timed on another dataset
     init = loader.worker_init_fn

@@ -19,16 +19,20 @@ import traceback
 import warnings
 from pathlib import Path
 
+import pytest
+
 import autotune
 from autotune.config.knobs import EXACT_BOOSTS
 from autotune.config.settings import with_knobs
 from autotune.live_run import run as live_run
+from autotune.live_run.cache_control import CacheControl
 from autotune.live_run.live_loader import LiveLoader
 from autotune.live_run.tuner import LiveTuner
+from tests.loading.cache.conftest import hits, make_eager, take_long
 
 # Each habit is lines for some of the template's places. `needs` says which other habits it can go with.
 TEMPLATE = """
-import itertools, os, random, signal, subprocess
+import itertools, os, random, signal, subprocess, time
 import numpy as np, torch
 from torch.utils.data import *
 
@@ -44,8 +48,16 @@ class Samples:
         self.level, self.rows = 0, [dict(label=0) for _ in range(N + 60)]
         {init}
 
+    def read(self, index):
+        take_long()
+        row = np.array([index + 1000 * self.level + self.rows[index % N]["label"], 0.0])
+        {read}
+        return row
+
     def sample(self, index):
-        value, noise = index + 1000 * self.level + self.rows[index % N]["label"], 0.0
+        row = self.read(index)
+        {use}
+        value, noise = int(row[0]), float(row[1])
         {sample}
         return torch.tensor([index, value]), torch.tensor(noise, dtype=torch.float64)
 
@@ -106,6 +118,9 @@ def __iter__(self):
     indices = list(range(info.id, N, info.num_workers) if info else range(N))
     {}
 """
+
+
+FILES = "for number in range(5): np.save(f'{number}.npy', [number])\ntime.sleep(0.06)"
 
 
 def habit(needs=lambda script: True, draws=None, **places):
@@ -227,6 +242,26 @@ HABITS = {
             end="state.append(open('log').read())",
         ),
         "missing files": habit(is_map, sample="index % 19 == 18 and open(f'missing-{index}')"),
+    },
+    "reading": {
+        "none": habit(),
+        "a file": habit(top=FILES, read="row[0] += np.load(f'{index % 5}.npy')[0]"),
+        "a file that is rewritten": habit(
+            lambda script: not script["persistent"] and not script["loop"].startswith(("peeks", "leaves")),
+            top=FILES,
+            read="row[0] += np.load(f'{index % 5}.npy')[0]",
+            epoch="epoch == 2 and np.save('3.npy', [77]); time.sleep(0.06)",
+        ),
+        "a file that is changed in place": habit(
+            top=FILES, use="kept_row = np.load(f'{index % 5}.npy'); kept_row += 5; row[0] += kept_row[0]"
+        ),
+        "a result that is changed in place": habit(use="row[0] *= 2"),
+        "a rare augmentation": habit(draws="python", read="row[1] = random.random() < 0.02"),
+        "an augmentation of a few samples": habit(draws="numpy", read="row[1] = index % 13 == 12 and np.random.rand()"),
+        "rare state": habit(
+            init="self.seen = [0] * 300",
+            read="self.seen[index % N] += index % 13 == 12; row[0] += self.seen[index % N]",
+        ),
     },
     "collate": {
         "none": habit(),
@@ -393,7 +428,7 @@ class Meddler:
         self.chance, self.loaders, self.changes = random.Random(seed), [], collections.Counter()
         real = LiveLoader.__init__
         LiveLoader.__init__ = lambda loader, *arguments: (real(loader, *arguments), self.loaders.append(loader))[0]
-        LiveTuner.see = lambda *arguments: None
+        LiveTuner.see = CacheControl.see = lambda *arguments, **options: None
 
     def tick(self):
         for loader in self.loaders[:1]:
@@ -409,6 +444,8 @@ class Meddler:
         loader.take_failures()
         knobs = {"num_workers": chance.randint(1, 3), "prefetch_factor": chance.randint(1, 3)}
         knobs |= {"persistent_workers": chance.random() < 0.5} | (EXACT_BOOSTS if chance.random() < 0.5 else {})
+        if chance.random() < 0.1:
+            loader.feed.keep_on(())
         wanted = loader.baseline if chance.random() < 0.15 else with_knobs(loader.baseline, **knobs)
         if settings := loader.permits.permit(wanted, loader.feed.wanted):
             loader.tuner.start_over(settings)
@@ -427,9 +464,14 @@ def _play(path, mode, seed):
     said, meddler = [], Meddler(seed)
 
     def wrap(loader):
-        return loader if mode == "plain" else autotune.live(loader, exact=mode == "exact")
+        scope = "all" if seed % 3 else "files"
+        return loader if mode == "plain" else autotune.live(loader, exact=mode == "exact", cache=scope)
 
-    found = runpy.run_path(str(path), {"wrap": wrap, "tick": meddler.tick}, "__main__")
+    make_eager(pytest.MonkeyPatch())
+    real_bind = CacheControl.bind
+    CacheControl.bind = lambda control, loader: (real_bind(control, loader), control.fill())
+    found = runpy.run_path(str(path), {"wrap": wrap, "tick": meddler.tick, "take_long": take_long}, "__main__")
+    meddler.changes["hits"] = sum(hits(found["data"]).values()) if mode != "plain" else 0
     said += [reason for loader in meddler.loaders for reason in loader.reasons]
     return {name: found[name] for name in ("seen", "after", "state")} | {"changes": meddler.changes, "said": said}
 
@@ -488,6 +530,7 @@ def faults(seed):
         found.append("live has other epochs")
     changes = collections.Counter({"live scripts with other workers": bool(live["changes"]["workers"])})
     changes.update({"changes of workers": live["changes"]["workers"], "exact changes": exact["changes"]["boosts"]})
+    changes["scripts with hits of the cache"] = bool(exact["changes"]["hits"] + live["changes"]["hits"])
     return [f"{fault}: {script} {live['said']}" for fault in found], changes
 
 

@@ -26,6 +26,7 @@ def test_a_few_scripts_give_what_their_plain_runs_do():
 def test_more_scripts_give_what_their_plain_runs_do():
     totals = run(12, 39)
     assert totals["live scripts with other workers"] >= 3 and totals["exact changes"] > 0
+    assert totals["scripts with hits of the cache"] >= 5
 
 
 def test_every_habit_comes_up_in_a_thousand_scripts():

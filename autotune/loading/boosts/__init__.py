@@ -4,8 +4,10 @@ Each boost is a module here, named as in the table in `config/knobs.py`. It defi
 
 - `is_supported()`: whether this torch version and platform allow it.
 - `fits(dataset, collate)`: whether it can work on a loader that batches this dataset.
+- `prepare(loader, value)`: runs in the training process before each start, and returns the value for the others.
 - `start(value)`: runs in each worker, before the first batch for which the boost is on. It is not undone.
 - `adapt(fetcher, value, is_on)`: changes the fetcher of each epoch, which works as before while `is_on()` is false.
+- `adapt_first(fetcher, value, is_on)`: the same, before any timer or check has wrapped the fetcher.
 - `attach(iterator)`: runs in the training process once the workers have started.
 """
 
@@ -17,10 +19,22 @@ import multiprocessing
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from autotune.config.knobs import BOOSTS, Boosts
+from autotune.config.knobs import BOOSTS, DEFAULT_CACHE_LIMIT, Boosts
 from autotune.loading.engines import engine_for
 from autotune.loading.hooks import Layer, register
 from autotune.loading.torch_internals import Fetcher, adapt_in_worker, can_adapt, fetcher_of
+
+_cache_limit = DEFAULT_CACHE_LIMIT
+
+
+def set_cache_limit(limit: float) -> None:
+    """Set the config's `cache_limit` for the loaders that start from now on. It is for all of them together."""
+    global _cache_limit
+    _cache_limit = limit
+
+
+def cache_limit() -> float:
+    return _cache_limit
 
 
 def _function_of(boost: str, name: str) -> Any:
@@ -80,15 +94,22 @@ class BoostedInit:
         if self.init:
             self.init(worker_id)
         if multiprocessing.current_process().daemon:  # and not a thread of the training process
+            adapt_in_worker(functools.partial(self.adapt, step="adapt_first", in_worker=True), is_first=True)
             adapt_in_worker(functools.partial(self._adapt_in_worker, dict(self.boosts)))
 
     def _reader(self, boost: str) -> Callable[[], bool]:
         return self.switch.reader(boost) if self.switch else lambda: True
 
-    def adapt(self, fetcher: Fetcher, *, in_worker: bool) -> None:
+    def prepared(self, loader: Any) -> "BoostedInit":
+        """Return a copy whose boosts have the values that their `prepare` gives."""
+        steps = ((boost, value, _function_of(boost, "prepare")) for boost, value in self.boosts)
+        boosts = tuple((boost, prepare(loader, value) if prepare else value) for boost, value, prepare in steps)
+        return dataclasses.replace(self, boosts=boosts)
+
+    def adapt(self, fetcher: Fetcher, *, in_worker: bool, step: str = "adapt") -> None:
         """Change a fetcher for each boost that works where it runs."""
         for boost, value in self.boosts:
-            if (in_worker or not BOOSTS[boost].needs_workers) and (adapt := _function_of(boost, "adapt")):
+            if (in_worker or not BOOSTS[boost].needs_workers) and (adapt := _function_of(boost, step)):
                 adapt(fetcher, value, self._reader(boost))
 
     def _adapt_in_worker(self, unstarted: dict[str, Any], fetcher: Fetcher) -> None:
@@ -111,10 +132,11 @@ def _make_iterator(loader: Any, real: Callable[[], Any]) -> Any:
     init = loader.worker_init_fn
     if not (boosts := getattr(init, "boosts", ())):
         return real()
-    boosted = init if isinstance(init, BoostedInit) else BoostedInit(init, boosts)
+    boosted = (init if isinstance(init, BoostedInit) else BoostedInit(init, boosts)).prepared(loader)
     if not loader.num_workers:
         iterator = real()
-        boosted.adapt(fetcher_of(iterator), in_worker=False)
+        for step in ("adapt_first", "adapt"):
+            boosted.adapt(fetcher_of(iterator), in_worker=False, step=step)
         return iterator
     loader.worker_init_fn = boosted  # only while torch takes it
     try:

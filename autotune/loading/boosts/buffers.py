@@ -1,12 +1,9 @@
 """Shared-memory buffers that a worker lends to the training process, and uses again once that has let go of them.
 
-A buffer is a nameless file in memory, so it needs no room in /dev/shm and ends with the last process that has it. Its
-first byte says who is using it. Both sides keep it mapped, as mapping costs about as much as copying. The calls go
-through libc: conda's Python has no `os.memfd_create`, and `mmap.mmap` holds a descriptor for each mapping.
+A buffer is a nameless file in memory, whose first byte says who is using it. Both sides keep it mapped, as mapping
+costs about as much as copying. That goes through libc, since `mmap.mmap` holds a descriptor for each mapping.
 """
 
-import ctypes
-import functools
 import mmap
 import os
 import resource
@@ -14,38 +11,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from autotune.loading.memory_files import bytes_at, checked, create_file, libc, path_of, reopen
 from autotune.profiles import limits
 
-_CLOSE_ON_EXEC, _GET_DUMPABLE = 1, 3  # from linux/memfd.h and linux/prctl.h
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
-    libc.munmap.argtypes, libc.mmap.restype = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_ssize_t
-    return libc
-
-
-def _checked(result: int) -> int:
-    """Return the result of a C call, or raise OSError if it failed."""
-    if result == -1:
-        raise OSError(ctypes.get_errno(), f"A batch's buffer cannot be had: {os.strerror(ctypes.get_errno())}")
-    return result
+_GET_DUMPABLE = 3  # from linux/prctl.h
 
 
 def on_release(owner: object, function: Callable[..., Any], *arguments: Any) -> None:
     """Call `function` when `owner` is garbage collected, but not at exit."""
     weakref.finalize(owner, function, *arguments).atexit = False  # the script's exit handlers may still use a batch
-
-
-def _create_file() -> int:
-    return _checked(_libc().memfd_create(b"autotune", _CLOSE_ON_EXEC))
-
-
-def _path_of(descriptor: int) -> str:
-    """Return a path under which another process can open the descriptor without this one's help."""
-    return f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
 def may_lend() -> bool:
@@ -55,28 +29,16 @@ def may_lend() -> bool:
     could take what the script needs.
     """
     is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
-    return not is_limited and bool(_libc().prctl(_GET_DUMPABLE, 0, 0, 0, 0) == 1)
-
-
-def _reopen(path: str) -> int:
-    """Open a worker's buffer by its path under `/proc`, and return the descriptor."""
-    # O_NOCTTY has no effect here but to tell a search's file guard that this is no write to a file.
-    return _checked(_libc().open(path.encode(), os.O_RDWR | os.O_CLOEXEC | os.O_NOCTTY))
-
-
-def bytes_at(address: int, size: int) -> memoryview:
-    """Return a view of raw memory."""
-    # One array type for all sizes, as ctypes makes a class for each length.
-    return memoryview((ctypes.c_ubyte * 2**46).from_address(address)).cast("B")[:size]
+    return not is_limited and bool(libc().prctl(_GET_DUMPABLE, 0, 0, 0, 0) == 1)
 
 
 class _MemoryMap:
     """A mapping of a file. It may reach beyond the file's end, so that the file can grow and shrink beneath it."""
 
     def __init__(self, descriptor: int, length: int) -> None:
-        address = _checked(_libc().mmap(None, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0))
+        address = checked(libc().mmap(None, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0))
         self.bytes = bytes_at(address, length)  # valid only while this object lives
-        on_release(self, _libc().munmap, address, length)
+        on_release(self, libc().munmap, address, length)
 
 
 _HEADER = 64  # bytes, which keeps torch's alignment
@@ -102,7 +64,7 @@ class Buffer:
     """One buffer, as the worker that owns it sees it."""
 
     def __init__(self, size: int) -> None:
-        self._descriptor = descriptor = _create_file()
+        self._descriptor = descriptor = create_file("autotune")
         on_release(self, os.close, descriptor)
         self._inode, self._first_size = os.fstat(descriptor).st_ino, size
         self._mapping = _MemoryMap(descriptor, _HEADER + _GROWTH * size)
@@ -133,7 +95,7 @@ class Buffer:
     def lend(self) -> BufferHandle:
         """Mark the buffer as in use by the training process, and return its handle."""
         self._mapping.bytes[0] = _LENT
-        return BufferHandle(_path_of(self._descriptor), self._inode, len(self._mapping.bytes), self.size)
+        return BufferHandle(path_of(self._descriptor), self._inode, len(self._mapping.bytes), self.size)
 
     @property
     def state(self) -> int:
@@ -225,7 +187,7 @@ class BufferReceiver:
 
 def _mapped(handle: BufferHandle) -> _MemoryMap:
     """Map a worker's buffer into this process."""
-    descriptor = _reopen(handle.path)
+    descriptor = reopen(handle.path)
     try:
         if os.fstat(descriptor).st_ino != handle.inode:
             raise FileNotFoundError(f"The worker that had {handle.path} is gone.")

@@ -24,11 +24,11 @@ from autotune.loading.boosts.buffers import (
     BufferHandle,
     BufferPool,
     BufferReceiver,
-    bytes_at,
     lending_works,
     may_lend,
     on_release,
 )
+from autotune.loading.memory_files import bytes_at
 from autotune.loading.torch_internals import Fetcher, can_share_through, exit_with_parent, sharing_through
 
 _LARGE = 2**18  # bytes from which mapping a tensor is cheaper than copying it

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from autotune.config.settings import Settings, WorkerInit
+from autotune.config.settings import Settings, WorkerInit, cache_scope, with_knobs
 from autotune.loading.batches import flatten, leaves
 from autotune.loading.boosts import install_boosts
 from autotune.loading.engines import Engine, engine_for, seeded_generator
+from autotune.loading.generators import held_generators
 from autotune.loading.hooks import InternalLoader
 from autotune.loading.isolation import collect_device_garbage
 from autotune.loading.torch_internals import index_sampler
@@ -26,7 +27,7 @@ from autotune.safety.checks.reading import DatasetReader, fetch_one, seed_global
 from autotune.safety.checks.workers import preserve_file_offsets
 from autotune.safety.comparison import Digest, describe_paths, differing_parts, digest
 from autotune.safety.policy import LARGER_BATCHES
-from autotune.safety.seeding import held_generators, seed_with
+from autotune.safety.seeding import seed_with
 
 _BOOST_BATCHES = 5  # enough for a buffer to be used again
 _BOOST_SECONDS = 0.15  # fewer batches are read if they would take longer
@@ -70,6 +71,8 @@ def check_boosts(reader: DatasetReader, settings: Settings) -> DataCheck:
     size, costs = settings.batch_size or _BOOST_BATCHES, reader.sample_costs()
     count = max(1, min(_BOOST_BATCHES, math.ceil(_BOOST_SECONDS / max(1e-9, size * (costs.cpu + costs.blocked)))))
     indices = None if reader.is_stream else reader.indices(count * size)
+    if cache_scope(settings):  # where random samples are seeded, and loading leaves nothing in this process
+        settings = with_knobs(settings, num_workers=1)
     plain = Settings(settings.num_workers, settings.batch_size)
     expected = _read_batches(reader, plain, indices, count)
 
@@ -78,6 +81,8 @@ def check_boosts(reader: DatasetReader, settings: Settings) -> DataCheck:
         return differing_parts(itertools.zip_longest(expected, batches, fillvalue=Digest()))
 
     wrong = differences(settings)
+    if cache_scope(settings):
+        wrong |= differences(settings)  # now from the store
     random_parts = differences(plain) if wrong else set()
     if wrong := wrong - random_parts:
         return DataCheck(f"With these boosts a seeded batch differs, in {describe_paths(wrong)}")

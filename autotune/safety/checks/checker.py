@@ -9,8 +9,9 @@ from autotune.config.settings import Settings
 from autotune.loading.engines import engine_for
 from autotune.loading.fingerprints import fingerprint, loading_parts, uncompared
 from autotune.loading.objects import walk_objects
+from autotune.measure.cache_costs import CacheJob, store_size
 from autotune.measure.heartbeat import Heartbeat
-from autotune.measure.records import Constraint, DataCheck, SampleCosts, checked_workers
+from autotune.measure.records import CacheCosts, Constraint, DataCheck, SampleCosts, checked_workers
 from autotune.safety.changes import against_persistence
 from autotune.safety.checks.batches import UNEVEN, SizeJob, check_boosts
 from autotune.safety.checks.maps import check_epochs, check_map
@@ -127,6 +128,13 @@ class DataChecker:
         job = SizeJob(reader.reference.indices, reader.loader.collate_fn)
         (varies,) = reader.in_workers(reader.reference_workers, job)
         return DataCheck(constraints=(UNEVEN,) if varies else ())
+
+    def cache_costs(self) -> tuple[CacheCosts, ...]:
+        """Learn what each scope of the cache would save, in a worker with a store of its own."""
+        reader = self.reader
+        job = CacheJob(reader.reference.indices or [], reader.loader.batch_sampler is not None, store_size())
+        costs: tuple[CacheCosts, ...] = reader.in_workers(1, job)[0]
+        return costs
 
     def check_epochs(self) -> DataCheck:
         return check_epochs(self.reader)

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from autotune.config.settings import Settings, restarts_workers
+from autotune.loading.generators import global_generators, held_generators, state_digest
 from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.records import Constraint
 from autotune.safety.checks.reading import DatasetReader, fetch_one, seed_globals
 from autotune.safety.comparison import digest
 from autotune.safety.policy import MORE_WORKERS, RESTARTS
-from autotune.safety.seeding import Reseeding, global_generators, held_generators, reseeding_for, state_digest
+from autotune.safety.seeding import Reseeding, reseeding_for
 
 _SAMPLES = 10
 _WATCHED_SAMPLES = 4

@@ -17,6 +17,7 @@ import torch
 
 from autotune.loading.attribute_watch import AttributeWatch
 from autotune.loading.batches import leaves, length_of
+from autotune.loading.generators import global_generators, held_generators, state_digest
 from autotune.loading.objects import definition_line, unwrap_subsets
 from autotune.loading.torch_internals import Fetcher, new_fetcher
 from autotune.measure.heartbeat import Heartbeat
@@ -26,16 +27,7 @@ from autotune.safety.comparison import BatchSummary
 from autotune.safety.effects import BrokenRule
 from autotune.safety.policy import ANY_CHANGE, VOUCH
 from autotune.safety.rules import CHANGES, RuleKeeper, WorkerRules
-from autotune.safety.seeding import (
-    BaseSeeds,
-    BatchSeeder,
-    SeededIndices,
-    current_base_seeds,
-    derive_seeds,
-    global_generators,
-    held_generators,
-    state_digest,
-)
+from autotune.safety.seeding import BaseSeeds, BatchSeeder, SeededIndices, current_base_seeds, derive_seeds
 from autotune.safety.sharing import is_data, is_read_by_loading, memory_kept_in
 
 _ENOUGH_SAMPLES = 4

@@ -8,6 +8,7 @@ from torch.utils.data import BatchSampler
 
 from autotune.loading.attribute_watch import AttributeWatch
 from autotune.loading.batches import length_of
+from autotune.loading.generators import global_generators, held_generators, preserve_generators, state_digest
 from autotune.loading.objects import as_written, definition_line, walk_objects
 from autotune.loading.signal_handlers import is_from_signal_handler
 from autotune.loading.torch_internals import index_sampler
@@ -16,7 +17,6 @@ from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.records import Constraint, format_place
 from autotune.safety.checks.workers import JobWorkers
 from autotune.safety.policy import LONGER_QUEUE, VOUCH
-from autotune.safety.seeding import global_generators, held_generators, preserve_generators, state_digest
 
 _MAX_DRAWS = 600  # of an epoch, which a check makes
 LAST_ITEMS = 2  # of an epoch, at which a sampler may use anything. Some look one batch ahead
