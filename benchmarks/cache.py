@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import json
+import multiprocessing.util
 import random
 import statistics
 import tempfile
@@ -52,6 +53,7 @@ def interleaved(rivals: dict[str, Rival], step_ms: float, rounds: int = _ROUNDS)
             set_cache_limit(DEFAULT_CACHE_LIMIT)
             torch.set_num_threads(1)
             runs[name].append(epoch_rates(rivals[name][0](), step_ms, rivals[name][1]))
+            multiprocessing.util._run_finalizers(100)  # a live run's closing lines, while they are not shown
             node.node_store(cache_limit()).drop()
     return {name: list(map(statistics.geometric_mean, zip(*each, strict=True))) for name, each in runs.items()}
 

@@ -1,6 +1,7 @@
 """All the evidence from one GPU, offline and within eight minutes. A dry run has the simulated accelerator."""
 
 import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -24,9 +25,19 @@ from recipes import workloads
 _SCRIPT = Path(__file__).with_name("trainers") / "resnet_train.py"
 _LIMIT = 455  # seconds, which leaves some for unpacking the wheels
 # The parts, the most telling first, with the seconds that each should take at most. They add up to the limit.
-_PARTS = {"search": 100, "live": 35, "exact": 45, "pinning_tests": 40, "timing_tests": 120, "pinning": 30, "crowd": 85}
+_PARTS = {
+    "search": 90,
+    "live": 30,
+    "exact": 35,
+    "cache": 55,
+    "pinning_tests": 40,
+    "timing_tests": 100,
+    "pinning": 25,
+    "crowd": 80,
+}
 _OVERRUN = 1.6  # times those seconds, after which a part is ended. The last parts pay for it
 _MEASURED_SECONDS, _LIVE_SECONDS, _EXACT_STEPS = 4, 15, 80
+_CACHED_EPOCHS, _CACHED_STEPS = 4, 24  # and the steps in each
 
 
 class _Parts:
@@ -67,7 +78,7 @@ class _Parts:
         return self._train(*flags, "--seconds", _MEASURED_SECONDS, **options)
 
     def _search(self, flags: list[object], budget: int, **keys: Any) -> dict[str, Any]:
-        search = {"allow_writes": True, "budget": budget} | keys.pop("search", {})
+        search = {"allow_writes": True, "budget": budget, "cache": False} | keys.pop("search", {})
         command = [sys.executable, *self._script, *map(str, flags)]
         config = {"name": f"search-{time.monotonic_ns()}", "command": command, "search": search}
         (self._folder / "train_cfg.yaml").write_text(yaml.safe_dump(config | keys))
@@ -92,22 +103,35 @@ class _Parts:
 
     def live(self) -> Iterator[str]:
         flags, folder = ("--workers", 2, "--batch-size", self._size, "--seconds", _LIVE_SECONDS), self._new_folder()
-        rate = self._train(*flags, under=("run", "--live"), folder=folder)
+        rate = self._train(*flags, under=("run", "--live", "--cache", "off"), folder=folder)
         history = json.loads(next(folder.glob(".autotune/*/*/course.json")).read_text())
         yield f"From 2 workers: {rate:,.0f} samples/s with its tuning. {history['headline']}"
         yield from (f"{mark['at']:.1f} s: {mark['text']}" for mark in history["tracks"][0]["marks"])
         yield from history["notes"]
 
-    def exact(self) -> Iterator[str]:
-        flags = "--workers", 4, "--batch-size", self._size, "--steps", _EXACT_STEPS
-        plain = self._train(*flags)
-        exact = self._train(*flags, under=("run", "--live", "--exact"), folder=self._new_folder())
-        verdict = "equal" if exact["losses"] == plain["losses"] else "DIFFERENT"
-        times = f"{exact['seconds']:.1f} s, and {plain['seconds']:.1f} s plain"
-        yield f"The {len(exact['losses'])} losses are {verdict}: {times}"
+    def _plain_and_exact(self, *flags: object) -> tuple[list[float], list[float]]:
+        """Return the times of each step of a plain run and of one under `--exact`. Raises if their losses differ."""
+        plain = self._train("--batch-size", self._size, *flags)
+        options: dict[str, Any] = {"under": ("run", "--live", "--exact"), "folder": self._new_folder()}
+        exact = self._train("--batch-size", self._size, *flags, **options)
         if exact["losses"] != plain["losses"]:
-            is_repeatable = self._train(*flags)["losses"] == plain["losses"]
-            raise RuntimeError(f"Two plain runs {'agree' if is_repeatable else 'differ too'}.")
+            is_repeatable = self._train("--batch-size", self._size, *flags)["losses"] == plain["losses"]
+            raise RuntimeError(f"The losses DIFFER. Two plain runs {'agree' if is_repeatable else 'differ too'}.")
+        return plain["times"], exact["times"]
+
+    def exact(self) -> Iterator[str]:
+        plain, exact = self._plain_and_exact("--workers", 4, "--steps", _EXACT_STEPS)
+        yield f"The {len(exact)} losses are equal: {exact[-1]:.1f} s, and {plain[-1]:.1f} s plain"
+
+    def cache(self) -> Iterator[str]:
+        """Short epochs from two workers, under `--exact`."""
+        steps = _CACHED_STEPS * (4 if self._dry else 1)
+        flags = "--workers", 2, "--samples", steps * self._size, "--steps", _CACHED_EPOCHS * steps
+        for name, times in zip(
+            ("Plain", "With the cache, and equal losses"), self._plain_and_exact(*flags), strict=True
+        ):
+            ends = [0.0, *times[steps - 1 :: steps]]
+            yield f"{name}: epochs of {', '.join(f'{end - start:.1f}' for start, end in itertools.pairwise(ends))} s"
 
     def _tests(self, *words: object) -> Iterator[str]:
         options = ["-q", "-p", "no:cacheprovider", "--tb=short", "-W", "ignore"]

@@ -9,6 +9,8 @@ from benchmarks import (
     accelerator,
     boosts,
     cache,
+    cache_peers,
+    cache_runs,
     causes,
     choices,
     compare,
@@ -28,6 +30,9 @@ _BY_CASE = {
         cache.cache,
         cache.cache_limits,
         cache.cache_hits,
+        cache_peers.cache_peers,
+        cache_runs.cache_exact,
+        cache_runs.cache_ranks,
         live.live,
         live.slowing,
         causes.diagnosis,
@@ -40,10 +45,11 @@ PARTS = ("compare", *_BY_CASE, *_OF_WATCHING, *targets.TARGETS, "simulated", "ca
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if accelerator.is_simulated():  # so that this process and its searches take themselves for the same machine
-        os.environ.update(build.environment())
-        accelerator.device()
-    for part in arguments.parts or (["compare"] if arguments.quick else PARTS):
+    chosen = arguments.parts or (["compare"] if arguments.quick else PARTS)
+    for part in sorted(chosen, key=lambda part: not part.startswith("cache")):  # those run without an accelerator
+        if accelerator.is_simulated() and not part.startswith("cache"):
+            os.environ.update(build.environment())  # so that this process and its searches are on the same machine
+            accelerator.device()
         print(f"\n## {part}", flush=True)
         if part == "compare":
             _compare(arguments)

@@ -39,7 +39,7 @@ def _picture(chance: np.random.Generator, width: int, height: int, grain: float)
     return (coarse + chance.normal(0, grain, (height, width, 1))).clip(0, 255).astype(np.uint8)
 
 
-def _jpeg(width: int, height: int, grain: float) -> Callable[[np.random.Generator], bytes]:
+def jpeg(width: int, height: int, grain: float) -> Callable[[np.random.Generator], bytes]:
     quality = [cv2.IMWRITE_JPEG_QUALITY, 94]
     return lambda chance: cv2.imencode(".jpg", _picture(chance, width, height, grain), quality)[1].tobytes()
 
@@ -61,12 +61,12 @@ def _folder(paths: list[str], fixed: list[Any], random_steps: list[Any], by_hand
     return folder
 
 
-def image_folder(by_hand: bool = False, count: int = 2400) -> Dataset:
+def image_folder(by_hand: bool = False, count: int = 1600) -> Dataset:
     """torchvision's ImageFolder and its reference's transforms, on JPEGs of ImageNet's usual size: 110 KB."""
     from torchvision import transforms
 
     return _folder(
-        write_files("pictures.jpg", count, _jpeg(500, 375, 14)), [], [transforms.RandomResizedCrop(224)], by_hand
+        write_files("pictures.jpg", count, jpeg(500, 375, 14)), [], [transforms.RandomResizedCrop(224)], by_hand
     )
 
 
@@ -74,7 +74,7 @@ def photos(by_hand: bool = False, count: int = 480) -> Dataset:
     """Photographs of two megapixels, which the chain first makes small."""
     from torchvision import transforms
 
-    paths = write_files("photos.jpg", count, _jpeg(1600, 1200, 3))
+    paths = write_files("photos.jpg", count, jpeg(1600, 1200, 3))
     return _folder(paths, [transforms.Resize(256)], [transforms.RandomCrop(224)], by_hand)
 
 

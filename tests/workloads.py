@@ -345,3 +345,20 @@ def hugging_face_stream():
 
     rows = datasets.Dataset.from_dict({"id": range(200)})
     return rows.to_iterable_dataset(num_shards=4).shuffle(seed=0, buffer_size=20)
+
+
+class Repeating(Dataset):
+    """Each epoch repeats the slow part of its loading, which gives 8 KB. Only the noise that follows is random."""
+
+    def __init__(self, length=1000, ms=8):
+        self.length, self.ms = length, ms
+
+    def __len__(self):
+        return self.length
+
+    def load(self, index):
+        time.sleep(self.ms / 1000)
+        return torch.full((2000,), float(index))
+
+    def __getitem__(self, index):
+        return self.load(index) + torch.rand(()), index

@@ -8,18 +8,18 @@ from typing import Any
 
 from autotune.config.knobs import CACHE_ALL, CACHE_FILES
 from autotune.loading.batches import length_of
+from autotune.loading.boosts import cache_limit, heap, unsupported_boosts
 from autotune.loading.torch_internals import new_fetcher
 from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.records import CacheCosts, CacheUse
 
-_SAMPLES, _MIN_SAMPLES, _ROUND_SECONDS = 16, 2, 0.04  # in one round
+_SAMPLES, _MIN_SAMPLES, _ROUND_SECONDS = 32, 2, 0.04  # in one round
 _MAX_ROUNDS, _MAX_SECONDS = 12, 2.0  # for a scope. The cache needs a few samples for each place that it gives up
 _ID = bytes(16)
 
 
 def store_size() -> int:
     """Return the bytes that this node's store may take now."""
-    from autotune.loading.boosts import cache_limit
     from autotune.loading.cache.node import node_store
 
     return int(node_store(cache_limit()).room())
@@ -59,6 +59,8 @@ class CacheJob:
     store_size: int
 
     def __call__(self, dataset: Any, heartbeat: Heartbeat) -> tuple[CacheCosts, ...]:
+        if not unsupported_boosts(["heap"]):  # as in the trials. Otherwise a hit would fault all its pages in
+            heap.start(None)
         fetcher = new_fetcher(dataset, lambda samples: samples, self.is_batched)
 
         def timed_round(indices: list[Any]) -> float:
@@ -76,23 +78,27 @@ class CacheJob:
         return tuple(self._costs(dataset, scope, load, len(indices), plain) for scope in (CACHE_FILES, CACHE_ALL))
 
     def _costs(self, dataset: Any, scope: str, load: Any, count: int, plain: float) -> CacheCosts:
-        """Load rounds with a new store until two in a row have stored nothing and given no place up."""
+        """Load rounds with a new store until two in a row have stored nothing and given no place up.
+
+        A round's time drifts by more than a small saving. So each hit is compared with the call that it replaces.
+        """
         from autotune.loading.cache.loader_cache import LoaderCache
         from autotune.loading.cache.store import Store
 
         store, deadline, settled = Store.create(self.store_size), time.perf_counter() + _MAX_SECONDS, list[float]()
         cache = LoaderCache(store, dataset, _ID, scope, in_worker=True, audits=False)
         for number in range(_MAX_ROUNDS):
-            before = store.tallies(_ID)
+            before, cache.calls.saved_seconds = store.tallies(_ID), 0.0
             seconds = cache.load(load, count)
+            warm = plain * seconds / (seconds + max(0.0, cache.calls.saved_seconds / count))
             cache.end_epoch()
             after = store.tallies(_ID)
             is_settled = _progress(before) == _progress(after)
-            settled = [*settled, seconds] if is_settled else []
+            settled = [*settled, warm] if is_settled else []
             if len(settled) > 1 or not after or (number and time.perf_counter() > deadline):
                 break
         use = projected_use(store, [(_ID, length_of(dataset) or 0)], before)
-        return CacheCosts(scope, use, plain, min(settled or [seconds]), cache.calls.storing_seconds / count)
+        return CacheCosts(scope, use, plain, min(settled or [warm]), cache.calls.storing_seconds / count)
 
 
 def _progress(tallies: dict[str, Any]) -> object:

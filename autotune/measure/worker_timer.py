@@ -196,6 +196,20 @@ class _Abandoned(Exception):
     pass
 
 
+@dataclasses.dataclass(frozen=True)
+class _Abandonable:
+    """A batch's indices, which are iterated through `guard` and keep their length."""
+
+    indices: Any
+    guard: Callable[[Iterable[Any]], Iterator[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.guard(self.indices)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+
 class _WorkerTimer:
     """Runs in one worker, and writes its rows of the log."""
 
@@ -251,7 +265,7 @@ class _WorkerTimer:
         if not hasattr(fetcher, "reads_one_by_one"):
             self._prepare(fetcher)
         self._stopwatch.start()
-        batch = fetch(self._until_abandoned(indices) if fetcher.reads_one_by_one else indices)
+        batch = fetch(_Abandonable(indices, self._until_abandoned) if fetcher.reads_one_by_one else indices)
         self._write(*self._stopwatch.stop())
         return batch
 

@@ -1,6 +1,7 @@
 """ResNet-50 on JPEGs, as an ordinary script that saves checkpoints. It can print its rate or its losses, and end."""
 
 import argparse
+import io
 import itertools
 import json
 import random
@@ -17,14 +18,16 @@ _WARM_UP_STEPS = 10
 
 
 class Photos(Dataset):
-    def __init__(self, folder: Path, side: int) -> None:
-        self.paths, self.side = sorted(folder.glob("*.jpg")), side
+    def __init__(self, folder: Path, side: int, length: int) -> None:
+        self.paths, self.side, self.length = sorted(folder.glob("*.jpg")), side, length
 
     def __len__(self) -> int:
-        return 1_000_000
+        return self.length
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        image = Image.open(self.paths[index % len(self.paths)]).convert("RGB")
+        # A few pictures stand in for many. The index at their end keeps a cache from telling.
+        content = self.paths[index % len(self.paths)].read_bytes() + index.to_bytes(8, "little")
+        image = Image.open(io.BytesIO(content)).convert("RGB")
         crop = round(min(image.size) * random.uniform(0.5, 1))
         left, top = (random.randint(0, length - crop) for length in image.size)
         pixels = np.array(image.resize((self.side, self.side), box=(left, top, left + crop, top + crop)))
@@ -60,12 +63,13 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=128)
+    parser.add_argument("--samples", type=int, default=1_000_000)
     parser.add_argument("--no-pin", action="store_true")
     parser.add_argument(
         "--tiny", action="store_true", help="a small model on the CPU, beside the simulated accelerator"
     )
     parser.add_argument("--seconds", type=float, help="print the samples/s over so long")
-    parser.add_argument("--steps", type=int, help="print the losses of so many seeded steps, and their seconds")
+    parser.add_argument("--steps", type=int, help="print the losses of so many seeded steps, and their times")
     options = parser.parse_args()
     if options.steps:
         torch.manual_seed(0)
@@ -73,15 +77,15 @@ def main() -> None:
     if options.tiny:
         from benchmarks.accelerator import device_step
 
-        simulated_step = device_step(20)
+        simulated_step = device_step(20 if options.samples > 10_000 else 2)
     device = torch.device("cpu") if options.tiny else torch.accelerator.current_accelerator()
     model = resnet((1,), 2) if options.tiny else resnet((3, 4, 6, 3), 64)
     model = model.to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-    dataset, pin = Photos(options.data, 32 if options.tiny else 224), not options.no_pin
+    dataset, pin = Photos(options.data, 32 if options.tiny else 224, options.samples), not options.no_pin
     loader = DataLoader(dataset, options.batch_size, shuffle=True, num_workers=options.workers, pin_memory=pin)
     opened = first = None
-    losses = []
+    losses, times = [], []
     for step, (images, labels) in enumerate(itertools.chain.from_iterable(itertools.repeat(loader))):
         images = images.to(device, non_blocking=True).contiguous(memory_format=torch.channels_last)
         with torch.autocast(device.type, torch.bfloat16, enabled=not options.tiny):
@@ -96,8 +100,9 @@ def main() -> None:
             began = time.perf_counter()
         if options.steps:
             losses.append(loss.detach())
+            times.append(time.perf_counter() - began)
             if len(losses) == options.steps:
-                print(json.dumps({"losses": torch.stack(losses).tolist(), "seconds": time.perf_counter() - began}))
+                print(json.dumps({"losses": torch.stack(losses).tolist(), "times": times}))
                 return
         # Whole rounds, once the queue that filled during the first step is used up.
         queue = loader.num_workers * (loader.prefetch_factor or 0)

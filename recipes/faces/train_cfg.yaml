@@ -1,3 +1,4 @@
-dataset: ../workloads.py:PackedFaces
-step: {sleep_ms: 15}
+dataset: {_target_: ../workloads.py:PackedFaces, length: 20000}
+step: {sleep_ms: 6}
 loader: {batch_size: 16, num_workers: 4, shuffle: true}
+search: {cache: all}

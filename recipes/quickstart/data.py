@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 
-SIDE = 48
+SIDE, MARGIN = 48, 8
 SHAPES = ("ellipse", "rectangle", "arc", "line")
 
 
@@ -28,10 +28,13 @@ class Photos(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return len(self.files)
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+    def thumbnail(self, index: int) -> Image.Image:
         with Image.open(self.files[index]) as file:
-            image = file.convert("RGB")
-        image = ImageOps.fit(image, (SIDE, SIDE), bleed=random.uniform(0, 0.1))
+            return ImageOps.fit(file.convert("RGB"), (SIDE + MARGIN, SIDE + MARGIN))
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        left, top = random.randint(0, MARGIN), random.randint(0, MARGIN)
+        image = self.thumbnail(index).crop((left, top, left + SIDE, top + SIDE))
         if random.random() < 0.5:
             image = ImageOps.mirror(image)
         image = ImageEnhance.Brightness(image).enhance(random.uniform(0.8, 1.2))

@@ -9,3 +9,4 @@ loader:                         # a typical guess: the baseline
 
 search:
   budget: 1m
+  cache: all                    # our own loading code may be cached, where it is not random

@@ -21,7 +21,7 @@ from autotune.loading.cache.store import Entry, Store
 from autotune.loading.signal_handlers import is_from_signal_handler
 
 # What a hit costs, as `python -m benchmarks cache_hits` measures it: for each call, and for each byte.
-_HIT_SECONDS, _BYTE_SECONDS = 5e-5, 2e-10
+_HIT_SECONDS, _BYTE_SECONDS = 8e-5, 2e-10
 _FREE_SECONDS = 0.02  # of storing, before `FIRST_EPOCH_COST` applies
 _COMPARED_CALLS = 16  # a place's first, in which the places inside it are priced too
 _CLEARLY_MORE = 1.25  # times its saving, which those must offer to take its place
@@ -64,7 +64,7 @@ class CallCache:
         self.is_active: Callable[[], bool] = lambda: False  # whether the calling thread is loading a batch
         self.has_failed = False
         self.loading_seconds: Callable[[], float] = float
-        self.storing_seconds = 0.0
+        self.storing_seconds = self.saved_seconds = 0.0  # what misses have cost beside computing, and hits have spared
         self._full_at = 0.0  # the room in which the last result did not fit, less its size
 
     def place(self, name: str, *, is_reader: bool) -> Place:
@@ -116,6 +116,7 @@ class CallCache:
         if call is None or self.has_failed:
             return compute()
         if kept is not _NOTHING:
+            self.saved_seconds -= perf_counter() - began
             is_audited = self._audits and not place.is_reader and _is_due_for_audit(int(place.tally.hits))
             return self._audit(place, kept, compute) if is_audited else kept
         if not self._may_store(place):
@@ -152,7 +153,8 @@ class CallCache:
         if value is _NOTHING or not self.store.is_current(entry):
             return _NOTHING
         place.tally.hits += 1
-        place.tally.gained += saving
+        place.tally.gained += saving + call.decoding[0]
+        self.saved_seconds += saving
         return value
 
     def _audit(self, place: Place, kept: Any, compute: Callable[[], Any]) -> Any:
@@ -218,7 +220,7 @@ class CallCache:
             elif not call.has_same_arguments():
                 place.waste(seconds)
             elif UNSETTLED not in files.values():
-                self._keep(place, call, old, computing, stored_form(value), seconds + call.decoding[0])
+                self._keep(place, call, old, computing, stored_form(value), seconds)
         # Hits need the lookup too, and a first call's pays for reading the state.
         self.storing_seconds += perf_counter() - began - seconds - lookup_seconds
         return value
@@ -226,11 +228,12 @@ class CallCache:
     def _keep(self, place: Place, call: Call, old: Entry | None, seen: _Computing, value: Any, seconds: float) -> None:
         """Store a result that took `seconds`, unless a hit would save too little, or the places inside more."""
         assert call.key and place.number is not None and seen.files is not None
-        began, tally = perf_counter(), place.tally
+        began, tally, heading = perf_counter(), place.tally, (seen.files, seconds)
+        seconds += call.decoding[0]
         try:
             if seconds < 2 * _HIT_SECONDS:
                 raise Unkeepable("A hit would be no quicker.")
-            encoded = Encoded((seen.files, seconds), value, only_plain=place.is_reader)
+            encoded = Encoded(heading, value, only_plain=place.is_reader)
             if seconds < 2 * _hit_seconds(encoded.size):
                 raise Unkeepable("A hit would be no quicker.")
             if (seen.inner_saving or 0) > _CLEARLY_MORE * self._saving(seconds, encoded.size):
