@@ -18,6 +18,7 @@ from autotune.config.knobs import KNOBS
 from autotune.config.settings import (
     Settings,
     WorkerInit,
+    cache_argument,
     describe_knobs,
     knob_values,
     loader_arguments,
@@ -96,24 +97,29 @@ def live(
     """
     from autotune.live_run.run import mark_as_live
 
-    mark_as_live(loader, config, exact=exact, cache=cache)
+    mark_as_live(loader, config, exact=exact, cache=cache_argument(cache))
     return loader
 
 
 def tune_loader(
-    loader: _Loader, step: Callable[[Any], object] | float | None = None, *, budget: float | str | None = None
+    loader: _Loader,
+    step: Callable[[Any], object] | float | None = None,
+    *,
+    budget: float | str | None = None,
+    cache: str | bool | None = None,
 ) -> _Loader:
     """Search now, in this process, print the findings, and return a tuned copy of the DataLoader.
 
     `step` is the seconds that a step takes, or a function of a batch. A function is really called, hundreds of times
     and also on repeated batches, so give it a model that you can throw away. `budget` is seconds, or text such as "2m".
+    `cache` is "files", "all" or False.
     """
     from autotune.report.outcome import conclude
     from autotune.report.terminal import TerminalProgress, print_in_process_outcome
     from autotune.search.in_process import search_in_process, tuned_copy
 
     with TerminalProgress(is_script=False).showing() as progress:
-        result = search_in_process(loader, step, budget, progress)
+        result = search_in_process(loader, step, budget, progress, cache_argument(cache))
     copy, remark = tuned_copy(loader, result)
     print_in_process_outcome(conclude(result), copy.num_workers, remark)
     return cast(_Loader, copy)

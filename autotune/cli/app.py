@@ -15,7 +15,7 @@ from autotune.config.environment import LIVE, WATCH
 from autotune.config.errors import AutotuneError, ConfigError
 from autotune.config.files import display_path, write_atomically
 from autotune.config.run_folders import run_folders
-from autotune.config.settings import parse_cache
+from autotune.config.settings import cache_argument
 from autotune.config.train_config import DEFAULT_NAME, Config, load_config, optional_config
 from autotune.profiles.storage import config_of_profiles, profile_folder
 
@@ -66,7 +66,9 @@ def search(
     from autotune.cli import search as command
 
     flags = {"dry_run": dry_run, "fresh": fresh, "allow_writes": allow_writes, "replace": replace, "exact": exact}
-    command.search(config, context.obj, budget, seed, ranks, as_json=as_json, cache=_cache(cache), **flags)
+    command.search(
+        config, context.obj, budget, seed, ranks, as_json=as_json, cache=cache_argument(cache, "--cache"), **flags
+    )
 
 
 @app.command()
@@ -165,16 +167,11 @@ def run(
             seconds = None if budget is None else values.duration(budget)
     except values.Invalid as error:
         raise ConfigError(str(error)) from None
-    mode, parsed = LIVE if live else WATCH, optional_config(config).with_flags(exact=exact, cache=_cache(cache))
+    mode, parsed = (
+        LIVE if live else WATCH,
+        optional_config(config).with_flags(exact=exact, cache=cache_argument(cache, "--cache")),
+    )
     command.run(parsed, context.obj, mode if live or watch else "", seconds)
-
-
-def _cache(given: str | None) -> str | None:
-    """Validate the value of `--cache`."""
-    try:
-        return None if given is None else parse_cache(given)
-    except values.Invalid as error:
-        raise ConfigError(f"--cache: {error}") from None
 
 
 def _with_files(given: str | None) -> Config:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from autotune.config import values
+from autotune.config.errors import ConfigError
 from autotune.config.knobs import (
     BOOSTS,
     CACHE_ALL,
@@ -196,12 +197,20 @@ def parse_knob(knob: str, value: object) -> Any:
 
 
 def parse_cache(value: object) -> str:
-    """Parse the config's `search.cache`, or the argument of that name."""
+    """Parse the config's `search.cache`."""
     with contextlib.suppress(values.Invalid):
         return CACHE_FILES if values.flag(value) else CACHE_OFF
     if (word := str(value).strip().lower()) not in (CACHE_FILES, CACHE_ALL):
         raise values.expected("files, all or off", value)
     return word
+
+
+def cache_argument(value: object, name: str = "cache") -> str | None:
+    """Validate the argument or the flag that overrides `search.cache`. None leaves that as it is."""
+    try:
+        return None if value is None else parse_cache(value)
+    except values.Invalid as error:
+        raise ConfigError(f"{name}: {error}") from None
 
 
 def cache_scope(settings: Settings) -> str | None:

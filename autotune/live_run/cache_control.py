@@ -13,6 +13,7 @@ from autotune.measure.batch_timer import IntervalStats
 from autotune.measure.cache_costs import main_places
 from autotune.measure.records import CacheUse
 from autotune.profiles.builder import rounded
+from autotune.profiles.machine import world_size
 from autotune.report.cache import cache_fields
 from autotune.search.cost_model import WAITING_SHARE
 from autotune.training.feed import LiveFeed
@@ -126,10 +127,10 @@ class CacheControl:
             tuner.measure_again(tuner.best)
 
     def _give_back(self, state: _State) -> None:
-        """Turn the cache off, and free the memory that this loader's results take."""
+        """Turn the cache off, and free the memory of this loader's results unless other ranks may use them."""
         self._state, self._hit_share = state, 0.0
         self._feed.keep_on(())
-        if any(each.stored for each in self._store.tallies(self._dataset).values()):
+        if world_size() == 1 and any(each.stored for each in self._store.tallies(self._dataset).values()):
             self._store.forget(self._dataset)
             self._note("the cache gains nothing, and its memory is given back")
 

@@ -21,9 +21,8 @@ from autotune.config.environment import TRIAL_VARIABLE, WATCH, launch_info
 from autotune.config.errors import ConfigError, ProfileError, warn_once
 from autotune.config.files import write_atomically
 from autotune.config.run_folders import create_run_folder
-from autotune.config.settings import Settings, WorkerInit, parse_cache, with_knobs
+from autotune.config.settings import Settings, WorkerInit, with_knobs
 from autotune.config.train_config import DEFAULT_NAME, Config, config_or_blank, optional_config
-from autotune.config.values import Invalid
 from autotune.live_run.live_loader import LiveLoader
 from autotune.live_run.profiles import ProfileWriter
 from autotune.live_run.summary import closing_lines, history_of
@@ -250,18 +249,14 @@ class _LiveInit(WorkerInit):
         install_live_run()
 
 
-def mark_as_live(loader: Any, config: str | os.PathLike[str] | None, *, exact: bool, cache: object) -> None:
+def mark_as_live(loader: Any, config: str | os.PathLike[str] | None, *, exact: bool, cache: str | None) -> None:
     """Make one loader tune itself, for `autotune.live()`."""
     if (inner := inner_loader(loader)) is None:
         raise ConfigError(f"live() needs a DataLoader or something that holds one, not {type(loader).__name__}.")
-    try:
-        scope = None if cache is None else parse_cache(cache)
-    except Invalid as error:
-        raise ConfigError(f"cache: {error}") from None
     path = optional_config(config).path
     if not os.environ.get(TRIAL_VARIABLE):  # in a search, the search decides
         mark = _LiveInit(**vars(WorkerInit.of(inner)))
-        inner.worker_init_fn = dataclasses.replace(mark, config=str(path), is_exact=exact, cache=scope)
+        inner.worker_init_fn = dataclasses.replace(mark, config=str(path), is_exact=exact, cache=cache)
         install_live_run()
 
 

@@ -79,8 +79,10 @@ class Trial:
         gain, pairs, new, old = self.gain, len(self.ours), self.ours[-1], self.theirs[-1]
         # A step that has warmed up meanwhile is no gain of the move's.
         is_explained = old.waiting - new.waiting > (old.period - new.period) / 2
-        if gain.low > CLEAR_GAIN and (is_explained or pairs > 1):
+        if gain.low > CLEAR_GAIN and (is_explained or pairs > 1) and self.move.kind != UNCACHED:
             return Verdict.FASTER
+        if self.move.kind == UNCACHED and new.evidence.workload.resources.ranks > 1:
+            return Verdict.DROPPED  # a tie may be another rank's trial, and all ranks have one cache
         if self.move.kind in (LEANER, UNCACHED):
             if gain.value > AS_FAST and (gain.low < CLEAR_GAIN or pairs >= USUAL_PAIRS):
                 return Verdict.KEPT

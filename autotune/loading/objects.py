@@ -50,10 +50,10 @@ def names_in(code: types.CodeType) -> list[str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _globals_in(code: types.CodeType) -> tuple[str, ...]:
+def globals_in(code: types.CodeType) -> tuple[str, ...]:
     """Return the names of the globals that the code uses. Unlike `names_in`, it leaves out attributes."""
     own = (each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    inner = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in _globals_in(each))
+    inner = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in globals_in(each))
     return tuple(dict.fromkeys((*own, *inner)))
 
 
@@ -61,7 +61,7 @@ def _used_by(function: types.FunctionType) -> list[tuple[Any, Any]]:
     """Return the globals, closure variables and defaults that a function uses, with their names."""
     # Only what it names: a script's module also holds the model and its counters.
     space, code = function.__globals__, function.__code__
-    parts = [(name, space[name]) for name in _globals_in(code) if name in space]
+    parts = [(name, space[name]) for name in globals_in(code) if name in space]
     modules = [vars(part) for _, part in parts if isinstance(part, types.ModuleType) and is_user_code(part)]
     parts += [(name, module[name]) for module in modules for name in names_in(code) if name in module]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):

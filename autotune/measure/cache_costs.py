@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -25,23 +26,34 @@ def store_size() -> int:
     return int(node_store(cache_limit()).room())
 
 
-def projected_use(store: Any, datasets: Iterable[tuple[bytes, int]], before: dict[str, Any]) -> CacheUse:
+def projected_use(store: Any, datasets: Iterable[tuple[bytes, int]], before: dict[bytes, dict[str, Any]]) -> CacheUse:
     """Scale what the store holds to whole datasets, each given by its id and length.
 
-    The calls for each sample are counted from the tallies `before` on, since which all places have been settled.
+    The calls for each sample are counted in one last round over the stored samples, from each dataset's tallies
+    `before` it.
     """
     sizes, file_bytes = dict[str, float](), 0.0
     for dataset, length in datasets:
         for name, tally in store.tallies(dataset).items():
-            recent = tally - before[name] if name in before else tally
+            recent = tally - before[dataset][name] if name in before[dataset] else tally
             if tally.stored and recent.samples > 0:
                 results = length * recent.calls / recent.samples
+                if tally.stored < recent.hits == recent.calls:  # samples share results, as patches of one image do
+                    results = min(results, _distinct_results(recent.calls, tally.stored))
                 sizes[name] = sizes.get(name, 0.0) + results * tally.size / tally.stored
                 file_bytes += results * tally.file_bytes / tally.stored
     whole, room = sum(sizes.values()), store.room()
     if whole > room:
         room = store.room(file_bytes * (1 - room / whole))
     return CacheUse(main_places(sizes), int(min(whole, room)), min(1.0, room / whole) if whole else 0.0)
+
+
+def _distinct_results(calls: float, distinct: float) -> float:
+    """Estimate how many results there are, if so many calls at random have met so many different ones."""
+    results = distinct
+    for _ in range(1000):
+        results = distinct / -math.expm1(-calls / results)
+    return results
 
 
 def main_places(sizes: dict[str, float]) -> tuple[str, ...]:
@@ -97,7 +109,7 @@ class CacheJob:
             settled = [*settled, warm] if is_settled else []
             if len(settled) > 1 or not after or (number and time.perf_counter() > deadline):
                 break
-        use = projected_use(store, [(_ID, length_of(dataset) or 0)], before)
+        use = projected_use(store, [(_ID, length_of(dataset) or 0)], {_ID: before})
         return CacheCosts(scope, use, plain, min(settled or [warm]), cache.calls.storing_seconds / count)
 
 

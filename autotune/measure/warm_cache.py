@@ -35,7 +35,7 @@ class WarmCache:
             chosen = [_latest_items(feed, count) for feed in feeds]
             for feed, items in zip(feeds, chosen, strict=True):
                 feed.load_unseen(items * (_ROUNDS - 1))
-            before = {name: tally for each, _ in datasets for name, tally in store.tallies(each).items()}
+            before = {each: store.tallies(each) for each, _ in datasets}
             for feed, items in zip(feeds, chosen, strict=True):
                 feed.load_unseen(items)
             self._warm[key] = chosen, projected_use(store, datasets, before)

@@ -22,6 +22,7 @@ from autotune.config.train_config import DEFAULT_NAME, Config
 from autotune.measure.records import Record, Request, Workload
 from autotune.profiles.storage import as_document
 from autotune.report import wording
+from autotune.report.cache import VOUCH_FOR_CODE
 from autotune.report.findings import describe_next_step, format_seconds, format_workers, next_steps
 from autotune.report.outcome import Outcome
 from autotune.report.time_breakdown import TimeBreakdown, largest_stages
@@ -214,7 +215,11 @@ def print_outcome(config: Config, outcome: Outcome) -> None:
 def print_in_process_outcome(outcome: Outcome, workers: int, remark: str) -> None:
     """Print the result of `tune_loader()`, which has no config and no flags. `remark` is that of the safeguards."""
     notes = tuple(note.replace("--budget", "the budget") for note in outcome.notes if "'search:'" not in note)
-    print_findings(dataclasses.replace(outcome, notes=notes))
+    advice = f'Pass cache="all". {VOUCH_FOR_CODE}'
+    findings = (
+        dataclasses.replace(each, next_step=advice) if each.kind == "cache" else each for each in outcome.findings
+    )
+    print_findings(dataclasses.replace(outcome, notes=notes, findings=tuple(findings)))
     if remark:
         print(f"\nIt keeps num_workers={workers} after all: {remark}")
     which = "the same" if outcome.settings == outcome.evidence.baseline else "these"

@@ -44,12 +44,16 @@ _REALLY_CALLED = (
 
 
 def search_in_process(
-    loader: Any, step: Callable[[Any], object] | float | None, budget: float | str | None, progress: Progress
+    loader: Any,
+    step: Callable[[Any], object] | float | None,
+    budget: float | str | None,
+    progress: Progress,
+    cache: str | None = None,
 ) -> SearchResult:
     """Search the knobs and the boosts on a copy of the loader."""
     if not isinstance(loader, DataLoader):
         raise ConfigError(f"tune_loader() needs a DataLoader, not {type(loader).__name__}.")
-    config, take_step = _with_step(blank_config(Path.cwd() / DEFAULT_NAME), step)
+    config, take_step = _with_step(blank_config(Path.cwd() / DEFAULT_NAME).with_flags(exact=False, cache=cache), step)
     seconds = SearchOptions.parse(budget, 0, None).budget or config.budget
     if callable(step):
         progress.say(_REALLY_CALLED)

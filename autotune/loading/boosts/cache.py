@@ -9,7 +9,7 @@ from autotune.config.errors import warn_once
 from autotune.loading.batches import length_of
 from autotune.loading.boosts import cache_limit
 from autotune.loading.cache.loader_cache import LoaderCache
-from autotune.loading.cache.node import dataset_id, node_store
+from autotune.loading.cache.node import dataset_id, forget_replaced_datasets, node_store
 from autotune.loading.cache.store import Store
 from autotune.loading.torch_internals import Fetcher, in_worker
 
@@ -35,7 +35,9 @@ class CacheSetup:
 def prepare(loader: Any, scope: str) -> CacheSetup:
     """Find the store. If there can be none, the loader goes without the cache."""
     try:
-        return CacheSetup(scope, node_store(cache_limit()), dataset_id(loader.dataset))
+        store, dataset = node_store(cache_limit()), dataset_id(loader.dataset)
+        forget_replaced_datasets(store, dataset)
+        return CacheSetup(scope, store, dataset)
     except OSError as error:
         warn_once(f"Loading goes on without the cache. {error.strerror}.")
         return CacheSetup(scope, None, b"")

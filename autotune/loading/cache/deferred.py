@@ -79,7 +79,7 @@ def _leave_as_if_loaded(image: Any, reopen: Callable[[], Any]) -> None:
 
     if image._exclusive_fp:
         image.fp.close()
-    image.load = load
+    image.load, image.tile = load, []  # with tiles left, it could still be drafted
 
 
 def deferring_convert(cache: CallCache, convert: Callable[..., Any]) -> Callable[..., Any]:
@@ -89,7 +89,7 @@ def deferring_convert(cache: CallCache, convert: Callable[..., Any]) -> Callable
     def wrapper(image: Any, *arguments: Any, **options: Any) -> Any:
         mode = arguments[0] if arguments else options.get("mode")
         can_defer = isinstance(getattr(type(image), "im", None), property)  # from Pillow 11 on
-        is_unread = bool(getattr(image, "tile", None)) and not image.decoderconfig and "load" not in vars(image)
+        is_unread = bool(getattr(image, "tile", None)) and not image.decoderconfig
         if not (can_defer and is_unread and mode in ("RGB", "L") and len(arguments) + len(options) == 1):
             return convert(image, *arguments, **options)
         # By the mode, as masks are often converted to another, and never reach a chain.

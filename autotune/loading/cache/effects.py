@@ -13,11 +13,13 @@ from autotune.loading.cache.files import Files, stamp_of
 from autotune.loading.generators import generator_state, global_generators
 
 # A call that uses one of these cannot be repeated, although it leaves all known generators as they were. They give new
-# entropy, the time, a generator's state or the worker's number, or write into a buffer.
+# entropy, the time or the worker's number; read or set a generator's state; or write into a buffer.
 UNREPEATABLE = (
     *("os:urandom", "random:_urandom", "random:Random.seed", "time:time", "time:time_ns"),
     *("cv2:randu", "cv2:randn", "cv2:randShuffle"),
     *("random:getstate", "numpy.random:get_state", "torch:get_rng_state", "torch:initial_seed"),
+    *("random:seed", "numpy.random:seed", "torch:manual_seed", "torch.random:manual_seed"),
+    *("random:setstate", "numpy.random:set_state", "torch:set_rng_state"),
     "torch.utils.data:get_worker_info",
     *("sys:stdout.write", "sys:stderr.write", "logging:Logger.handle"),
 )

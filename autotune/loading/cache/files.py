@@ -1,8 +1,10 @@
 """Tell whether a file is still the one that a result was read from."""
 
+import contextlib
 import hashlib
 import io
 import os
+import re
 import stat
 import sys
 from time import time_ns
@@ -24,8 +26,19 @@ class Stamp(NamedTuple):
 
 
 MISSING = Stamp()
-UNSETTLED = Stamp(size=-1)  # of a pipe, a device, or a file that has only just been written
+UNSETTLED = Stamp(size=-1)  # of a pipe, a device, or a file that is being written
 Files = dict[str, Stamp]  # by path
+
+
+_mapped_inodes: set[int] = set()
+
+
+def note_mapped_files() -> None:
+    """Find the files that this process or its parent can write through a mapping, which leaves their stamps alone."""
+    _mapped_inodes.clear()
+    for process in (os.getpid(), os.getppid()):
+        with contextlib.suppress(OSError), open(f"/proc/{process}/maps", "rb") as mappings:
+            _mapped_inodes.update(map(int, re.findall(rb" rw.s \S+ \S+ (\d+)", mappings.read())))
 
 
 def stamp_of(file: str | int) -> Stamp:
@@ -36,7 +49,8 @@ def stamp_of(file: str | int) -> Stamp:
         return MISSING
     changed, is_stored = status.st_ctime_ns, stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)
     is_new = abs(time_ns() - changed) < (_TICK_NS if changed % 10**9 else _COARSE_TICK_NS)
-    if is_new or not is_stored or (isinstance(file, str) and file.startswith(_LIVE_FOLDERS)):
+    is_live = status.st_ino in _mapped_inodes or (isinstance(file, str) and file.startswith(_LIVE_FOLDERS))
+    if is_new or is_live or not is_stored:
         return UNSETTLED
     return Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, changed)
 

@@ -17,6 +17,7 @@ from autotune.loading.batches import length_of
 from autotune.loading.cache.calls import CallCache
 from autotune.loading.cache.deferred import CONVERT, deferring_convert
 from autotune.loading.cache.effects import UNREPEATABLE, noting_use
+from autotune.loading.cache.files import note_mapped_files
 from autotune.loading.cache.patches import Patch, Patches, patch_for
 from autotune.loading.cache.pillow import LOADS, caching_load
 from autotune.loading.cache.places import WatchedState
@@ -54,6 +55,7 @@ class LoaderCache:
         self._patches = Patches()
         self._users: UserPlaces | None = None
         self._thread = self._idle_batches = 0
+        self._is_new_epoch = True
         self._modules = 0  # that had been imported when the places were found
         self._began = self._earlier_seconds = 0.0  # of this batch, and of all before it
 
@@ -134,6 +136,9 @@ class LoaderCache:
 
     def _begin_batch(self) -> None:
         self._thread, self._began = threading.get_ident(), perf_counter()
+        if self._is_new_epoch:
+            self._is_new_epoch = False
+            note_mapped_files()
         if self._modules != len(sys.modules):
             self._modules = len(sys.modules)
             _watch_imports()
@@ -161,6 +166,7 @@ class LoaderCache:
 
     def end_epoch(self) -> None:
         """Publish the results that are still waiting."""
+        self._is_new_epoch = True
         with self.calls.surviving_errors():
             for state in self._live_states():
                 if state.unconfirmed:

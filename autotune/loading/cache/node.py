@@ -30,7 +30,8 @@ _IDENTIFYING_OBJECTS = 300
 
 _log = logging.getLogger("autotune")
 _listeners: list[socket.socket] = []
-_dataset_ids: dict[int, bytes] = {}
+_dataset_ids: dict[int, bytes] = {}  # of the datasets that are alive
+_idle_ids: dict[bytes, int] = {}  # each id so far, with the new datasets that have come since one of its own was alive
 
 
 def node_store(limit: float) -> Store:
@@ -103,6 +104,19 @@ def _keep_fitting(reference: weakref.ref[Store], memory: SystemMemory) -> None:
             del store
     except OSError:
         _log.debug("The cache's memory is no longer watched.", exc_info=True)
+
+
+def forget_replaced_datasets(store: Store, new: bytes) -> None:
+    """Note that a dataset is in use, and drop the results of those that the script has replaced, as for each fold.
+
+    One that is gone may be built again after validation, so it is given up only after two others have come.
+    """
+    if new not in _idle_ids:
+        for known in _idle_ids.keys() - set(_dataset_ids.values()):
+            _idle_ids[known] += 1
+            if _idle_ids[known] == 2:
+                store.forget(known)
+    _idle_ids[new] = 0
 
 
 def dataset_id(dataset: Any) -> bytes:

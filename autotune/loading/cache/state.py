@@ -3,6 +3,7 @@
 import collections
 import dis
 import enum
+import functools
 import hashlib
 import inspect
 import io
@@ -56,6 +57,10 @@ class _ContentHash(pickle.Pickler):
         if self._left < 0:
             raise Unkeepable("It is too large to compare.")
 
+    def persistent_id(self, value: Any) -> list[Any] | None:
+        """Put a set's members in an order that does not depend on the process."""
+        return sorted(value, key=repr) if type(value) in (set, frozenset) else None
+
     def reducer_override(self, value: Any) -> Any:
         """Pickle code, arrays and the user's objects as lists of their parts. A library's objects pickle themselves."""
         parts = None if value is list else self._parts(value)
@@ -87,9 +92,17 @@ class _ContentHash(pickle.Pickler):
             ]
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             self._spend(value.nbytes)
+            self.has_shared_memory |= _is_on_foreign_memory(value)
             content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
             return [value.dtype.str, value.dtype.names, value.shape, value.strides, hashlib.sha256(content).digest()]
         return _parts_of_code(value) or (_parts_of_instance(value) if is_user_code(type(value)) else None)
+
+
+def _is_on_foreign_memory(array: Any) -> bool:
+    """Whether an array's memory is not NumPy's own, so that another process may write to it."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array.is_shared() if isinstance(array, torch.Tensor) else not isinstance(array, bytes | bytearray | None)
 
 
 def _parts_of_class(kind: type) -> list[Any]:
@@ -119,6 +132,8 @@ def _parts_of_code(value: Any) -> list[Any] | None:
         return [value.__name__]
     if isinstance(value, property):
         return [value.fget]
+    if isinstance(value, functools.cached_property):
+        return [value.func]
     if isinstance(value, staticmethod | classmethod) or hasattr(type(value), "cache_info"):
         return [value.__wrapped__]
     return None
@@ -201,7 +216,8 @@ class CallState:
         self._large: list[Any] = []
         self._arrays: list[Any] = []
         self._functions: list[Any] = []
-        walk = itertools.islice(walk_objects(inputs, code=True), 1, _MAX_WATCHED)
+        # What a library's object holds is left to `read`: pandas, for one, changes its insides at each access.
+        walk = itertools.islice(walk_objects(inputs, code=True, libraries=False), 1, _MAX_WATCHED)
         objects = {id(value): value for value in (*(value for _, value in walk), *hashed.generators)}.values()
         self.generators = [each for each in objects if is_generator(each) and not isinstance(each, random.SystemRandom)]
         for value in objects:

@@ -16,7 +16,7 @@ from autotune.loading.cache.files import Files, as_path, stamp_of
 from autotune.loading.cache.patches import Patch, Patches
 from autotune.loading.cache.places import Place, WatchedState
 from autotune.loading.cache.state import arguments_digest, has_attributes, inputs_of_method
-from autotune.loading.objects import as_written, is_user_code
+from autotune.loading.objects import as_written, globals_in, is_user_code, names_in
 
 _MAX_PATH = 4096
 _CHAIN_BUILTINS = {"len", "isinstance", "tuple"}
@@ -33,7 +33,8 @@ def _chain_attribute(kind: type) -> tuple[str, str] | None:
     name = "forward" if "forward" in vars(kind) else "__call__"
     if not inspect.isfunction(method := vars(kind).get(name)) or method.__closure__:
         return None
-    if len(names := set(method.__code__.co_names) - _CHAIN_BUILTINS) != 1:
+    names, of_globals = set(names_in(method.__code__)) - _CHAIN_BUILTINS, set(globals_in(method.__code__))
+    if len(names) != 1 or names & of_globals or not of_globals.isdisjoint(method.__globals__):
         return None
     count = max(1, method.__code__.co_argcount - 1)
 
@@ -63,12 +64,25 @@ class UserPlaces:
         self.states: dict[tuple[str, int], WatchedState] = {}  # by place and owner
         self.has_chain = False
 
-    def _call(self, place: Place, owner: Any, inputs: Callable[[], Any], arguments: Any, options: Any) -> Call:
-        """Identify a call. `inputs()` returns the function that lists what it reads."""
+    def _call(
+        self,
+        place: Place,
+        owner: Any,
+        inputs: Callable[[], Any],
+        arguments: Any,
+        options: Any,
+        *,
+        is_chain: bool = False,
+    ) -> Call:
+        """Identify a call. `inputs()` returns the function that lists what it reads.
+
+        Only a chain may be given a deferred image. Any other function may be there to draw on it.
+        """
         files: Files = {}
-        parts, decoding = [], (0.0, 0)
+        parts, images, decoding = [], [], (0.0, 0)
         for each in (*arguments, *options.values()):
-            if origin := origin_of(each):
+            if is_chain and (origin := origin_of(each)):
+                images.append((each, each.mode, each.size))
                 origin.is_claimed, decoding = True, (origin.seconds, len(each.mode) * each.width * each.height)
                 files |= origin.call.files
                 each = origin.call.key, repr(each.info)
@@ -88,7 +102,11 @@ class UserPlaces:
         if (state := self.states.get((place.name, id(owner)))) is None:
             state = self.states[place.name, id(owner)] = WatchedState(inputs(), self._cache.store, place, self._patches)
         before = key()
-        return Call(before, files, state, further_files, lambda: key() == before, decoding)
+
+        def has_same_arguments() -> bool:
+            return key() == before and all((image.mode, image.size) == (mode, size) for image, mode, size in images)
+
+        return Call(before, files, state, further_files, has_same_arguments, decoding)
 
     def caching_function(self, function: types.FunctionType) -> Callable[..., Any]:
         """Wrap a function of the user's, or a static method."""
@@ -133,10 +151,13 @@ class UserPlaces:
             places = ((length, self._start_of(chain, links, length)) for length in range(longest, 0, -1))
             length, place = next(((length, each) for length, each in places if not each.tally.rejected), (0, None))
 
+            def kept_links() -> list[Any]:
+                return list(vars(chain)[attribute][:length])
+
             def start(*given: Any) -> Any:
                 def describe() -> Call:
                     assert place
-                    return self._call(place, chain, lambda: lambda: list(vars(chain)[attribute][:length]), given, {})
+                    return self._call(place, chain, lambda: kept_links, given, {}, is_chain=True)
 
                 assert place
                 return self._cache.answer(place, describe, lambda: apply(chain, length, length - 1, given))

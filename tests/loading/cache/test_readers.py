@@ -279,6 +279,18 @@ def test_a_file_that_is_rewritten_for_each_read_is_never_served_old(tmp_path):
     assert epochs(dataset, "files") == epochs(dataset, None)
 
 
+def test_a_file_that_the_script_writes_through_a_mapping_is_read_again(tmp_path):
+    dataset = Reading(tmp_path, ".npy", np.save, np.load)
+    mapped = np.load(dataset.paths[0], mmap_mode="r+")
+
+    def write(epoch):
+        mapped[...] = epoch
+        settle()
+
+    assert epochs(dataset, "files", 3, 1, write) == epochs(dataset, None, 3, 1, write)
+    assert hits(dataset) == {"numpy.load": 2 * (COUNT - 1)}
+
+
 def test_the_script_meets_no_wrapper_and_no_library_is_imported(tmp_path):
     dataset, load, modules = Reading(tmp_path, ".png", saving(), cv2.imread), np.load, set(sys.modules)
     for _ in boosted(dataset, 0, boosts={"cache": "all"}):

@@ -1,12 +1,14 @@
 """The cache in a search, in a profile, in a live run, and on two ranks."""
 
 import dataclasses
+import fcntl
 import itertools
 import json
 import time
 
 import numpy as np
 import pytest
+import torch
 import yaml
 from torch.utils.data import DataLoader
 
@@ -17,6 +19,8 @@ from autotune.config.train_config import load_config, optional_config
 from autotune.live_run.cache_control import _State
 from autotune.loading.boosts import cache_limit, set_cache_limit
 from autotune.loading.cache import calls
+from autotune.measure import cache_costs
+from autotune.measure.heartbeat import Deadline
 from autotune.measure.records import Request
 from autotune.profiles.storage import all_profiles, read_profile, write_profile
 from tests.conftest import FEW_KNOBS, ref
@@ -71,6 +75,19 @@ def test_a_search_says_what_all_would_gain_and_with_the_flag_a_profile_gives_it(
     assert hits(dataset)["Repeating.load"] >= 40
 
 
+class OneDisk(Repeating):
+    def load(self, index):
+        with open(__file__) as disk:
+            fcntl.flock(disk, fcntl.LOCK_EX)
+            return Repeating.load(self, index)
+
+
+def test_tune_loader_returns_a_loader_with_the_cache(forking, capsys):
+    loader = autotune.tune_loader(DataLoader(OneDisk(), 2, True, num_workers=1), 0.004, cache="all")
+    assert dict(loader.worker_init_fn.boosts)["cache"] == "all"
+    assert "The cache keeps the results of OneDisk.load" in capsys.readouterr().out
+
+
 def test_a_trial_loads_as_many_batches_anew_as_would_not_fit(project):
     set_cache_limit(2**22)
     with project.local(ref("Repeating"), loader=LOADER, step={"sleep_ms": 2}) as host:
@@ -79,6 +96,18 @@ def test_a_trial_loads_as_many_batches_anew_as_would_not_fit(project):
     assert 0.4 < cached.cache.share < 0.55 and cached.cache.size <= 2**22
     quick = np.mean(np.add(cached.loads.cpu, cached.loads.blocked) < min(plain.loads.blocked))
     assert 0.25 < quick < 0.7
+
+
+class Patches(Repeating):
+    def __getitem__(self, index):
+        return self.load(index % 3) + torch.rand(()), index
+
+
+def test_samples_that_share_their_results_are_not_taken_for_a_large_dataset(monkeypatch):
+    monkeypatch.setattr(cache_costs, "_MIN_SAMPLES", 32)
+    monkeypatch.setattr(cache_costs.heap, "start", id)  # it would last for the whole process
+    costs = cache_costs.CacheJob(list(range(99)), True, 2**22)(Patches(10**6, ms=1), Deadline(60))[1]
+    assert costs.use.places == ("Repeating.load",) and costs.use.share == 1 and costs.use.size < 10**5
 
 
 def profile(project, scope, **search):

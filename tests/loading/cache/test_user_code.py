@@ -1,7 +1,10 @@
 """`cache: all`: what is kept of the user's code, and that no random draw, change or side effect is lost."""
 
+import functools
+import gc
 import itertools
 import logging
+import multiprocessing
 import os
 import pickle
 import random
@@ -17,6 +20,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, get_worker_info
 
 from autotune import AutotuneWarning
 from autotune.loading.boosts import set_cache_limit
+from autotune.loading.cache.state import arguments_digest
 from tests.loading.boosts.batches import boosted
 from tests.loading.cache.conftest import epochs, hits, settle, store, take_long
 
@@ -294,6 +298,57 @@ def test_where_not_all_fits_the_place_that_saves_most_for_its_memory_is_kept():
     assert list(hits(dataset)) == ["dear"]
 
 
+def test_seeding_is_not_skipped_although_it_leaves_the_generator_as_it_was():
+    dataset = with_load(lambda self, index: (index % 4 or np.random.seed(0), dear(index))[1])
+    assert epochs(dataset, "all") == epochs(dataset, None)
+
+
+def test_an_array_in_shared_memory_is_seen_by_persistent_workers():
+    labels = np.frombuffer(multiprocessing.RawArray("d", 999))
+    dataset = with_load(lambda self, index: dear(index) + self.labels[index], labels=labels)
+
+    def run(scope):
+        return epochs(dataset, scope, 4, 1, lambda epoch: labels.fill(epoch // 3), persistent_workers=True)
+
+    assert run("all") == run(None) and hits(dataset)["load"] >= COUNT
+
+
+class Settings:
+    names = frozenset({"a", "b", "c"})
+
+    @functools.cached_property
+    def scale(self):
+        return 2
+
+
+def test_a_table_of_pandas_and_a_cached_property_are_no_obstacle():
+    table = pytest.importorskip("pandas").DataFrame({"y": range(COUNT)})
+    dataset = with_load(lambda self, at: dear(at) * self.held.scale + self.table["y"][at], table=table, held=Settings())
+    assert epochs(dataset, "all", 4) == epochs(dataset, None, 4) and hits(dataset)["load"] >= 2 * COUNT
+
+
+def test_sets_hash_alike_in_any_order():
+    assert arguments_digest({8, 0}) == arguments_digest({0, 8}) != arguments_digest({0, 16})
+
+
+def test_the_results_of_replaced_datasets_are_dropped():
+    sizes = []
+    for fold in range(6):
+        epochs(with_load(lambda self, index: np.tile(dear(index), 250), fold=f"fold {fold}"), "all", 1)
+        sizes.append(store().used)
+        gc.collect()
+    assert sizes[-1] < 3.5 * sizes[0]
+
+
+def flip(image):
+    return image.transpose(0) if random.random() < 0.5 else image
+
+
+class Flip:
+    def __call__(self, image):
+        return flip(image)
+
+
 class Chain:
     def __init__(self, *steps):
         self.steps = steps
@@ -375,11 +430,22 @@ def test_images_that_are_changed_or_used_otherwise_stay_right(tmp_path, argument
     assert epochs(dataset, "all", 4) == epochs(dataset, None, 4) and hits(dataset)
 
 
+def test_finding_chains_runs_none_of_the_users_transforms(tmp_path):
+    dataset = Photos(tmp_path, Chain(shrink, Flip()))
+    assert epochs(dataset, "all") == epochs(dataset, None)
+
+
+def test_a_function_that_changes_an_image_in_place_always_runs(tmp_path):
+    dataset = Photos(tmp_path, Chain(crop), lambda image, index: image.thumbnail((64, 64)))
+    assert epochs(dataset, "all", 4) == epochs(dataset, None, 4)
+
+
 def test_the_opened_image_can_still_be_used_after_its_decoding_was_spared(tmp_path):
     class Twice(Photos):
         def __getitem__(self, index):
             with Image.open(self.paths[index]) as file:
                 image = file.convert("RGB")
+            file.thumbnail((30, 30))
             return self.transform(image), file.getpixel((3, 3)), type(file).__name__
 
     dataset = Twice(tmp_path, Chain(shrink, crop))
