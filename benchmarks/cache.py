@@ -80,11 +80,11 @@ def _config(job: Job, workers: int, scope: str) -> dict[str, Any]:
     }
 
 
-def _live(dataset: Any, job: Job, workers: int, folder: str) -> DataLoader:
+def _live(dataset: Any, job: Job, workers: int, folder: str, scope: str = "all") -> DataLoader:
     """A live loader that finds no profile."""
     live_run._run_for.cache_clear()
     (config := Path(tempfile.mkdtemp(dir=folder), "train_cfg.yaml")).write_text(
-        json.dumps(_config(job, workers, "all"))
+        json.dumps(_config(job, workers, scope))
     )
     return autotune.live(loader_with(dataset, job, workers), config=config)
 
@@ -154,7 +154,10 @@ def cache_limits(seed: int, names: list[str]) -> Iterator[str]:
             "none": rival(1),
         }
         once |= {"fits": rival(1, cache="all"), "a tenth fits": rival(1, cache="all", limit=size / 10)}
-        single = {each: rate for each, (rate,) in interleaved(once, job.step_ms, 3).items()}
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+            for scope in ("all", "off"):
+                once[scope] = functools.partial(_live, dataset, job, job.workers[0], folder, scope), 1
+            single = {each: rate for each, (rate,) in interleaved(once, job.step_ms, 3).items()}
         yield (
             f"{name}: half the room gives {(none - half) / (none - whole):.0%} of the saving. A single epoch: "
             + "; ".join(
@@ -162,6 +165,7 @@ def cache_limits(seed: int, names: list[str]) -> Iterator[str]:
                 f"{single[each] / single['plain']:.2f} of the plain one"
                 for each in ("fits", "a tenth fits")
             )
+            + f"; live, {single['all'] / single['off']:.2f} of a live run without the cache"
         )
 
 

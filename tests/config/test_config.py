@@ -179,7 +179,11 @@ def test_writable_paths_lie_beside_the_config(project, written):
 
 def test_each_knob_has_a_field_in_settings_and_a_name_that_no_other_key_has():
     assert {field.name for field in dataclasses.fields(Settings)} == {*KNOBS, "boosts"}
-    keys = [*KNOBS, *BOOSTS, *(train_config._SEARCH_OPTIONS.keys() | train_config._SIMPLE_ARGUMENTS.keys())]
+    keys = [
+        *KNOBS,
+        *BOOSTS.keys() - {"cache"},
+        *(train_config._SEARCH_OPTIONS.keys() | train_config._SIMPLE_ARGUMENTS.keys()),
+    ]
     assert len(set(keys)) == len(keys)
 
 

@@ -86,7 +86,7 @@ def test_a_pool_does_not_grow_with_every_new_size():
     batches = iter(boosted(Growing(30), size=1))
     last = [images.nbytes for images, _ in itertools.islice(batches, 29)][-1]
     files = Path(f"/proc/{batches._workers[0].pid}/fd").iterdir()
-    assert last < sum(file.stat().st_size for file in files if "autotune" in os.readlink(file)) < 8 * last
+    assert last < sum(file.stat().st_size for file in files if "memfd:autotune " in os.readlink(file)) < 8 * last
 
 
 def _check_later(batch, go, intact):
@@ -174,7 +174,7 @@ def test_a_pool_shrinks_again_after_the_loop_has_kept_an_epoch():
     list(loader)
     assert all(is_intact(*batch) for batch in loader)
     files = Path(f"/proc/{loader._iterator._workers[0].pid}/fd").iterdir()
-    assert sum("autotune" in os.readlink(file) for file in files) <= 6
+    assert sum("memfd:autotune " in os.readlink(file) for file in files) <= 6
 
 
 @needs("namespaces")

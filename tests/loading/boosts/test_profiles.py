@@ -148,7 +148,7 @@ def test_an_unmodified_detection_script_is_boosted_and_has_the_same_losses(proje
     shutil.copytree(ROOT / "recipes/detection", folder := project.folder / "detection", ignore=lambda *_: ["tuned"])
     shutil.copy(ROOT / "recipes/workloads.py", project.folder)
     own = Project(folder)
-    fixed = {"num_workers": 2, "prefetch_factor": 2, "persistent_workers": False, "intra_op_threads": 1}
+    fixed = {"num_workers": 2, "prefetch_factor": 2, "persistent_workers": False, "intra_op_threads": 1, "cache": False}
     own.path.write_text(yaml.safe_dump({"command": "python train.py --epochs 90 --images 1280", "search": fixed}))
     found = own.search(prefix=PREFIXES["docker"])
     assert found["verdict"] == "faster" and found["boost"]["handover"] == "pooled" and found["format"] == 2
