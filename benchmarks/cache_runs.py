@@ -14,11 +14,11 @@ _SCOPES = {"quickstart": "all", "imagenet": "files", "faces": "all", "slow-disk"
 
 
 def cache_exact(seed: int, names: list[str]) -> Iterator[str]:
-    """Five epochs plain and five exact. The gain is that of the last epoch."""
+    """Eight epochs plain and eight exact, with the gain of each."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or the faces' thread pools would be most of the gain
     for name in names or _SCOPES:
         data = [str(real_files.image_folder().root)] if name == "timm" else []
-        script = ["python", str(_TRAINERS / "epochs_train.py"), name, "5", *data]
+        script = ["python", str(_TRAINERS / "epochs_train.py"), name, "8", *data]
         with tempfile.TemporaryDirectory() as folder:
             commands = script, [*_EXACT, "--cache", _SCOPES[name], "--", *script]
             plain, exact = (json.loads(tuners.timed(command, folder)[0]) for command in commands)

@@ -23,6 +23,9 @@ from autotune.loading.signal_handlers import is_from_signal_handler
 # What a hit costs, as `python -m benchmarks cache_hits` measures it: for each call, and for each byte.
 _HIT_SECONDS, _BYTE_SECONDS = 8e-5, 2e-10
 _FREE_SECONDS = 0.02  # of storing, before `FIRST_EPOCH_COST` applies
+_SLOWEST_LOOKUP = 0.001  # seconds that count as storing. A place's first lookup also reads its state
+_FRUITLESS_CALLS, _LOOKS_UP = 64, 8  # after so many calls that were not stored, one in so many is looked up
+_SLACK = 2**15  # bytes that the store may need beside a result
 _COMPARED_CALLS = 16  # a place's first, in which the places inside it are priced too
 _CLEARLY_MORE = 1.25  # times its saving, which those must offer to take its place
 _AUDITED = 100  # one in so many hits is computed again
@@ -55,17 +58,21 @@ class _Computing:
 
 
 class CallCache:
-    """One process's use of the store for one dataset. `length` is that dataset's, if it has one."""
+    """One process's use of the store for one dataset. `length` is that dataset's, if it has one.
 
-    def __init__(self, store: Store, dataset: bytes, length: int | None, *, audits: bool = True) -> None:
-        self.store, self._dataset, self._length, self._audits = store, dataset, length, audits
+    If it `is_warming` up for a measurement, it stores all that it can at once, and audits nothing.
+    """
+
+    def __init__(self, store: Store, dataset: bytes, length: int | None, *, is_warming: bool = False) -> None:
+        self.store, self._dataset, self._length, self._is_warming = store, dataset, length, is_warming
+        self._fruitless = 0  # calls that were neither a hit nor stored
         self._places: dict[str, Place] = {}
         self._thread = threading.local()
         self.is_active: Callable[[], bool] = lambda: False  # whether the calling thread is loading a batch
         self.has_failed = False
         self.loading_seconds: Callable[[], float] = float
         self.storing_seconds = self.saved_seconds = 0.0  # what misses have cost beside computing, and hits have spared
-        self._full_at = 0.0  # the room in which the last result did not fit, less its size
+        self._full_at = 0.0  # the free bytes under which the store counts as full, once a result has not fitted
 
     def place(self, name: str, *, is_reader: bool) -> Place:
         if name not in self._places:
@@ -107,6 +114,8 @@ class CallCache:
             return self._compute_inside(outer, place, describe, compute, stored_form)
         if place.tally.rejected:
             return compute()
+        if self._skips_lookup(place):
+            return self._compute(_Computing(), compute)
         began, call, entry, kept = perf_counter(), None, None, _NOTHING
         with self.surviving_errors():
             if call := self._identify(place, describe):
@@ -117,11 +126,24 @@ class CallCache:
             return compute()
         if kept is not _NOTHING:
             self.saved_seconds -= perf_counter() - began
-            is_audited = self._audits and not place.is_reader and _is_due_for_audit(int(place.tally.hits))
+            is_audited = not (self._is_warming or place.is_reader) and _is_due_for_audit(int(place.tally.hits))
             return self._audit(place, kept, compute) if is_audited else kept
+        self.storing_seconds += min(perf_counter() - began, _SLOWEST_LOOKUP)
         if not self._may_store(place):
+            self._fruitless += 1
             return self._compute(_Computing(), compute)
-        return self._compute_and_keep(place, call, entry, compute, stored_form, began)
+        return self._compute_and_keep(place, call, entry, compute, stored_form)
+
+    def _skips_lookup(self, place: Place) -> bool:
+        """Whether to spare a call its lookup, as most are while nothing can be stored and no sample has come again."""
+        if self._fruitless < _FRUITLESS_CALLS or place.number is None or place.tally.hits:
+            return False
+        with self.surviving_errors():
+            if self._fruitless % _LOOKS_UP and not self._may_store(place):
+                self._fruitless += 1
+                place.tally.calls += 1
+                return True
+        return False
 
     def _identify(self, place: Place, describe: Callable[[], Call]) -> Call | None:
         """Return the call with its key and its present state, or None if it cannot be kept."""
@@ -175,11 +197,14 @@ class CallCache:
         return self.store.room(tally.file_bytes / tally.samples * self._length if tally.samples and self._length else 0)
 
     def _may_store(self, place: Place) -> bool:
-        """Whether there is room and time for another result. Until a sample has come again, there is little time."""
+        """Whether there is room and time for another result.
+
+        The time is a small share of loading's, and all that hits have saved. So no epoch gets much slower.
+        """
         if self._full_at and self._room(place) - self.store.used < self._full_at:
             return False
-        is_in_time = self.storing_seconds < _FREE_SECONDS + FIRST_EPOCH_COST * self.loading_seconds()
-        if is_in_time or any(each.tally.hits for each in self._places.values()):
+        allowed = _FREE_SECONDS + FIRST_EPOCH_COST * self.loading_seconds() + max(0.0, self.saved_seconds)
+        if self._is_warming or self.storing_seconds < allowed:
             return True
         place.tally.postponed += 1
         return False
@@ -198,11 +223,9 @@ class CallCache:
         old: Entry | None,
         compute: Callable[[], Any],
         stored_form: Callable[[Any], Any],
-        began: float,
     ) -> Any:
         """Compute a call while watching it, and store the result if it can be repeated and is worth its memory."""
-        lookup_seconds = perf_counter() - began
-        files = call.further_files() | call.files
+        began, files = perf_counter(), call.further_files() | call.files
         is_priced = not place.is_reader and place.tally.stored < _COMPARED_CALLS
         computing = _Computing(files, self._saving(*call.decoding) if is_priced else None)
         watch = CallWatch(call.state.generators, files) if call.state else None
@@ -221,8 +244,7 @@ class CallCache:
                 place.waste(seconds)
             elif UNSETTLED not in files.values():
                 self._keep(place, call, old, computing, stored_form(value), seconds)
-        # Hits need the lookup too, and a first call's pays for reading the state.
-        self.storing_seconds += perf_counter() - began - seconds - lookup_seconds
+        self.storing_seconds += perf_counter() - began - seconds
         return value
 
     def _keep(self, place: Place, call: Call, old: Entry | None, seen: _Computing, value: Any, seconds: float) -> None:
@@ -243,7 +265,7 @@ class CallCache:
             place.waste(perf_counter() - began + (_HIT_SECONDS if place.is_reader else seconds))
             return
         entry = self.store.write(call.key, place.number, encoded.parts, self._room(place))
-        self._full_at = 0 if entry else 2 * encoded.size
+        self._full_at = 0 if entry else 2 * encoded.size + _SLACK
         if not entry:
             return
         if old and any(old.version):  # it was outdated before it was of use

@@ -61,9 +61,13 @@ def store():
     return node_store(cache_limit())
 
 
+def tallies(dataset):
+    return store().tallies(dataset_id(dataset))
+
+
 def hits(dataset):
     """The hits of each place that has had any and is still in use."""
-    return {name: int(tally.hits) for name, tally in store().tallies(dataset_id(dataset)).items() if tally.hits}
+    return {name: int(tally.hits) for name, tally in tallies(dataset).items() if tally.hits}
 
 
 def as_digests(samples):

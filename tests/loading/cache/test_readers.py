@@ -18,7 +18,7 @@ from autotune.loading.boosts import set_cache_limit
 from autotune.loading.cache import calls
 from autotune.loading.cache.store import Store
 from tests.loading.boosts.batches import boosted
-from tests.loading.cache.conftest import epochs, hits, settle, store
+from tests.loading.cache.conftest import epochs, hits, settle, store, take_long, tallies
 
 pytestmark = pytest.mark.usefixtures("eager")
 COUNT = 8
@@ -36,7 +36,7 @@ class Reading:
         settle()
 
     def __len__(self):
-        return COUNT
+        return len(self.paths)
 
     def __getitem__(self, index):
         return self.read(self.paths[index])
@@ -323,12 +323,37 @@ def test_what_does_not_fit_is_cached_in_part(tmp_path):
     assert hits(dataset) == {"numpy.load": 2 * 4} and store().used <= limit
 
 
-def test_storing_takes_little_of_an_epoch_until_a_sample_comes_again(tmp_path, monkeypatch):
+def test_storing_takes_only_a_share_of_loading_and_what_hits_have_saved(tmp_path, monkeypatch):
+    def taking_long(function):
+        return lambda *arguments: (take_long(), function(*arguments))[1]
+
     monkeypatch.setattr(calls, "FIRST_EPOCH_COST", 0.0)
-    monkeypatch.setattr(calls, "_FREE_SECONDS", 1e-9)
-    dataset = Reading(tmp_path, ".png", saving(), opened)
-    epochs(dataset, "files")
-    assert hits(dataset) == {"Pillow": 1 + COUNT}
+    monkeypatch.setattr(calls, "_FREE_SECONDS", 0.005)
+    monkeypatch.setattr(Store, "write", taking_long(Store.write))  # as long as decoding
+    monkeypatch.setattr(PngImagePlugin.PngImageFile, "load_end", lambda image: None)
+    monkeypatch.setattr(
+        Image,
+        "_getdecoder",
+        lambda mode, name, *rest, real=Image._getdecoder: (name == "zip" and take_long(), real(mode, name, *rest))[1],
+    )
+    dataset, stored = Reading(tmp_path, ".png", saving(), lambda path: Image.open(path).load()[0, 0]), []
+    epochs(
+        dataset, "files", 5, between=lambda epoch: stored.append(sum(each.stored for each in tallies(dataset).values()))
+    )
+    assert stored == [0, 1, 3, 7, COUNT]
+
+
+def test_a_run_that_repeats_nothing_soon_looks_up_few_calls_and_still_notices_a_repeat(tmp_path, monkeypatch):
+    set_cache_limit(2**17)
+    paths, lookups, find = [str(tmp_path / f"{number}.npy") for number in range(400)], [], Store.find
+    for path in paths:
+        np.save(path, pixels(0))
+    (dataset := Reading(tmp_path, ".npy", np.save, np.load)).paths = paths
+    monkeypatch.setattr(Store, "find", lambda *arguments: (lookups.append(1), find(*arguments))[1])
+    epochs(dataset, "files", 1)
+    assert len(lookups) < 150
+    epochs(dataset, "files", 2)
+    assert hits(dataset)["numpy.load"] > 10
 
 
 def test_a_reader_that_is_as_quick_as_a_hit_is_given_up(tmp_path, monkeypatch):
