@@ -29,8 +29,7 @@ from autotune.loading.cache.store import Store
 from benchmarks import real_files, tuners
 from benchmarks.real_files import JOBS, Job
 
-_EPOCHS, _ROUNDS = 6, 2
-_FILLING = 4  # epochs, after which the cache is full on all the jobs
+_EPOCHS, _ROUNDS = 4, 2
 Rival = tuple[Callable[[], Any], int]  # makes a loader, which is timed for so many epochs
 
 
@@ -68,8 +67,8 @@ def loader_with(dataset: Any, job: Job, workers: int, limit: float = DEFAULT_CAC
 
 
 def _later(rates: list[float]) -> float:
-    """The rate once the cache is full, or that of the last epoch if there are fewer."""
-    return statistics.geometric_mean(rates[_FILLING:] or rates[-1:])
+    """The rate from the third epoch on, or of the last if there are fewer."""
+    return statistics.geometric_mean(rates[2:] or rates[-1:])
 
 
 def _config(job: Job, workers: int, scope: str) -> dict[str, Any]:
@@ -105,7 +104,7 @@ def _compare(name: str, job: Job) -> tuple[str, dict[str, float]]:
             "by hand": (lambda: loader_with(by_hand, job, workers, **WORKER_BOOSTS), 2),
         }
         if name in ("image-folder", "segmentation"):
-            rivals["files"] = lambda: loader_with(dataset, job, workers, cache="files", **WORKER_BOOSTS), _FILLING + 1
+            rivals["files"] = lambda: loader_with(dataset, job, workers, cache="files", **WORKER_BOOSTS), 3
         rates = interleaved(rivals, job.step_ms)
     plain, ours, measured = rates["plain"], rates["profile"], found["measured"]
     gains = {each: _later(rates[each]) / plain[1] for each in rivals if each != "plain"}
@@ -114,8 +113,7 @@ def _compare(name: str, job: Job) -> tuple[str, dict[str, float]]:
         f"{name}: plain {plain[1]:,.0f}/s with {workers} workers; later epochs "
         + ", ".join(f"{each} {gain:.2f}x" for each, gain in gains.items())
         + f"; over by hand {gains['profile'] / gains['by hand']:.2f}; first epoch {ours[0] / plain[0]:.2f}x, "
-        f"live {rates['live'][0] / plain[0]:.2f}x; "
-        f"next three {', '.join(f'{rate / plain[1]:.2f}x' for rate in ours[1:_FILLING])}; reported over run "
+        f"live {rates['live'][0] / plain[0]:.2f}x; second {ours[1] / plain[1]:.2f}x; reported over run "
         f"{measured['samples_per_sec'] / _later(ours):.2f}, "
         f"first {measured.get('first_epoch_samples_per_sec', 0) / ours[0]:.2f}; "
         f"{measured.get('cached')} in {measured.get('cache_mb')} MB; search {found['wall']:.0f} s"
@@ -145,15 +143,10 @@ def cache_limits(seed: int, names: list[str]) -> Iterator[str]:
             return lambda: loader_with(dataset, job, job.workers[0], **WORKER_BOOSTS | options), epochs
 
         node._store_for.cache_clear()
-        epoch_rates(rival(2, cache="all")[0](), job.step_ms, _FILLING)
+        epoch_rates(rival(2, cache="all")[0](), job.step_ms, 2)
         size = node.node_store(cache_limit()).used
         rates = interleaved(
-            {
-                "none": rival(2),
-                "all": rival(_FILLING + 1, cache="all"),
-                "half": rival(_FILLING + 1, cache="all", limit=size / 2),
-            },
-            job.step_ms,
+            {"none": rival(2), "all": rival(3, cache="all"), "half": rival(3, cache="all", limit=size / 2)}, job.step_ms
         )
         none, whole, half = (1 / rates[each][-1] for each in ("none", "all", "half"))
         once = {

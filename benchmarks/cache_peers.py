@@ -93,7 +93,7 @@ def cache_peers(seed: int, names: list[str]) -> Iterator[str]:
 
         rivals = {"plain": rival(plain, 2), "its own cache": rival(theirs, 2)}
         rivals["with the other boosts"] = rival(theirs, 2, **WORKER_BOOSTS)
-        rivals |= {scope: rival(plain, 4, cache=scope, **WORKER_BOOSTS) for scope in ("files", "all")}
+        rivals |= {scope: rival(plain, 3, cache=scope, **WORKER_BOOSTS) for scope in ("files", "all")}
         rates = {each: epochs[-1] for each, epochs in interleaved(rivals, _STEP_MS).items()}
         gains = ", ".join(f"{each} {rate / rates['plain']:.2f}x" for each, rate in rates.items() if each != "plain")
         yield f"{name}: plain {rates['plain']:.0f}/s; {gains}; its own takes {filling:.1f} s before training"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,16 +15,17 @@ _SCOPES = {"quickstart": "all", "imagenet": "files", "faces": "all", "slow-disk"
 
 
 def cache_exact(seed: int, names: list[str]) -> Iterator[str]:
-    """Eight epochs plain and eight exact, with the gain of each."""
+    """Six epochs plain, exact, and plain again. The gain of each epoch is over the mean of the plain ones."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or the faces' thread pools would be most of the gain
     for name in names or _SCOPES:
         data = [str(real_files.image_folder().root)] if name == "timm" else []
-        script = ["python", str(_TRAINERS / "epochs_train.py"), name, "8", *data]
+        script = ["python", str(_TRAINERS / "epochs_train.py"), name, "6", *data]
         with tempfile.TemporaryDirectory() as folder:
-            commands = script, [*_EXACT, "--cache", _SCOPES[name], "--", *script]
-            plain, exact = (json.loads(tuners.timed(command, folder)[0]) for command in commands)
+            commands = script, [*_EXACT, "--cache", _SCOPES[name], "--", *script], script
+            plain, exact, again = (json.loads(tuners.timed(command, folder)[0]) for command in commands)
         verdict = "equal" if exact["losses"] == plain["losses"] else "DIFFERENT"
-        gains = ", ".join(f"{ours / theirs:.2f}x" for ours, theirs in zip(exact["rates"], plain["rates"], strict=True))
+        usual = statistics.geometric_mean(plain["rates"][1:] + again["rates"][1:])
+        gains = ", ".join(f"{rate / usual:.2f}x" for rate in exact["rates"])
         yield f"{name}, with {_SCOPES[name]}: {len(plain['losses'])} {verdict} losses; epochs {gains}"
 
 

@@ -98,7 +98,7 @@ class CacheJob:
         from autotune.loading.cache.store import Store
 
         store, deadline, settled = Store.create(self.store_size), time.perf_counter() + _MAX_SECONDS, list[float]()
-        cache = LoaderCache(store, dataset, _ID, scope, in_worker=True, is_warming=True)
+        cache = LoaderCache(store, dataset, _ID, scope, in_worker=True, audits=False)
         for number in range(_MAX_ROUNDS):
             before, cache.calls.saved_seconds = store.tallies(_ID), 0.0
             seconds = cache.load(load, count)

@@ -33,12 +33,8 @@ class WarmCache:
         if (key := (cache_scope(settings), settings.batch_size)) not in self._warm:
             count = max(_MIN_BATCHES, min(_MAX_BATCHES, int(_SECONDS / max(batch_seconds, 1e-6))))
             chosen = [_latest_items(feed, count) for feed in feeds]
-            store.is_warming = True
-            try:
-                for feed, items in zip(feeds, chosen, strict=True):
-                    feed.load_unseen(items * (_ROUNDS - 1))
-            finally:
-                store.is_warming = False
+            for feed, items in zip(feeds, chosen, strict=True):
+                feed.load_unseen(items * (_ROUNDS - 1))
             before = {each: store.tallies(each) for each, _ in datasets}
             for feed, items in zip(feeds, chosen, strict=True):
                 feed.load_unseen(items)

@@ -29,7 +29,6 @@ class CacheSetup:
     scope: str
     store: Store | None  # None in a worker that cannot open it
     dataset: bytes
-    is_warming: bool = False
     cache: LoaderCache | None = None  # made in the process that loads. A persistent worker keeps it
 
 
@@ -38,7 +37,7 @@ def prepare(loader: Any, scope: str) -> CacheSetup:
     try:
         store, dataset = node_store(cache_limit()), dataset_id(loader.dataset)
         forget_replaced_datasets(store, dataset)
-        return CacheSetup(scope, store, dataset, store.is_warming)
+        return CacheSetup(scope, store, dataset)
     except OSError as error:
         warn_once(f"Loading goes on without the cache. {error.strerror}.")
         return CacheSetup(scope, None, b"")
@@ -51,9 +50,7 @@ def adapt_first(fetcher: Fetcher, setup: CacheSetup, is_on: Callable[[], bool]) 
     if setup.cache:
         setup.cache.end_epoch()
     else:
-        setup.cache = LoaderCache(
-            setup.store, fetcher.dataset, setup.dataset, setup.scope, in_worker=in_worker(), is_warming=setup.is_warming
-        )
+        setup.cache = LoaderCache(setup.store, fetcher.dataset, setup.dataset, setup.scope, in_worker=in_worker())
         if in_worker():
             multiprocessing.util.Finalize(None, setup.cache.end_epoch, exitpriority=1)
     cache, fetch, is_batched = setup.cache, fetcher.fetch, fetcher.auto_collation

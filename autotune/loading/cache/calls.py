@@ -58,13 +58,10 @@ class _Computing:
 
 
 class CallCache:
-    """One process's use of the store for one dataset. `length` is that dataset's, if it has one.
+    """One process's use of the store for one dataset. `length` is that dataset's, if it has one."""
 
-    If it `is_warming` up for a measurement, it stores all that it can at once, and audits nothing.
-    """
-
-    def __init__(self, store: Store, dataset: bytes, length: int | None, *, is_warming: bool = False) -> None:
-        self.store, self._dataset, self._length, self._is_warming = store, dataset, length, is_warming
+    def __init__(self, store: Store, dataset: bytes, length: int | None, *, audits: bool = True) -> None:
+        self.store, self._dataset, self._length, self._audits = store, dataset, length, audits
         self._fruitless = 0  # calls that were neither a hit nor stored
         self._places: dict[str, Place] = {}
         self._thread = threading.local()
@@ -126,7 +123,7 @@ class CallCache:
             return compute()
         if kept is not _NOTHING:
             self.saved_seconds -= perf_counter() - began
-            is_audited = not (self._is_warming or place.is_reader) and _is_due_for_audit(int(place.tally.hits))
+            is_audited = self._audits and not place.is_reader and _is_due_for_audit(int(place.tally.hits))
             return self._audit(place, kept, compute) if is_audited else kept
         self.storing_seconds += min(perf_counter() - began, _SLOWEST_LOOKUP)
         if not self._may_store(place):
@@ -199,12 +196,13 @@ class CallCache:
     def _may_store(self, place: Place) -> bool:
         """Whether there is room and time for another result.
 
-        The time is a small share of loading's, and all that hits have saved. So no epoch gets much slower.
+        Until a sample has come again, the run may never repeat one, and so there is little time. After that, the sooner
+        the cache is full the sooner it has paid.
         """
         if self._full_at and self._room(place) - self.store.used < self._full_at:
             return False
-        allowed = _FREE_SECONDS + FIRST_EPOCH_COST * self.loading_seconds() + max(0.0, self.saved_seconds)
-        if self._is_warming or self.storing_seconds < allowed:
+        is_in_time = self.storing_seconds < _FREE_SECONDS + FIRST_EPOCH_COST * self.loading_seconds()
+        if is_in_time or any(each.tally.hits for each in self._places.values()):
             return True
         place.tally.postponed += 1
         return False

@@ -46,11 +46,11 @@ class LoaderCache:
     """
 
     def __init__(
-        self, store: Store, dataset: Any, dataset_id: bytes, scope: str, *, in_worker: bool, is_warming: bool = False
+        self, store: Store, dataset: Any, dataset_id: bytes, scope: str, *, in_worker: bool, audits: bool = True
     ) -> None:
         self._dataset, self._dataset_id, self._scope, self._in_worker = dataset, dataset_id, scope, in_worker
         self._length = length_of(dataset)
-        self.calls = CallCache(store, dataset_id, self._length, is_warming=is_warming)
+        self.calls = CallCache(store, dataset_id, self._length, audits=audits)
         self.calls.is_active, self.calls.loading_seconds = self._is_active, self._loading_seconds
         self._patches = Patches()
         self._users: UserPlaces | None = None

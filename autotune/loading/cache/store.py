@@ -73,7 +73,6 @@ class Store:
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._inode = descriptor, os.fstat(descriptor).st_ino
         self._thread_locks: dict[int, threading.Lock] = {}  # by process, as a fork may inherit one that is held
-        self.is_warming = False  # loaders that start now only fill it, for a search's trial
         self.limit = self._number(_LIMIT)
         self._buckets = max(2**9, min(self.limit // _BYTES_PER_BUCKET, (_RECORDS - _BUCKETS) // _NUMBER.size))
         self.close = weakref.finalize(self, os.close, descriptor)

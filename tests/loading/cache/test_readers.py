@@ -18,7 +18,7 @@ from autotune.loading.boosts import set_cache_limit
 from autotune.loading.cache import calls
 from autotune.loading.cache.store import Store
 from tests.loading.boosts.batches import boosted
-from tests.loading.cache.conftest import epochs, hits, settle, store, take_long, tallies
+from tests.loading.cache.conftest import epochs, hits, settle, store, take_long
 
 pytestmark = pytest.mark.usefixtures("eager")
 COUNT = 8
@@ -323,24 +323,13 @@ def test_what_does_not_fit_is_cached_in_part(tmp_path):
     assert hits(dataset) == {"numpy.load": 2 * 4} and store().used <= limit
 
 
-def test_storing_takes_only_a_share_of_loading_and_what_hits_have_saved(tmp_path, monkeypatch):
-    def taking_long(function):
-        return lambda *arguments: (take_long(), function(*arguments))[1]
-
+def test_storing_takes_little_of_an_epoch_until_a_sample_comes_again(tmp_path, monkeypatch):
+    write = Store.write
     monkeypatch.setattr(calls, "FIRST_EPOCH_COST", 0.0)
     monkeypatch.setattr(calls, "_FREE_SECONDS", 0.005)
-    monkeypatch.setattr(Store, "write", taking_long(Store.write))  # as long as decoding
-    monkeypatch.setattr(PngImagePlugin.PngImageFile, "load_end", lambda image: None)
-    monkeypatch.setattr(
-        Image,
-        "_getdecoder",
-        lambda mode, name, *rest, real=Image._getdecoder: (name == "zip" and take_long(), real(mode, name, *rest))[1],
-    )
-    dataset, stored = Reading(tmp_path, ".png", saving(), lambda path: Image.open(path).load()[0, 0]), []
-    epochs(
-        dataset, "files", 5, between=lambda epoch: stored.append(sum(each.stored for each in tallies(dataset).values()))
-    )
-    assert stored == [0, 1, 3, 7, COUNT]
+    monkeypatch.setattr(Store, "write", lambda *arguments: (take_long(), write(*arguments))[1])
+    epochs(dataset := Reading(tmp_path, ".png", saving(), opened), "files")
+    assert hits(dataset) == {"Pillow": 1 + COUNT}
 
 
 def test_a_run_that_repeats_nothing_soon_looks_up_few_calls_and_still_notices_a_repeat(tmp_path, monkeypatch):
