@@ -31,7 +31,8 @@ _LIST_ITEMS = 256  # of a list, such as a ConcatDataset's parts, in which places
 _IDLE_BATCHES, _LOOKS_AGAIN = 8, 32  # after so many batches without a place, only one in so many is wrapped
 _CONFIRMING_PAUSE = 30  # times the seconds that reading a state takes, before it is read again
 _FREE_CONFIRMING = 0.001  # seconds, for which results do not wait beyond their batch
-_FEW_HITS, _ENOUGH_EPOCHS = 0.1, 1.5  # a place whose results are so rarely asked for again has random arguments
+# A place whose results are so rarely asked for again has random arguments. It may take two epochs to store them.
+_FEW_HITS, _ENOUGH_EPOCHS = 0.1, 2.5
 
 # Wrappers belong to the whole process, so only one loader has them at a time.
 _turn = threading.Lock()

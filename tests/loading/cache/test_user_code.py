@@ -20,7 +20,9 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, get_worker_info
 
 from autotune import AutotuneWarning
 from autotune.loading.boosts import set_cache_limit
+from autotune.loading.cache import calls
 from autotune.loading.cache.state import arguments_digest
+from autotune.loading.cache.store import Store
 from tests.loading.boosts.batches import boosted
 from tests.loading.cache.conftest import epochs, hits, settle, store, take_long
 
@@ -279,6 +281,14 @@ def test_a_function_with_random_arguments_gives_its_memory_back():
     type(dataset).crop = lambda self, index, start: np.full(20_000, start) + dear(index)[0]
     assert epochs(dataset, "all", 5) == epochs(dataset, None, 5)
     assert list(hits(dataset)) == ["dear"] and store().used < COUNT * 160_000 / 4
+
+
+def test_a_place_that_stores_nearly_all_in_the_second_epoch_is_not_taken_for_one_of_those(monkeypatch):
+    monkeypatch.setattr(calls, "FIRST_EPOCH_COST", 0.0)
+    monkeypatch.setattr(calls, "_FREE_SECONDS", 0.005)
+    monkeypatch.setattr(Store, "write", lambda *arguments, write=Store.write: (take_long(), write(*arguments))[1])
+    epochs(dataset := with_load(lambda self, index: dear(index)), "all", 4)
+    assert 2 * COUNT < hits(dataset)["load"] < 2 * COUNT + 3
 
 
 def test_a_hit_that_is_wrong_is_caught_and_named(monkeypatch):
