@@ -54,7 +54,7 @@ def _scan(proxy: Any) -> Source | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Reader:
+class LibraryReader:
     """A function whose first argument says what to read."""
 
     name: str  # for the user
@@ -64,30 +64,30 @@ class Reader:
     lazy_with: str = ""  # an option with which it maps the file, and reads nothing yet
 
 
-def _in_torchvision(function: str, keyword: str) -> Reader:
+def _in_torchvision(function: str, keyword: str) -> LibraryReader:
     addresses = f"torchvision.io:{function}", f"torchvision.io.image:{function}"
-    return Reader(f"torchvision.io.{function}", addresses, keyword, _path_or_bytes)
+    return LibraryReader(f"torchvision.io.{function}", addresses, keyword, _path_or_bytes)
 
 
 READERS = (
-    Reader("cv2.imread", ("cv2:imread",), "filename"),
-    Reader("cv2.imdecode", ("cv2:imdecode",), "buf", _path_or_bytes),
+    LibraryReader("cv2.imread", ("cv2:imread",), "filename"),
+    LibraryReader("cv2.imdecode", ("cv2:imdecode",), "buf", _path_or_bytes),
     _in_torchvision("read_image", "path"),
     _in_torchvision("decode_image", "input"),
     _in_torchvision("decode_jpeg", "input"),
     _in_torchvision("decode_png", "input"),
-    Reader("soundfile.read", ("soundfile:read",), "file"),
-    Reader("torchaudio.load", ("torchaudio:load",), "uri"),
-    Reader("librosa.load", ("librosa:load", "librosa.core:load", "librosa.core.audio:load"), "path"),
-    Reader("numpy.load", ("numpy:load",), "file"),
-    Reader("numpy.load of an .npz", ("numpy.lib._npyio_impl:NpzFile.__getitem__",), source=_archive),
-    Reader("numpy.load of an .npz", ("numpy.lib.npyio:NpzFile.__getitem__",), source=_archive),  # before NumPy 2
-    Reader(
+    LibraryReader("soundfile.read", ("soundfile:read",), "file"),
+    LibraryReader("torchaudio.load", ("torchaudio:load",), "uri"),
+    LibraryReader("librosa.load", ("librosa:load", "librosa.core:load", "librosa.core.audio:load"), "path"),
+    LibraryReader("numpy.load", ("numpy:load",), "file"),
+    LibraryReader("numpy.load of an .npz", ("numpy.lib._npyio_impl:NpzFile.__getitem__",), source=_archive),
+    LibraryReader("numpy.load of an .npz", ("numpy.lib.npyio:NpzFile.__getitem__",), source=_archive),  # before NumPy 2
+    LibraryReader(
         "nibabel",
         ("nibabel.arrayproxy:ArrayProxy.__array__", "nibabel.arrayproxy:ArrayProxy.__getitem__"),
         source=_scan,
     ),
-    Reader("torch.load", ("torch:load",), "f", lazy_with="mmap"),
+    LibraryReader("torch.load", ("torch:load",), "f", lazy_with="mmap"),
 )
 
 
@@ -106,7 +106,7 @@ def reading_call(name: str, source: Source | None, details: Any) -> Call:
     return Call(key, source.files)
 
 
-def caching_reader(cache: CallCache, reader: Reader, function: Callable[..., Any]) -> Callable[..., Any]:
+def caching_reader(cache: CallCache, reader: LibraryReader, function: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap the function of one of the `READERS`."""
     place = cache.place(reader.name, is_reader=True)
 
