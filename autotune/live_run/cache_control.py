@@ -32,8 +32,9 @@ class _State(enum.Enum):
 
 
 class CacheControl:
-    """A trial of the cache shows nothing before it is full. So it fills beside the tuner, which then takes it over.
+    """Turns on one loader's cache in a live run, and hands it to the tuner for a trial once it has filled.
 
+    An earlier trial would show no gain.
     Without a `scope`, the loader gets no cache. `note` adds a line to the run's history.
     """
 

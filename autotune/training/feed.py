@@ -188,7 +188,7 @@ class LiveFeed:
     def keep_on(self, boosts: Boosts) -> None:
         """Have these boosts on whatever the settings say, as the cache must be to fill before it can be tried."""
         self._kept_on = boosts
-        self.wanted = self.wanted
+        self.wanted = self.wanted  # the setter adds them
 
     @property
     def stop_reason(self) -> str:

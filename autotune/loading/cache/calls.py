@@ -24,7 +24,8 @@ from autotune.loading.signal_handlers import is_from_signal_handler
 _HIT_SECONDS, _BYTE_SECONDS = 8e-5, 2e-10
 _FREE_SECONDS = 0.02  # of storing, before `FIRST_EPOCH_COST` applies
 _SLOWEST_LOOKUP = 0.001  # seconds that count as storing. A place's first lookup also reads its state
-_FRUITLESS_CALLS, _LOOKS_UP = 64, 8  # after so many calls that were not stored, one in so many is looked up
+_FRUITLESS_CALLS = 64  # after so many calls that were not stored, most lookups are skipped
+_CALLS_PER_LOOKUP = 8  # one call in so many is then still looked up
 _SLACK = 2**15  # bytes that the store may need beside a result
 _COMPARED_CALLS = 16  # a place's first, in which the places inside it are priced too
 _CLEARLY_MORE = 1.25  # times its saving, which those must offer to take its place
@@ -42,8 +43,9 @@ class Call:
     key: bytes | None  # None if its arguments cannot be compared
     files: Files  # that its arguments name
     state: WatchedState | None = None  # for the user's code
-    # For the user's code: the files that its arguments may name, and whether these are still as they were.
+    # For the user's code: finds further files that its arguments may name.
     further_files: Callable[[], Files] = dict
+    # For the user's code: whether the call has left its arguments unchanged.
     has_same_arguments: Callable[[], bool] = lambda: True
     # The seconds and bytes of decoding an image among its arguments, which a hit also spares.
     decoding: tuple[float, int] = (0.0, 0)
@@ -136,7 +138,7 @@ class CallCache:
         if self._fruitless < _FRUITLESS_CALLS or place.number is None or place.tally.hits:
             return False
         with self.surviving_errors():
-            if self._fruitless % _LOOKS_UP and not self._may_store(place):
+            if self._fruitless % _CALLS_PER_LOOKUP and not self._may_store(place):
                 self._fruitless += 1
                 place.tally.calls += 1
                 return True

@@ -31,7 +31,7 @@ _MAX_WATCHED = 2000  # objects
 _UNSEEN_NAMES = frozenset({"now", "today", "utcnow"})  # datetime's, which no wrapper can be put around
 # By module, the attribute in which a library's objects note their last call, and which no later call reads.
 _SCRATCH = {"monai.data.image_reader": "filenames"}
-_NOT_OF_LOADING = ("__init__", "_abc_impl")
+_MEMBERS_UNUSED_IN_LOADING = ("__init__", "_abc_impl")
 
 
 class _ContentHash(pickle.Pickler):
@@ -110,7 +110,7 @@ def _parts_of_class(kind: type) -> list[Any]:
     members = [
         (name, member)
         for name, member in (vars(kind).items() if is_user_code(kind) else ())
-        if name not in _NOT_OF_LOADING and (inspect.isfunction(member) or not name.startswith("__"))
+        if name not in _MEMBERS_UNUSED_IN_LOADING and (inspect.isfunction(member) or not name.startswith("__"))
     ]
     return [kind.__module__, kind.__qualname__, members, kind.__bases__ if members else ()]
 
