@@ -1,6 +1,6 @@
 """Tune PyTorch data loading for a machine, and train with the result."""
 
-from autotune.api import live, load_tuned_loader, tune, tune_loader, tuned_settings
+from autotune.api import live, load_tuned_loader, metrics, tune, tune_loader, tuned_settings, watch
 from autotune.config.errors import AutotuneError, AutotuneWarning, ConfigError, ProfileError, WorkloadError
 from autotune.config.settings import Settings
 from autotune.profiles.storage import Profile
@@ -15,7 +15,9 @@ __all__ = [
     "WorkloadError",
     "live",
     "load_tuned_loader",
+    "metrics",
     "tune",
     "tune_loader",
     "tuned_settings",
+    "watch",
 ]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
+import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -97,8 +98,34 @@ def live(
     """
     from autotune.live_run.run import mark_as_live
 
-    mark_as_live(loader, config, exact=exact, cache=cache_argument(cache))
+    mark_as_live(loader, config, is_exact=exact, cache=cache_argument(cache), is_watched=False)
     return loader
+
+
+def watch(source: _Loader) -> _Loader:
+    """Time a source of batches, and say at the end why training was slow. Returns what to use in the source's place.
+
+    It may be any iterable, or a function that returns a batch. Nothing about its batches changes.
+    """
+    from torch.utils.data import DataLoader
+
+    from autotune.live_run.run import mark_as_live
+    from autotune.live_run.sources import watched_source
+
+    if isinstance(source, DataLoader):
+        mark_as_live(source, None, is_watched=True)
+        return source
+    watched = watched_source(source)
+    return source if os.environ.get(TRIAL_VARIABLE) else cast(_Loader, watched)
+
+
+def metrics() -> dict[str, float]:
+    """Return figures of about the last ten seconds of training, for any logger. Empty where nothing is watched."""
+    if not (live_runs := sys.modules.get("autotune.live_run.run")) or not (run := live_runs.started_run()):
+        return {}
+    from autotune.live_run.metrics import recent_metrics
+
+    return recent_metrics(run)
 
 
 def tune_loader(

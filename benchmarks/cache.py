@@ -82,7 +82,7 @@ def _config(job: Job, workers: int, scope: str) -> dict[str, Any]:
 
 def _live(dataset: Any, job: Job, workers: int, folder: str, scope: str = "all") -> DataLoader:
     """A live loader that finds no profile."""
-    live_run._run_for.cache_clear()
+    live_run._runs.clear()
     (config := Path(tempfile.mkdtemp(dir=folder), "train_cfg.yaml")).write_text(
         json.dumps(_config(job, workers, scope))
     )

@@ -16,6 +16,7 @@ from benchmarks import (
     compare,
     live,
     queueing,
+    real_libraries,
     simulated,
     targets,
     watching,
@@ -38,16 +39,18 @@ _BY_CASE = {
         causes.diagnosis,
         choices.choices,
         queueing.queueing,
+        real_libraries.libraries,
     )
 }
 _OF_WATCHING = {part.__name__: part for part in (watching.watching, watching.long_run, watching.checks, watching.leaks)}
+_WITHOUT_ACCELERATOR = ("cache", "libraries")
 PARTS = ("compare", *_BY_CASE, *_OF_WATCHING, *targets.TARGETS, "simulated", "calibration", "simulator_check")
 
 
 def run(arguments: argparse.Namespace) -> None:
     chosen = arguments.parts or (["compare"] if arguments.quick else PARTS)
-    for part in sorted(chosen, key=lambda part: not part.startswith("cache")):  # those run without an accelerator
-        if accelerator.is_simulated() and not part.startswith("cache"):
+    for part in sorted(chosen, key=lambda part: not part.startswith(_WITHOUT_ACCELERATOR)):
+        if accelerator.is_simulated() and not part.startswith(_WITHOUT_ACCELERATOR):
             os.environ.update(build.environment())  # so that this process and its searches are on the same machine
             accelerator.device()
         print(f"\n## {part}", flush=True)

@@ -44,7 +44,8 @@ from autotune.training.tuned_feed import _recent
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
-multiprocessing.set_forkserver_preload(["tests.workloads", "autotune.hosts.handler"])  # the default from Python 3.14
+if sys.platform != "win32":  # a forkserver is the default from Python 3.14
+    multiprocessing.set_forkserver_preload(["tests.workloads", "autotune.hosts.handler"])
 
 ROOT = Path(__file__).parent.parent
 WORKLOADS = Path(__file__).with_name("workloads.py")
@@ -85,6 +86,7 @@ QUICK = (
     "tests/report/test_epoch",
     "tests/report/test_exports",
     "tests/live_run/test_tuner",
+    "tests/live_run/test_watch",
     "tests/training/test_generated_scripts.py::test_a_few",
     "tests/test_released",
     "is_reseeded",
@@ -292,7 +294,7 @@ def runs(project, forking, monkeypatch):
     yield made
     for run in made:
         run.report()
-    live_run._run_for.cache_clear()
+    live_run._runs.clear()
 
 
 @pytest.fixture

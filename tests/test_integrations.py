@@ -124,3 +124,23 @@ def test_the_epoch_reaches_persistent_workers_of_a_hugging_face_stream(project):
         assert host.workload.has_set_epoch
         assert host.check(1, "epochs").problem is None
         assert (host.check(2).problem, host.check(6).shards) == (None, 4)
+
+
+@needs("tensorboard")
+@pytest.mark.parametrize(
+    ("script", "prefix"),
+    [
+        ("plain_loop.py", ""),
+        pytest.param("with_lightning.py", "", marks=needs("lightning")),
+        pytest.param("with_hugging_face.py", "train/", marks=needs("transformers")),
+    ],
+)
+def test_the_metrics_reach_tensorboards_files(project, script, prefix):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    own = recipe(project, "dashboards")
+    own.run("run", "--watch", "--", "python", script)
+    [file] = own.folder.glob("output/**/events.out.tfevents.*")
+    events = EventAccumulator(str(file)).Reload()
+    assert len(waits := events.Scalars(f"{prefix}autotune/data_wait")) > 1 and 0 < waits[-1].value <= 1
+    assert events.Scalars(f"{prefix}autotune/num_workers")[-1].value == 1

@@ -9,7 +9,8 @@ from autotune.config.train_config import Config
 from autotune.profiles.machine import detect
 from autotune.profiles.resolver import is_for_this_machine
 from autotune.profiles.storage import Profile, all_profiles, as_document, stale_keys
-from autotune.report import terminal, wording
+from autotune.report import wording
+from autotune.report.console import console, print_indented, print_table
 
 
 def show(config: Config, as_json: bool) -> None:
@@ -30,7 +31,7 @@ def show(config: Config, as_json: bool) -> None:
             )
         )
         return
-    out, own = terminal.console(), list(filter(is_for_this_machine, profiles))
+    out, own = console(), list(filter(is_for_this_machine, profiles))
     out.print(f"This machine: {detect()}")
     if not own:
         out.print(f"It has no profile. Run: autotune search {config.display_path}")
@@ -50,7 +51,7 @@ def show(config: Config, as_json: bool) -> None:
     for profile in filter(lambda each: each.findings, own or profiles):
         out.print(f"\nFindings on {profile.path.stem}:", style="bold")
         for finding in profile.findings:
-            terminal.print_indented(out, finding)
+            print_indented(out, finding)
     rows = [
         [
             ("* " if profile in own else "  ") + profile.path.stem,
@@ -62,7 +63,7 @@ def show(config: Config, as_json: bool) -> None:
         for profile in profiles
     ]
     out.print()
-    terminal.print_table(out, ("machine", *wording.SETTING_HEADINGS, "samples/s", "limit", "verdict"), rows, [0])
+    print_table(out, ("machine", *wording.SETTING_HEADINGS, "samples/s", "limit", "verdict"), rows, [0])
     for line in {wording.stand_in(profile.measured) for profile in profiles} - {None}:
         out.print(line)
 

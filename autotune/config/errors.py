@@ -27,10 +27,18 @@ class AutotuneWarning(UserWarning):
     """Training goes on, but not with the tuned settings."""
 
 
+# For the kinds of failure that no change to the script's code would mend.
+CURES = {
+    "shared_memory": "Make /dev/shm larger, as with --shm-size in Docker, or use fewer workers.",
+    "open_files": "Raise the limit on open files with ulimit -n, or use fewer workers.",
+}
+
+
 def workload_error(summary: str, failure: Any) -> WorkloadError:
     """Make the error for a recorded `Failure`, with the user's traceback below the summary."""
     details = f"\n\n{failure.details}" if failure.details else ""
-    return WorkloadError(f"{summary}: {failure.message.rstrip('.')}.{details}")
+    cure = f" {CURES[failure.kind]}" if failure.kind in CURES else ""
+    return WorkloadError(f"{summary}: {failure.message.rstrip('.')}.{cure}{details}")
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 DEFAULT_PREFETCH = 2  # torch's
+HELD_BATCHES = 2  # by any training loop: the one in the step, and the one being handed over
 _MAX_WORKERS = 512
 _MIN_WORKER_LIMIT = 256  # workers that wait for an object store need no core each
 _MAX_BATCH_SIZE = 2**16

@@ -239,7 +239,7 @@ class GuardPlanner:
         mirrors = "landlock" not in self._layers or not is_within(self._working, [*chosen.overlaid, *writable])
         layers = [*self._layers, "mirror"] if mirrors and "mirror" not in self._layers else list(self._layers)
         # NCCL uses NVLink only between ranks with the same /dev/shm, and MPS meets its clients there.
-        shares_memory = bool(mps) or machine.is_one_of_several_ranks()
+        shares_memory = bool(mps) or machine.stated_ranks_per_node() > 1
         self._plan = GuardPlan(
             real_scratch, str(folder), writable, writable_later, chosen.overlaid, chosen.bypassed, layers, shares_memory
         )

@@ -66,7 +66,12 @@ class DriverConnection:
         os._exit(1)
 
 
-NO_LOADER = Failure("error", "the script trains without iterating a torch DataLoader", where="setup")
+NO_LOADER = Failure(
+    "error",
+    "the script trains without iterating a torch DataLoader, so there are no settings to search. To learn why it is "
+    "slow, wrap what gives it its batches in autotune.watch()",
+    where="setup",
+)
 _POLL_SECONDS = 0.005
 _LAST_ANSWER_SECONDS = 2.0
 

@@ -95,7 +95,7 @@ class HostProcess:
         while True:
             if until is not None and time.monotonic() > until:
                 self.close()
-                return "failure", Failure("budget", "the budget ran out")
+                return "failure", Failure("budget", "the budget ran out", self.output())
             try:
                 topic, content, connection = self._inbox.get(timeout=0.05)
             except queue.Empty:

@@ -29,7 +29,7 @@ from autotune.hosts.script_loaders import (
     TrainingLoaderFinder,
     has_ranks,
 )
-from autotune.loading.boosts import set_cache_limit
+from autotune.loading.boosts import check_all_for_shortages, set_cache_limit
 from autotune.loading.hooks import Layer, in_training_process, register
 from autotune.measure.failures import failure_from
 from autotune.measure.feed import Feed, FeedContext, FeedIterator
@@ -113,6 +113,7 @@ class _Script:
         self._connection = connection = DriverConnection()
         self._config = load_config(connection.launch.config)
         set_cache_limit(self._config.cache_limit)
+        check_all_for_shortages(repairs="handover" in self._config.allowed_boosts)
         self._context = FeedContext(
             _meter,
             connection.heartbeat,

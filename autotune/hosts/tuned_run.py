@@ -14,6 +14,8 @@ from autotune.config.errors import ProfileError, warn_once
 from autotune.config.settings import WorkerInit
 from autotune.config.train_config import Config, config_or_blank
 from autotune.loading.batches import sample_shape
+from autotune.loading.boosts import check_all_for_shortages
+from autotune.loading.borrowed import trainer_of
 from autotune.loading.hooks import BACKWARD_HOOK, Layer, is_registered, register
 from autotune.loading.registry import LoaderRegistry
 from autotune.loading.torch_internals import on_batches
@@ -65,6 +67,7 @@ class _TunedRun:
     def start(self, loader: Any, real: Callable[[], Any]) -> Any:
         """Return the loader's iterator, after giving it its settings if this is its first epoch."""
         info, init = self._registry.identify(loader), loader.worker_init_fn
+        check_all_for_shortages(repairs="handover" in self._config.allowed_boosts)
         if isinstance(init, WorkerInit):  # it has been here before, or comes from load_tuned_loader()
             if init.train and not self._has_told:
                 self._has_told = True
@@ -75,7 +78,8 @@ class _TunedRun:
         resolution = self._resolve(info)
         recorded = resolution.recorded
         self._has_told |= recorded is None or recorded.tuned
-        if self._config.command and recorded and recorded.num_workers and not loader.num_workers:
+        has_dropped_workers = recorded and recorded.num_workers and not (loader.num_workers or trainer_of(loader))
+        if self._config.command and has_dropped_workers:
             self._say(f"changed nothing for {info.id.label}: the script now asks for no workers, as for debugging")
         else:
             self._say(apply_resolution(loader, info, resolution))

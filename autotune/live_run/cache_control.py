@@ -8,6 +8,7 @@ from autotune.config.settings import cache_scope, with_knobs
 from autotune.live_run.moves import UNCACHED, Move
 from autotune.live_run.tuner import LiveTuner
 from autotune.live_run.windows import Window
+from autotune.loading.batches import length_of
 from autotune.loading.boosts import cache_limit
 from autotune.measure.batch_timer import IntervalStats
 from autotune.measure.cache_costs import main_places
@@ -42,9 +43,9 @@ class CacheControl:
         self._feed, self._tuner, self.scope, self._note = feed, tuner, scope, note
         self._state = _State.UNNEEDED if scope else _State.OVER
         self._store: Any = None
-        self._dataset = b""
+        self._dataset, self._has_length = b"", False
         self._counts: Any = None  # of all places together, at the last look
-        self._hit_share = self._share_when_measured = 0.0
+        self.hit_share = self._share_when_measured = 0.0
         self._window: Window | None = None  # the latest that was looked at
         self._fed_windows = 0
         self._cold: Window | None = None  # the latest from before there were hits
@@ -55,6 +56,11 @@ class CacheControl:
             from autotune.loading.cache.node import dataset_id, node_store
 
             self._store, self._dataset = node_store(cache_limit()), dataset_id(loader.dataset)
+            self._has_length = length_of(loader.dataset) is not None
+
+    @property
+    def is_filling(self) -> bool:
+        return self._state is _State.FILLING
 
     def fill(self) -> None:
         """Turn the cache on."""
@@ -65,7 +71,7 @@ class CacheControl:
     @property
     def first_epoch_workers(self) -> int:
         """The workers that loading needed before there were hits. The next run's first epoch needs them again."""
-        if not self._cold or self._hit_share < _FEW:
+        if not self._cold or self.hit_share < _FEW:
             return 0
         settings = self._cold.settings
         return min(settings.num_workers, self._cold.analysis().model.filling_workers(settings.batch_size))
@@ -79,10 +85,10 @@ class CacheControl:
         elif self._state is _State.IN_USE:
             self._count_hits()
         elif self._is_held_back(stats):
-            # A stream may never end, and a loader that is not trained on may be read only once.
-            if self._feed.timer.total.starts > 1 or (self._feed.evidence.trains and not self._feed.is_stream):
+            # A stream without a length may never end, and a loader that is not trained on may be read only once.
+            if self._feed.timer.total.starts > 1 or (self._feed.evidence.trains and self._has_length):
                 self.fill()
-        elif self._state is _State.FILLING and self._fed_windows >= _FED_WINDOWS and self._hit_share < _FEW:
+        elif self._state is _State.FILLING and self._fed_windows >= _FED_WINDOWS and self.hit_share < _FEW:
             self._give_back(_State.UNNEEDED)
         if self._state is _State.FILLING:
             self._try_once_full()
@@ -107,29 +113,29 @@ class CacheControl:
         self._counts = counts
         if recent.calls < 0:  # a place has been given up
             return None
-        self._hit_share = min(1.0, max(0.0, recent.hits / recent.calls))
+        self.hit_share = min(1.0, max(0.0, recent.hits / recent.calls))
         return recent
 
     def _try_once_full(self) -> None:
         """Hand the cache to the tuner once it stores no more. Until then, no trial may take hits for its gain."""
         tuner = self._tuner
-        if self._hit_share < _FEW:
+        if self.hit_share < _FEW:
             self._cold = tuner.latest or self._cold
         if not (recent := self._count_hits()):
             return
-        if self._hit_share > _FEW and recent.stored + recent.postponed < _FEW * recent.calls:
+        if self.hit_share > _FEW and recent.stored + recent.postponed < _FEW * recent.calls:
             self._state, plain = _State.IN_USE, with_knobs(tuner.best, cache=None)
             tuner.measure_again(with_knobs(plain, cache=self.scope), Move(UNCACHED, plain))
             self._feed.wanted = tuner.wanted
             self._feed.keep_on(())
-            self._note(f"the cache is full, and has {self._hit_share:.0%} of the results")
-        elif abs(self._hit_share - self._share_when_measured) > _JUMP:
-            self._share_when_measured = self._hit_share
+            self._note(f"the cache is full, and has {self.hit_share:.0%} of the results")
+        elif abs(self.hit_share - self._share_when_measured) > _JUMP:
+            self._share_when_measured = self.hit_share
             tuner.measure_again(tuner.best)
 
     def _give_back(self, state: _State) -> None:
         """Turn the cache off, and free the memory of this loader's results unless other ranks may use them."""
-        self._state, self._hit_share = state, 0.0
+        self._state, self.hit_share = state, 0.0
         self._feed.keep_on(())
         if world_size() == 1 and any(each.stored for each in self._store.tallies(self._dataset).values()):
             self._store.forget(self._dataset)
@@ -137,10 +143,10 @@ class CacheControl:
 
     def figures(self, world: int) -> dict[str, Any]:
         """Return the fields of a profile's `Measured` for a cache that is in use, and none otherwise."""
-        if self._state not in (_State.FILLING, _State.IN_USE) or self._hit_share < _FEW:
+        if self._state not in (_State.FILLING, _State.IN_USE) or self.hit_share < _FEW:
             return {}
         sizes = {name: tally.size for name, tally in self._store.tallies(self._dataset).items()}
-        use = CacheUse(main_places(sizes), int(min(sum(sizes.values()), self._store.used)), self._hit_share)
+        use = CacheUse(main_places(sizes), int(min(sum(sizes.values()), self._store.used)), self.hit_share)
         fields = cache_fields(use, world * self._cold.measurement.samples_per_sec if self._cold else None)
         if latest := self._tuner.latest:
             fields["samples_per_sec"] = rounded(world * latest.measurement.samples_per_sec)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from autotune.config.knobs import EXACT_BOOSTS, KNOBS
+from autotune.config.knobs import EXACT_BOOSTS, KNOBS, WORKER_BOOSTS
 from autotune.config.settings import (
     Settings,
     WorkerInit,
@@ -26,19 +25,16 @@ from autotune.live_run.tuner import NO_GAIN, LiveTuner
 from autotune.live_run.watched_loader import WatchedLoader
 from autotune.live_run.windows import LoaderFacts, Window
 from autotune.loading.batches import length_of
-from autotune.loading.boosts import set_cache_limit, usable_boosts
+from autotune.loading.boosts import BoostedInit, set_cache_limit, usable_boosts
 from autotune.loading.hooks import apply_step_threads
-from autotune.loading.live_engine import stored_iterator
 from autotune.measure import accelerator
 from autotune.measure.batch_timer import IntervalStats
 from autotune.measure.evidence import Evidence
 from autotune.measure.records import Workload
 from autotune.measure.usage import resources
-from autotune.measure.worker_timer import LoadLog, TimedInit
 from autotune.profiles.identity import LoaderInfo
 from autotune.report.history import HistoryEvent
 from autotune.safety.checks.repeats import Refusal
-from autotune.safety.policy import EXACT
 from autotune.safety.seeding import chosen_seed
 from autotune.search.comparison import Estimate
 from autotune.search.ranking import Ranking
@@ -79,8 +75,16 @@ class LiveLoader(WatchedLoader):
         usable, words = usable_boosts(loader) & config.allowed_boosts.keys(), EXACT_BOOSTS | {"cache": config.cache}
         offered = tuple((name, words[name] or word) for name, word in EXACT_BOOSTS.items() if name in usable)
         self.feed = LiveFeed(
-            loader, baseline, self.timer, run.budget, offered=offered, trains=self.trains, listed=config.listed
+            loader,
+            baseline,
+            self.timer,
+            run.budget,
+            offered=offered,
+            trains=self.trains,
+            listed=config.listed,
+            repairs="handover" in usable,
         )
+        self._offers_boosts = bool(usable & WORKER_BOOSTS.keys()) and bool(baseline.num_workers or not fixed_because)
         self.feed.fixed_because, self.has_own_iterator = fixed_because, not fixed_because
         workload = Workload(
             run.machine,
@@ -96,7 +100,7 @@ class LiveLoader(WatchedLoader):
         self.permits = Permits(self.feed, workload, config.candidates, config.listed)
         # Another thread count changes the last bits of the step's sums, which a seeded script may rely on.
         is_seeded = chosen_seed() is not None and "intra_op_threads" not in config.candidates
-        self._keeps_threads = is_seeded or not self.trains or fixed_because == EXACT.reason
+        self._keeps_threads = is_seeded or not self.trains or config.exact
         self.tuner = LiveTuner(self, baseline)
         self.cache = CacheControl(self.feed, self.tuner, dict(offered).get("cache"), self._note)
         self.plain = baseline  # the last best settings without boosts
@@ -105,7 +109,6 @@ class LiveLoader(WatchedLoader):
         self._has_spare_pinned_memory = False  # settings that pinned have been left
         self._start: _Start | None = None
         self._told: set[str] = {fixed_because}  # the reasons that the user knows
-        self._logs = weakref.WeakKeyDictionary[Any, LoadLog | None]()  # of torch's own iterators
 
     def start_with(self, settings: Settings, source: str, gain: Estimate | None = None) -> None:
         """Go over to a profile's settings once the first batches have given the evidence for them."""
@@ -146,7 +149,7 @@ class LiveLoader(WatchedLoader):
         with self._run.surviving_errors():
             self.cache.bind(loader)
         if not self.has_own_iterator:
-            return self._begin_with_boosts(loader, real)
+            return super().begin(loader, real)
         self._loaders.add(loader)
         with self._run.surviving_errors():
             if not feed.bind(loader) and not self._start and not feed.is_own(best := self.tuner.best):
@@ -158,24 +161,31 @@ class LiveLoader(WatchedLoader):
         kind = StreamIterator if feed.is_stream else MapIterator
         return self.timer.begin(lambda: kind(feed, loader))
 
-    def _begin_with_boosts(self, loader: Any, real: Callable[[], Any]) -> Any:
-        """Return torch's own iterator. Its workers start as they would, but time themselves and can be boosted."""
-        init, log = loader.worker_init_fn, LoadLog(loader.num_workers) if loader.num_workers else None
+    @property
+    def _wanted(self) -> Settings:
+        return self._applied
 
-        def start() -> Any:
-            loader.worker_init_fn = self.feed.with_boosts(TimedInit(init, log) if log else None, self.baseline)
-            try:
-                return real()
-            finally:
-                loader.worker_init_fn = init
+    def _times_workers(self, loader: Any) -> bool:
+        return not self.feed.has_failed
 
-        was_running = stored_iterator(loader)  # and so has not got that function now
-        iterator = super().begin(loader, real if self.feed.has_failed else start)
-        log = self._logs.setdefault(iterator, None if iterator is was_running else log)
-        self.timer.set_settings(self._applied, log)
-        if log:
-            self.timer.worker_ids = list
-        return iterator
+    def _worker_init(self, init: Callable[[int], None] | None) -> BoostedInit:
+        return self.feed.with_boosts(init, self.baseline)
+
+    @property
+    def _is_steady(self) -> bool:
+        return (self.tuner.is_settled or not self.is_on_course) and not self.cache.is_filling
+
+    @property
+    def plan(self) -> str:
+        """What the run does for it, in words."""
+        gets = ["other workers"] if self.has_own_iterator and not self.feed.is_stream else []
+        if self._offers_boosts:
+            gets.append("boosts")
+        if self.cache.scope:
+            gets.append("the cache")
+        listed = " and ".join(", ".join(gets).rsplit(", ", 1))
+        tried = f"If it holds training back, autotune tries {listed}" if gets else "It is timed"
+        return f"{tried}. {self.feed.fixed_because}".strip()
 
     def facts(self) -> LoaderFacts:
         facts = super().facts()

@@ -11,44 +11,36 @@ from autotune.measure.batch_timer import IntervalStats
 from autotune.profiles.machine import Machine
 from autotune.profiles.storage import Measured
 from autotune.report.cache import VOUCH_FOR_CODE, describe_cache
-from autotune.report.code_findings import WORTH_ADVICE
+from autotune.report.code_findings import CODE_KINDS, WORTH_ADVICE
 from autotune.report.diagnosis import diagnose
 from autotune.report.findings import Finding, describe_wait, format_duration, format_seconds, format_workers, in_a_line
 from autotune.report.history import HISTORY_FORMAT, LoaderHistory, RunHistory
+from autotune.report.time_breakdown import break_down_time
 
 _WORTH_A_LINE = 0.05  # of the time that all loaders' epochs took
 _NOTICEABLE = 0.1  # seconds
 _FEW_STEPS = 3
+_MAX_CODE_FINDINGS = 2
 
 
-def history_of(
-    loaders: list[WatchedLoader], here: Machine, world: int, command: str, *, is_watched: bool, has_ended: bool
-) -> RunHistory:
+def history_of(loaders: list[WatchedLoader], here: Machine, world: int, command: str, *, has_ended: bool) -> RunHistory:
     """Summarise the run so far. The training loader comes first."""
     whole = sum(each.timer.total.seconds for each in loaders)
     shown = [loaders[0], *(each for each in loaders[1:] if each.timer.total.seconds > _WORTH_A_LINE * whole)]
-    tracks = tuple(
-        LoaderHistory(
-            each.name,
-            _finding(each, command or "CMD", is_watched),
-            tuple(each.points),
-            tuple(each.events),
-            each.recent.gpu.ratio,
-        )
-        for each in shown
-    )
+    tracks = tuple(_track(each, command or "CMD") for each in shown)
     notes = list(_on_the_gpu(loaders[0]))
     for each, track in zip(shown, tracks, strict=True):
         if isinstance(each, LiveLoader):
             notes += _on_the_cache(each, track.finding, world)
-    if any(track.finding.next_step for track in tracks):
-        if loaders[0].timer.gpu and loaders[0].recent.gpu.ratio is None:
-            notes.append("A GPU works on while the loop waits, so the loss may be less. 'autotune search' measures it.")
-        if any(each.is_on_a_thread for each in shown):
-            notes.append("A thread of the script's reads ahead, so the loop itself may have waited less.")
+    if (
+        any(track.finding.next_step for track in tracks)
+        and loaders[0].timer.gpu
+        and loaders[0].recent.gpu.ratio is None
+    ):
+        notes.append("A GPU works on while the loop waits, so the loss may be less. 'autotune search' measures it.")
     if world > 1:
         notes.append("These are the figures of this node's first rank.")
-    return RunHistory(HISTORY_FORMAT, here, _headline(loaders, is_watched), has_ended, tracks, tuple(notes))
+    return RunHistory(HISTORY_FORMAT, here, _headline(loaders), has_ended, tracks, tuple(notes))
 
 
 def _on_the_gpu(loader: WatchedLoader) -> Iterator[str]:
@@ -71,46 +63,90 @@ def _on_the_cache(loader: LiveLoader, finding: Finding, world: int) -> Iterator[
 
 
 def closing_lines(history: RunHistory) -> Iterator[str]:
-    """Yield the lines that the run prints at its end."""
+    """Yield the lines that the run prints at its end. Of the tables, that is the training loader's."""
+    from autotune.report.console import stage_lines  # not at the top, as training would wait for the import of rich
+
     yield history.headline
     for track in history.tracks:
-        line = in_a_line(track.finding)
-        yield f"{track.name}: {line[0].lower()}{line[1:]}"
+        for finding in (track.finding, *track.code_findings):
+            line = in_a_line(finding)
+            yield f"{track.name}: {line[0].lower()}{line[1:]}"
+        if track is history.tracks[0] and track.stages:
+            yield from (f"  {line}" for line in stage_lines(track.stages))
     yield from history.notes
 
 
-def _headline(loaders: list[WatchedLoader], is_watched: bool) -> str:
+def _headline(loaders: list[WatchedLoader]) -> str:
     """Say what tuning saved or cost, and how long the run waited for data."""
-    seconds = loaders[0].clock()
-    waited = sum(each.lost for each in loaders)
-    waiting = f"{format_duration(waited)} of this run's {format_duration(seconds)} went to waiting for data"
-    if is_watched:
-        return f"Nothing was changed. {waiting} ({waited / seconds:.0%})."
+    seconds, has_source = loaders[0].clock(), not all(each.is_loader for each in loaders)
+    # A source's wait is the loop's own, and includes that of any loader behind it.
+    counted = [each for each in loaders if not (each.is_inside_source or (has_source and each.is_on_a_thread))]
+    waited, waiting = sum(each.lost for each in counted), ""
+    if all(each.is_wait_known for each in counted):
+        waiting = f" {format_duration(waited)} of this run's {format_duration(seconds)} went to waiting for data"
     tuned = [each for each in loaders if isinstance(each, LiveLoader)]
+    if not tuned:
+        start = "Nothing was tuned." if any(each.has_profile for each in loaders) else "Nothing was changed."
+        return f"{start}{waiting} ({waited / seconds:.0%})." if waiting else start
+    end = f".{waiting}." if waiting else "."
     saved = sum(each.tuner.saved - each.feed.evidence.seconds for each in tuned)
     has_gain = any(each.has_gain for each in tuned)
     if has_gain and saved > _NOTICEABLE:
-        return f"Tuning saved about {format_duration(saved)}. {waiting}."
+        return f"Tuning saved about {format_duration(saved)}{end}"
     cost = f", and checks and trials cost about {format_duration(-saved)}" if saved < -_NOTICEABLE else ""
-    return f"{'The run was too short for the gain to pay' if has_gain else 'No gain was confirmed'}{cost}. {waiting}."
+    return f"{'The run was too short for the gain to pay' if has_gain else 'No gain was confirmed'}{cost}{end}"
 
 
-def _finding(loader: WatchedLoader, command: str, is_watched: bool) -> Finding:
-    """Return the main finding on a loader, with the next step that suits this kind of run."""
+def _track(loader: WatchedLoader, command: str) -> LoaderHistory:
+    """Run a search's diagnosis on all the time that a loader has had its present settings."""
     stats = loader.recent if loader.recent.steps else loader.timer.total
     restart = stats.restart / max(1, stats.starts)
-    if stats.steps < stats.starts and stats.starts > _FEW_STEPS:
+    past = tuple(loader.points), tuple(loader.events), loader.recent.gpu.ratio
+    if finding := _why_undiagnosed(loader, stats, restart):
+        return LoaderHistory(loader.name, finding, *past)
+    # The epochs' starts count for as much as they have cost so far, even if the last epoch is not over.
+    length = (stats.batches + stats.starts) // stats.starts if stats.starts else None
+    facts = dataclasses.replace(loader.facts(), epoch_batches=length, breakdown=loader.breakdown)
+    run = Window.of(facts, loader.current, [stats], restart).analysis()
+    findings = diagnose(run, None, has_step=True)
+    main = next((each for each in findings if each.kind == run.bottleneck), findings[0])
+    on_code = [each for each in findings if each is not main and each.kind in CODE_KINDS][:_MAX_CODE_FINDINGS]
+    if (wait := describe_wait(run.measurement.data_wait)) not in main.evidence:
+        opening = f"With {format_workers(loader.current)} {wait}" if loader.is_loader else wait.capitalize()
+        main = dataclasses.replace(main, evidence=f"{opening}. {main.evidence}")
+    return LoaderHistory(
+        loader.name, _with_next_step(main, loader, stats, command), *past, break_down_time(run, None), tuple(on_code)
+    )
+
+
+def _why_undiagnosed(loader: WatchedLoader, stats: IntervalStats, restart: float) -> Finding | None:
+    """Return a finding if the loader's timings allow no diagnosis."""
+    has_one_batch = 0 < (loader.info.items or 0) <= (loader.baseline.batch_size or 1)
+    if stats.steps < stats.starts and stats.starts > _FEW_STEPS and loader.trains and not has_one_batch:
         evidence = f"The script starts it anew for each batch, which takes {format_seconds(restart)}."
         advice = "Make the iterator once, outside the loop."
         return Finding("habit", "tuned", "A start at every step", evidence, None, advice)
     if stats.steps < _FEW_STEPS:
         return Finding("unknown", "tuned", "Too few batches to tell", "", None, None)
-    finding = _diagnose(loader, stats, restart)
+    if not loader.is_wait_known:
+        evidence = "A thread of the script's reads it ahead, and waits for it, while the loop may go on."
+        advice = "To time the loop's own wait, wrap what it iterates in autotune.watch()."
+        return Finding("unknown", "tuned", "How long the loop waits is not known", evidence, None, advice)
+    return None
+
+
+def _with_next_step(finding: Finding, loader: WatchedLoader, stats: IntervalStats, command: str) -> Finding:
+    """Give the main finding on a loader the next step that suits this kind of run."""
     if not finding.next_step:
         return finding
+    if not loader.is_loader:  # the other findings are about workers, which it does not have
+        evidence = f"It does so {stats.lost / stats.seconds:.0%} of the time."
+        advice = "Make its slowest stage cheaper, or load ahead of the loop, as a DataLoader's workers do."
+        gain = stats.seconds / max(1e-9, stats.seconds - stats.lost)
+        return Finding("source", "tuned", "The loop waits for its batches", evidence, gain, advice)
     if not isinstance(loader, LiveLoader):
         advice = f"It cannot be tuned as it trains. Run: autotune search -- {command}"
-        if is_watched and loader.can_be_tuned:
+        if loader.can_be_tuned:
             advice = f"To tune it as it trains: autotune run --live -- {command}"
         return dataclasses.replace(finding, next_step=advice)
     if loader.tuner.is_harmless(stats.mean_wait):
@@ -119,16 +155,3 @@ def _finding(loader: WatchedLoader, command: str, is_watched: bool) -> Finding:
         )
         return Finding("step", "tuned", "The step is the limit", evidence, None, None)
     return dataclasses.replace(finding, next_step=" ".join(loader.reasons) or finding.next_step)
-
-
-def _diagnose(loader: WatchedLoader, stats: IntervalStats, restart: float) -> Finding:
-    """Run a search's diagnosis on all the time that the loader has had its present settings."""
-    # The epochs' starts count for as much as they have cost so far, even if the last epoch is not over.
-    length = (stats.batches + stats.starts) // stats.starts if stats.starts else None
-    window = Window.of(dataclasses.replace(loader.facts(), epoch_batches=length), loader.current, [stats], restart)
-    run = window.analysis()
-    findings = diagnose(run, None, has_step=True)
-    finding = next((each for each in findings if each.kind == run.bottleneck), findings[0])
-    if (wait := describe_wait(run.measurement.data_wait)) in finding.evidence:
-        return finding
-    return dataclasses.replace(finding, evidence=f"With {format_workers(loader.current)} {wait}. {finding.evidence}")

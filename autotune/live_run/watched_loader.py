@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import threading
 import time
 import weakref
@@ -10,42 +11,58 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from autotune.config.knobs import KNOBS
-from autotune.config.settings import (
-    Settings,
-)
+from autotune.config.settings import Settings, WorkerInit, with_knobs
 from autotune.live_run.windows import LoaderFacts
 from autotune.loading.batches import BatchSize, batch_size_in_bytes, count_samples
-from autotune.loading.torch_internals import around_batches, workers_of
+from autotune.loading.boosts import BoostedInit
+from autotune.loading.live_engine import stored_iterator
+from autotune.loading.registry import endless_epoch_length
+from autotune.loading.torch_internals import around_batches, process_ids
 from autotune.measure.batch_timer import BatchTimer, ClosedInterval, IntervalStats
 from autotune.measure.evidence import Evidence, build_space
-from autotune.measure.records import Workload
+from autotune.measure.loop_wait import LoopWaitTimer
+from autotune.measure.records import LoadingProfile, Workload
+from autotune.measure.run_profiler import RunProfiler
 from autotune.measure.timeline import PEEK_BATCHES
 from autotune.measure.usage import resources
+from autotune.measure.worker_timer import LoadLog
 from autotune.profiles.identity import LoaderInfo
 from autotune.report.history import HistoryEvent, RatePoint
+from autotune.search.cost_model import WAITING_SHARE
 
 if TYPE_CHECKING:
     from autotune.live_run.run import LiveRun
 
 _MAX_EVENTS, _MAX_POINTS = 60, 400  # in a loader's history
+_LATEST_SECONDS = 10.0  # of the loader's own time, which `metrics()` is about
+_FIRST_PROFILE = 1.0  # seconds that it must have run with some settings before they are worth profiling
+_PROFILE_PAUSE = 4  # times the loader's time so far, before other settings are profiled again at the earliest
 
 
 class WatchedLoader:
     """Times a loader, and changes nothing."""
+
+    is_loader = True  # and not another source of batches
 
     def __init__(self, run: LiveRun, info: LoaderInfo, settings: Settings) -> None:
         self._run, self.info = run, info
         self.name, self.trains = info.id.label, info.id.has_gradients
         self.baseline = self.current = settings
         self.timer = BatchTimer(run.totals, self._on_interval)
+        self.timer.profiler = RunProfiler()
+        self.latest_intervals = collections.deque[ClosedInterval]()
         self.recent = IntervalStats()  # all that it has cost with the `current` settings
         self.lost = 0.0  # seconds of the run that waiting for its batches has cost
         self.batch_samples, self.batch_size = 0, BatchSize()
         self.points: list[RatePoint] = []
         self.events: collections.deque[HistoryEvent] = collections.deque(maxlen=_MAX_EVENTS)
-        self.can_be_tuned = self.is_on_a_thread = False
+        self.can_be_tuned = self.has_profile = False
+        self.is_inside_source = False  # it is read by something else that is watched
+        self._profiled: Settings | None = None  # the settings that the profiler was last asked about
+        self._profile_after = 0.0  # seconds of the loader's own time
+        self._logs = weakref.WeakKeyDictionary[Any, LoadLog | None]()  # of torch's own iterators
         self._point_seconds = 1.0
-        self._loaders, self._iterators = weakref.WeakSet[Any](), weakref.WeakSet[Any]()
+        self._loaders = weakref.WeakSet[Any]()
 
     def clock(self) -> float:
         """Return the seconds since the run began."""
@@ -59,26 +76,81 @@ class WatchedLoader:
         batches = self.timer.epoch_batches
         growth = self.timer.log.growth() if self.timer.log else {}
         length = batches if batches > PEEK_BATCHES else None
-        on_gpu = self.timer.gpu is not None
-        return LoaderFacts(self._evidence(), self.batch_samples, self.batch_size, length, growth=growth, on_gpu=on_gpu)
+        return LoaderFacts(
+            self._evidence(),
+            self.batch_samples,
+            self.batch_size,
+            length,
+            growth=growth,
+            on_gpu=self.timer.gpu is not None,
+            group=self._run.steps.items_per_step(self.timer) if self.batch_samples == 1 else 1,
+        )
+
+    @property
+    def breakdown(self) -> LoadingProfile | None:
+        """Where the time of loading goes, if it has been profiled with the cache and the indexing that it now has."""
+        assert self.timer.profiler
+        is_current = self._profiled is not None and _loads_alike(self._profiled, self.current)
+        return self.timer.profiler.result() if is_current else None
+
+    @property
+    def is_on_a_thread(self) -> bool:
+        """Whether a thread of the script's reads it ahead of the loop."""
+        return self.timer.loop_wait is not None
+
+    @property
+    def is_wait_known(self) -> bool:
+        """Whether the loop's own wait is known. It is no longer than that of a thread that hardly waits."""
+        loop_wait, total = self.timer.loop_wait, self.timer.total
+        return loop_wait is None or loop_wait.is_known or total.wait < WAITING_SHARE * total.seconds
+
+    @property
+    def plan(self) -> str:
+        """What the run does for it, in words."""
+        return "It has its profile's settings, and is timed." if self.has_profile else "It is timed, and not changed."
 
     def _evidence(self) -> Evidence:
         """Return what is known of the loader and the machine, without any measurement."""
         here = self._run.machine
-        workload = Workload(here, resources(here.ranks_per_node), self.baseline, tuple(KNOBS))
+        workload = Workload(here, resources(here.ranks_per_node), self.baseline, tuple(KNOBS) if self.is_loader else ())
         return Evidence(workload, build_space({}, workload))
 
     def begin(self, loader: Any, real: Callable[[], Any]) -> Any:
-        """Return the iterator for `iter(loader)`: torch's own, timed."""
+        """Return the iterator for `iter(loader)`: torch's own. Its workers start as they would, and time themselves."""
         self._loaders.add(loader)
-        iterator = self.timer.begin(real)
+        init, timer = loader.worker_init_fn, self.timer
+        log = LoadLog(loader.num_workers) if loader.num_workers and self._times_workers(loader) else None
+
+        def start() -> Any:
+            loader.worker_init_fn = self._worker_init(timer.timed_init(init, log) if log else init)
+            try:
+                return real()
+            finally:
+                loader.worker_init_fn = init
+
+        was_running = stored_iterator(loader)  # and so has not got that function now
+        iterator = timer.begin(start if self._times_workers(loader) else real)
+        if iterator not in self._logs:
+            self._logs[iterator] = None if iterator is was_running else log
+            timer.profile_in_process(iterator)
+            length = endless_epoch_length(loader)
+            around_batches(iterator, functools.partial(timer.take_in_epochs, length) if length else timer.take)
+        timer.set_settings(self._wanted, self._logs[iterator])
         reference = weakref.ref(iterator)
-        self.timer.set_settings(self.current)
-        self.timer.worker_ids = lambda: [each.pid for each in workers_of(reference()) if hasattr(each, "pid")]
-        if iterator not in self._iterators:
-            self._iterators.add(iterator)
-            around_batches(iterator, self.timer.take)
+        timer.worker_ids = list if timer.log else lambda: process_ids(reference())
         return iterator
+
+    @property
+    def _wanted(self) -> Settings:
+        return self.current
+
+    def _times_workers(self, loader: Any) -> bool:
+        """Whether the `worker_init_fn` may be wrapped. That of a profile must stay where its safeguards find it."""
+        return not WorkerInit.of(loader).tuning and not self._run.has_failed
+
+    def _worker_init(self, init: Callable[[int], None] | None) -> BoostedInit:
+        """Wrap the `worker_init_fn`, so that the workers warn if their batches may not fit in shared memory."""
+        return BoostedInit(init, getattr(init, "boosts", ()), repairs=False)
 
     def _on_interval(self, batch: Any) -> None:
         """Take in the intervals that the timer has closed, and at the first call the size of a batch."""
@@ -86,10 +158,34 @@ class WatchedLoader:
             if not self.batch_samples:
                 self.batch_samples = count_samples(batch, self.baseline.batch_size) or 1
                 self.batch_size = batch_size_in_bytes(batch)
-                self.is_on_a_thread = threading.current_thread() is not threading.main_thread()
+                self.is_inside_source = self.is_loader and self._run.is_in_source
+                self._run.introduce(self)
+            self._follow_thread()
             for interval in self.take_intervals():
                 self._see(interval.settings, interval.stats)
+            self._profile_if_due()
             self._run.save_if_due()
+
+    def _follow_thread(self) -> None:
+        """Time the loop's own wait if the calling thread is another one."""
+        if threading.get_ident() == self._run.steps.thread:
+            self.timer.loop_wait = None
+        else:
+            self.timer.loop_wait = self.timer.loop_wait or LoopWaitTimer(lambda: self._run.steps.thread)
+            self.timer.loop_wait.follow_queues()
+
+    @property
+    def _is_steady(self) -> bool:
+        """Whether no decision depends on the next intervals, which profiling would slow."""
+        return True
+
+    def _profile_if_due(self) -> None:
+        """Ask for a profile of the next batches if loading has changed since the last one, and ever more rarely."""
+        seconds = self.timer.total.seconds
+        is_due = self.recent.seconds > _FIRST_PROFILE and seconds > self._profile_after and self._is_steady
+        if is_due and self.timer.profiler and not (self._profiled and _loads_alike(self._profiled, self.current)):
+            self._profiled, self._profile_after = self.current, _PROFILE_PAUSE * seconds if self._profiled else 0.0
+            self.timer.profiler.request()
 
     def take_intervals(self) -> list[ClosedInterval]:
         """Add the intervals that have ended to the totals and the history, and return them."""
@@ -103,6 +199,10 @@ class WatchedLoader:
             wait = stats.restart + stats.wait * (1 - hidden_share)
             self.lost += wait
             self._add_point(RatePoint(began - self._run.totals.began, ended - began, samples, wait))
+        latest = self.latest_intervals
+        latest.extend(intervals)
+        while sum(each.stats.seconds for each in latest) - (latest[0].stats.seconds if latest else 0) > _LATEST_SECONDS:
+            latest.popleft()
         return intervals
 
     def _add_point(self, point: RatePoint) -> None:
@@ -122,3 +222,8 @@ class WatchedLoader:
 
     def stand_down(self) -> None:
         """Leave the loader to the script, because autotune has failed."""
+
+
+def _loads_alike(one: Settings, other: Settings) -> bool:
+    """Whether the same code loads a batch with both. Only the boosts that need no workers change that."""
+    return with_knobs(one, num_workers=0).boosts == with_knobs(other, num_workers=0).boosts

@@ -11,7 +11,7 @@ from autotune.config.settings import Settings, queued_batches, restarts_workers
 from autotune.loading.batches import BatchSize
 from autotune.measure.batch_timer import IntervalStats, measure_intervals
 from autotune.measure.evidence import ESTIMATED, Evidence
-from autotune.measure.records import Measurement, Record, Request
+from autotune.measure.records import LoadingProfile, Measurement, Record, Request
 from autotune.report.analysis import RunAnalysis
 from autotune.search.comparison import Estimate, NoisyRate, compare
 from autotune.search.cost_model import STALL
@@ -36,6 +36,8 @@ class LoaderFacts:
     first_draw: float = 0.0  # seconds that each epoch waits for its sampler, whatever the settings
     growth: dict[str, Any] = dataclasses.field(default_factory=dict)  # of a worker's memory, from `LoadLog.growth`
     on_gpu: bool = False
+    breakdown: LoadingProfile | None = None  # of loading with the present settings
+    group: int = 1  # the items that the script makes one batch of, if they are single samples
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,12 +67,13 @@ class Window:
             start_share=1 - steady_period / period,
             epoch_start=max(0.0, restart - facts.first_draw),
             on_gpu=facts.on_gpu,
+            breakdown=facts.breakdown,
             **facts.batch_size._asdict(),
         )
         if length:
             workload = dataclasses.replace(workload, epoch_samples=length * samples)
         records = (
-            Record(Request("probe", settings, ESTIMATED), _step_alone(steady)),
+            Record(Request("probe", settings, ESTIMATED), dataclasses.replace(_step_alone(steady), burst=facts.group)),
             Record(Request("trial", settings), measurement),
         )
         evidence = dataclasses.replace(facts.evidence, workload=workload, records=facts.evidence.records + records)

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from autotune.config.knobs import HELD_BATCHES
 from autotune.loading.torch_internals import tensor_version
 from autotune.profiles import limits
 
@@ -188,7 +189,6 @@ class CachedBatch:
 _MAX_KEPT_TENSORS = 256  # tensors
 _KEPT_SHARE = 0.25  # of the descriptors and of the shared memory, which kept tensors may take
 _SMALL_TENSOR = 2**18  # bytes, which take about as long to copy as to receive
-_BATCHES_IN_USE = 2  # batches that any loop holds
 
 
 class _Delivered(NamedTuple):
@@ -214,7 +214,7 @@ class SharedTensorLimiter:
     def __call__(self, batch: Any, *, is_short: bool = False) -> None:
         self._batches += 1
         self._delivered = [each for each in self._delivered if not each.storage.expired()]
-        kept = [each.size for each in self._delivered if each.batch <= self._batches - _BATCHES_IN_USE]
+        kept = [each.size for each in self._delivered if each.batch <= self._batches - HELD_BATCHES]
         if len(kept) > self._max_tensors or sum(kept) > self._max_bytes:
             self._moved_up_to = 2 * statistics.median(kept)
             self._delivered = [each for each in self._delivered if each.size > self._moved_up_to]

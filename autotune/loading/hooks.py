@@ -1,11 +1,12 @@
 """The only place where autotune wraps torch's functions to see a script's loaders and its training steps."""
 
+import contextlib
 import enum
 import functools
 import itertools
 import multiprocessing
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ import wrapt
 from torch.utils.data import DataLoader
 
 from autotune.config.settings import Settings
+from autotune.loading.borrowed import ForwardingIterator, as_borrowed_loader
 from autotune.loading.engines import STATEFUL_MODULE
-from autotune.loading.torch_internals import in_worker
+from autotune.loading.torch_internals import ITERATOR_CLASSES, in_worker
 
 # Takes a loader and a function that makes its real iterator, and returns the iterator to use.
 Hook = Callable[[Any, Callable[[], Any]], Any]
@@ -35,6 +37,7 @@ class InternalLoader(DataLoader[Any]):
 
 
 _hooks: dict[Layer, Hook] = {}
+_thread = threading.local()  # `loader`: the one that this thread is starting
 
 
 def register(layer: Layer, hook: Hook) -> None:
@@ -52,35 +55,73 @@ def in_training_process() -> bool:
     return not multiprocessing.current_process().daemon and not in_worker()
 
 
+@contextlib.contextmanager
+def starting(loader: Any) -> Iterator[None]:
+    """Say that `iter(loader)` is under way in the block, so that an iterator for it is not taken to be borrowed."""
+    outer, _thread.loader = getattr(_thread, "loader", None), loader
+    try:
+        yield
+    finally:
+        _thread.loader = outer
+
+
 @functools.cache
 def _wrap_loaders() -> None:
-    """Send the methods that start a pass through the dispatcher, for DataLoader and StatefulDataLoader."""
+    """Send all that starts a pass through the hooks: `iter(loader)`, and the creation of torch's iterators."""
 
-    def wrap_class(cls: Any, first_layer: Layer) -> None:
-        _wrap(cls, "__iter__", Layer.SEARCH, Layer.SAFEGUARDS)
-        _wrap(cls, "_get_iterator", first_layer, Layer.BOOSTS)
+    def wrap_stateful(module: Any) -> None:
+        _wrap_method(module.StatefulDataLoader, "__iter__", Layer.SEARCH, Layer.SAFEGUARDS)
+        # It has iterators of its own. `state_dict()` creates one too, so its settings must be final by then.
+        _wrap_method(module.StatefulDataLoader, "_get_iterator", Layer.PROFILE, Layer.BOOSTS)
 
-    wrap_class(DataLoader, Layer.BOOSTS)
-    # A stateful loader also starts its workers in `state_dict()`, so its settings must be final by then.
-    wrapt.register_post_import_hook(
-        lambda module: wrap_class(module.StatefulDataLoader, Layer.PROFILE), STATEFUL_MODULE
-    )
+    _wrap_method(DataLoader, "__iter__", Layer.SEARCH, Layer.SAFEGUARDS)
+    for cls in ITERATOR_CLASSES:
+        _wrap_iterator(cls)
+    wrapt.register_post_import_hook(wrap_stateful, STATEFUL_MODULE)
 
 
-def _wrap(cls: Any, name: str, first: Layer, last: Layer) -> None:
+def _through_hooks(loader: Any, real: Callable[[], Any], first: Layer, last: Layer) -> Any:
+    """Return the iterator that the hooks from `first` to `last` make of the one that `real` creates."""
+    is_users = in_training_process() and not isinstance(loader, InternalLoader)
+    for layer in sorted(_hooks, reverse=True):
+        if first <= layer <= last and (is_users or layer is Layer.BOOSTS):
+            real = functools.partial(_hooks[layer], loader, real)
+    with starting(loader):
+        return real()
+
+
+def _wrap_method(cls: Any, name: str, first: Layer, last: Layer) -> None:
     """Send a method of a loader class through the hooks from `first` to `last`."""
     real = getattr(cls, name)
 
     @functools.wraps(real)
     def method(loader: Any) -> Any:
-        is_users = in_training_process() and not isinstance(loader, InternalLoader)
-        call = functools.partial(real, loader)
-        for layer in sorted(_hooks, reverse=True):
-            if first <= layer <= last and (is_users or layer is Layer.BOOSTS):
-                call = functools.partial(_hooks[layer], loader, call)
-        return call()
+        return _through_hooks(loader, functools.partial(real, loader), first, last)
 
     setattr(cls, name, method)
+
+
+def _wrap_iterator(cls: Any) -> None:
+    """Send the creation of one of torch's iterators through the hooks that its loader has not passed yet."""
+    real = cls.__init__
+
+    @functools.wraps(real)
+    def init(iterator: Any, owner: Any) -> None:
+        is_borrowed = owner is not getattr(_thread, "loader", None)
+        if is_borrowed and not in_training_process():
+            real(iterator, owner)
+            return
+        loader = as_borrowed_loader(owner) if is_borrowed else owner
+
+        def create() -> Any:
+            real(iterator, loader)
+            return iterator
+
+        made = _through_hooks(loader, create, Layer.SEARCH if is_borrowed else Layer.BOOSTS, Layer.BOOSTS)
+        if made is not iterator:
+            ForwardingIterator.turn(iterator, made)
+
+    cls.__init__ = init
 
 
 class CallHook:

@@ -10,8 +10,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
 from autotune.config.settings import Settings, queued_batches
+from autotune.loading.borrowed import trainer_of
 from autotune.loading.building import settings_of
 from autotune.loading.engines import Engine, engine_for, kill_workers_on_error
+from autotune.loading.hooks import starting
 from autotune.loading.isolation import preserve_signals
 from autotune.loading.torch_internals import ignore_worker_deaths, index_sampler, wake_reader, workers_of
 
@@ -21,10 +23,10 @@ _DYING_SECONDS = 0.5  # seconds; a worker's connections close before it is seen 
 def can_replace_workers(loader: Any) -> bool:
     """Whether a `LiveEngine` can stand in for the loader's own iterator without the script noticing.
 
-    That rules out loaders with their own iterator class or order, DataPipes, whose start is a collective call, and a
-    loader whose persistent workers are already running.
+    That rules out loaders with their own iterator class or order, those whose trainer creates the iterator, DataPipes,
+    whose start is a collective call, and a loader whose persistent workers are already running.
     """
-    if not isinstance(stored_iterator(loader), IteratorStandIn | None):
+    if trainer_of(loader) or not isinstance(stored_iterator(loader), IteratorStandIn | None):
         return False
     is_stock = engine_for(loader) is Engine and type(loader)._get_iterator is DataLoader._get_iterator
     on_cpu = (loader.generator.device if loader.generator else torch.get_default_device()).type == "cpu"
@@ -112,7 +114,7 @@ class LiveEngine(Engine):
         if loader._iterator is not None:
             self._waiting_for(lambda: loader._iterator._reset(loader))
             return self._iterator
-        with kill_workers_on_error(), preserve_signals():
+        with kill_workers_on_error(), preserve_signals(), starting(loader):
             iterator: Iterator[Any] = loader._get_iterator()
             ignore_worker_deaths(iterator)
         loader._iterator = iterator if loader.persistent_workers else None

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from autotune.loading.batches import length_of
+from autotune.loading.borrowed import class_name
 from autotune.loading.building import settings_of
 from autotune.loading.fingerprints import object_snapshot
 from autotune.loading.torch_internals import index_sampler
@@ -27,6 +28,12 @@ def shuffles(loader: Any) -> bool:
             return True
         sampler = attributes.get("batch_sampler", attributes.get("sampler"))
     return False
+
+
+def endless_epoch_length(loader: Any) -> int | None:
+    """Count an epoch's batches if the loader's sampler never ends, and the loader itself cuts it into epochs."""
+    is_endless = not isinstance(loader.dataset, IterableDataset) and length_of(index_sampler(loader)) is None
+    return length_of(loader) if is_endless else None
 
 
 class _Entry:
@@ -75,7 +82,7 @@ class LoaderRegistry:
             entry.bind(loader)
         else:
             self.ids.append(kind._replace(number=len(same_kind) + 1))
-            entry = _Entry(LoaderInfo(self.ids[-1].name, items, len(twins), type(loader).__name__), loader)
+            entry = _Entry(LoaderInfo(self.ids[-1].name, items, len(twins), class_name(loader)), loader)
             same_kind.append(entry)
         own = settings_of(loader)
         return dataclasses.replace(entry.info, batch_size=own.batch_size, num_workers=own.num_workers)

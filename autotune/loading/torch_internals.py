@@ -24,6 +24,16 @@ def index_sampler(loader: Any) -> Any:
     return loader._index_sampler
 
 
+ITERATOR_CLASSES = dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
+
+
+def copy_sampling(stand_in: Any, loader: Any, context: Any) -> None:
+    """Make a loader draw and batch as an object does that only looks like one, and start its workers in `context`."""
+    sampler = "batch_sampler" if stand_in._auto_collation else "sampler"
+    vars(loader).update({sampler: stand_in._index_sampler, "_dataset_kind": stand_in._dataset_kind})
+    loader._DataLoader__multiprocessing_context = context
+
+
 def indices_of(loader: Any, item: Any) -> list[Any]:
     """Return the dataset indices in one item of the loader's `index_sampler`."""
     return [item] if loader.batch_sampler is None else list(item)
@@ -128,8 +138,8 @@ def can_share_through() -> bool:
 
 
 @contextlib.contextmanager
-def sharing_through(allocate: Callable[[int], torch.UntypedStorage]) -> Iterator[None]:
-    """In the block, let `allocate` provide the shared memory that collate functions stack a batch into.
+def sharing_through(allocate: Callable[[int], torch.UntypedStorage | None]) -> Iterator[None]:
+    """In the block, let `allocate` provide the shared memory that collate functions stack a batch into, if it will.
 
     New shared memory is all zeros, which a function that pads may rely on. Only torch's own is known to fill it.
     """
@@ -137,9 +147,10 @@ def sharing_through(allocate: Callable[[int], torch.UntypedStorage]) -> Iterator
     real, thread = kind._new_shared, threading.get_ident()
 
     def new_shared(size: int, *, device: Any = "cpu") -> Any:
-        if threading.get_ident() != thread or torch.device(device).type != "cpu":
+        is_ours = threading.get_ident() == thread and torch.device(device).type == "cpu"
+        storage: Any = allocate(size) if is_ours else None
+        if storage is None:
             return real(size, device=device)
-        storage: Any = allocate(size)
         if sys._getframe(2).f_code is not collate.collate_tensor_fn.__code__:  # it calls through a typed storage
             storage.fill_(0)
         return storage
@@ -170,6 +181,11 @@ def on_batches(iterator: Any, look: Callable[[Any], None]) -> None:
 
 def workers_of(iterator: Any) -> list[Any]:
     return list(getattr(iterator, "_workers", ()))
+
+
+def process_ids(iterator: Any) -> list[int]:
+    """Return the ids of an iterator's workers, unless they are threads."""
+    return [each.pid for each in workers_of(iterator) if hasattr(each, "pid")]
 
 
 def ignore_worker_deaths(iterator: Any) -> None:
@@ -244,6 +260,10 @@ def fetcher_of(iterator: Any) -> Fetcher:
     """Return the fetcher of an iterator that has no workers."""
     fetcher: Fetcher = iterator._dataset_fetcher
     return fetcher
+
+
+def has_fetcher(iterator: Any) -> bool:
+    return hasattr(iterator, "_dataset_fetcher")
 
 
 def adapt_in_worker(adapt: Callable[[Fetcher], object], *, is_first: bool = False) -> None:

@@ -13,13 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autotune.config.settings import Settings
+from autotune.loading.torch_internals import fetcher_of, has_fetcher
 from autotune.measure import accelerator
-from autotune.measure.failures import InternalError, as_internal_error
+from autotune.measure.failures import InternalError, as_internal_error, warn_of_shortage
 from autotune.measure.gpu_monitor import BusyTime, GpuMonitor
+from autotune.measure.loop_wait import LoopWaitTimer
 from autotune.measure.records import LoadTimes, Measurement
+from autotune.measure.run_profiler import RunProfiler
 from autotune.measure.usage import usage
 from autotune.measure.window import is_pause
-from autotune.measure.worker_timer import LOAD_ROW, LoadLog, summarize_loads
+from autotune.measure.worker_timer import LOAD_ROW, LoadLog, TimedInit, summarize_loads
 
 _INTERVAL = 0.25  # seconds, at the least
 _INTERLUDE = 8  # batches of other loaders between two of this one. More are a validation, and no part of a step
@@ -39,6 +42,7 @@ class IntervalStats:
     wait: float = 0.0  # for those batches
     wait_cpu: float = 0.0  # the part in which this process computed: the hand-over, or loading without workers
     late: float = 0.0  # the part in which a batch was still being loaded
+    overlapped: float = 0.0  # where a thread reads ahead: its wait less the loop's own
     steps: int = 0
     step: float = 0.0  # between getting a batch and asking for the next
     starts: int = 0  # epochs begun
@@ -75,13 +79,15 @@ class IntervalStats:
 
     @property
     def hidden_wait(self) -> float:
-        """The part of `wait` that cost nothing. Waiting can cost no more time than the GPU was idle for.
+        """The part of `wait` that cost nothing, as the loop or the GPU worked through it.
 
-        That says nothing of a loop that leaves no work queued, whose GPU another program may keep busy.
+        Waiting can cost no more time than the GPU was idle for. That says nothing of a loop that leaves no work queued,
+        whose GPU another program may keep busy.
         """
-        if self.queues_work <= 0 or (busy := self.gpu.ratio) is None:
-            return 0.0
-        return min(self.wait, max(0.0, self.wait + self.restart - (1 - busy) * self.seconds))
+        hidden = max(0.0, self.overlapped)
+        if self.queues_work > 0 and (busy := self.gpu.ratio) is not None:
+            hidden = max(hidden, self.wait + self.restart - (1 - busy) * self.seconds)
+        return min(self.wait, hidden)
 
     @property
     def lost(self) -> float:
@@ -106,7 +112,7 @@ def measure_intervals(
 ) -> Measurement:
     """Turn intervals of a real run into the figures that a search's trial gives, without the epoch's start.
 
-    A wait in which the GPU worked on counts as part of the step.
+    A wait in which the loop or the GPU worked on counts as part of the step.
     """
     usual = statistics.median_low(each.mean_step for each in intervals if each.steps)
     kept = [each for each in intervals if each.mean_step <= _OUTLIER * usual + each.mean_wait]
@@ -162,6 +168,8 @@ class BatchTimer:
     def __init__(self, process: ProcessTotals, on_interval: Callable[[Any], None], *, reads_gpu: bool = True) -> None:
         self._process, self._on_interval, self._reads_gpu = process, on_interval, reads_gpu
         self.gpu: GpuMonitor | None = None  # once the step has used one
+        self.profiler: RunProfiler | None = None
+        self.loop_wait: LoopWaitTimer | None = None  # once a thread has been seen to read ahead of the loop
         self.closed: list[ClosedInterval] = []
         self.total, self.longest_load = IntervalStats(), 0.0
         self.epoch_batches = 0  # of the last epoch that has ended
@@ -169,13 +177,13 @@ class BatchTimer:
         self.settings: Settings | None = None
         self.log: LoadLog | None = None
         self.worker_ids: Callable[[], list[int]] = list  # of workers that keep no log
-        self._count = 0  # batches in this epoch
+        self._count = self._earlier = 0  # batches in this epoch, and in all before it
         self._first_of_workers = 0  # the batch with which the present workers began
         self._has_mixed_settings = self._has_stepped = False
         self._last_period = math.inf  # the seconds for each batch in the last interval
         self._step_began = 0.0  # zero if the step is not to be timed
         self._process_waited, self._process_batches = 0.0, 0  # the process's totals at that time
-        self._log_read_at = 0.0
+        self._log_read_at = self._loop_waited = 0.0
         self._length = _INTERVAL
         self._open()
 
@@ -192,19 +200,43 @@ class BatchTimer:
         """Whether the loop is taking batches from this loader now, and has not left its epoch for another loader's."""
         return self.is_open and self._process.batches - self._process_batches <= _INTERLUDE
 
+    @property
+    def delivered(self) -> int:
+        """The batches of all epochs so far."""
+        return self._earlier + self._count
+
+    def timed_init(self, init: Callable[[int], None] | None, log: LoadLog) -> TimedInit:
+        """Return a `worker_init_fn` whose workers write to `log`, and follow this timer's profiler."""
+        return TimedInit(init, log, profile=self.profiler.adapt if self.profiler else None)
+
+    def profile_in_process(self, iterator: Any) -> None:
+        """Make one of torch's iterators follow this timer's profiler, if it has no workers."""
+        if self.profiler and has_fetcher(iterator):
+            self.profiler.adapt(fetcher_of(iterator))
+
     def begin(self, start: Callable[[], Any]) -> Any:
         """Begin an epoch by calling `start`, and return what it returns."""
         self.end()
         if self.gpu and self._process.batches - self._process_batches > _INTERLUDE:
             self.gpu.restart()  # it has been busy with a validation
         self._open()
-        self.is_open, self._count, self._step_began = True, 0, 0.0
+        self.is_open, self._earlier, self._count, self._step_began = True, self.delivered, 0, 0.0
         began = time.perf_counter()
         try:
             return start()
         finally:
             self._restart = time.perf_counter() - began
             self._process.waited += self._restart
+
+    def take_in_epochs(self, length: int, fetch: Callable[[], Any]) -> Any:
+        """Like `take`, for an iterator that never ends, and from which its loader takes `length` batches an epoch."""
+        if not self.is_open:
+            self._first_of_workers -= self._count
+            self.begin(lambda: None)
+        batch = self.take(fetch)
+        if self._count == length:
+            self.end()
+        return batch
 
     def set_settings(self, settings: Settings | None, log: LoadLog | None = None, *, is_cold: bool = False) -> None:
         """Say which settings load the batch that is being fetched. None while new workers take over from old ones."""
@@ -232,6 +264,9 @@ class BatchTimer:
         except StopIteration:
             self._restart += time.perf_counter() - asked
             self.end()
+            raise
+        except Exception as error:
+            warn_of_shortage(error)
             raise
         cpu, came = time.thread_time() - cpu, time.perf_counter()
         wait = came - asked
@@ -307,8 +342,13 @@ class BatchTimer:
         is_usable = not (self._has_mixed_settings or has_paused)
         if self.gpu and not is_usable:
             self.gpu.restart()
+        overlapped = 0.0
+        if self.loop_wait and self.loop_wait.is_known:
+            before, self._loop_waited = self._loop_waited, self.loop_wait.seconds
+            overlapped = self._wait - (self._loop_waited - before)
         stats = IntervalStats(
             batches=self._batches,
+            overlapped=overlapped,
             wait=self._wait,
             wait_cpu=self._wait_cpu,
             late=self._late,

@@ -19,6 +19,7 @@ from autotune.measure.records import Failure, Measurement, Record, Request, Samp
 # The purposes of the trials that confirm a gain: over the baseline, the committed profile, and the plain settings.
 CONFIRM, REMATCH, BOOST_CONFIRM = "confirm", "rematch", "confirm boosts"
 BOOSTED = "boosted"  # the purpose of a first trial with boosts
+COUNTED, COUNT_CONFIRM = "other count", "confirm count"  # of trials that only advise on a trainer's own workers
 ESTIMATED = "estimated"  # the purpose of a probe that was not run, but derived from the step's time in a real run
 _FULL = 0.92  # of the cores. Saturated runs of the benchmark read 0.93 and more
 _BUSY_SHARE, _BUSY_CORES = 0.15, 0.4  # other programs matter once they take this share of the cores, and this many
@@ -192,7 +193,8 @@ class Evidence:
     @functools.cached_property
     def search_records(self) -> list[Record]:
         """The trials that looked for good settings, as opposed to those that confirm a gain."""
-        return [each for each in self.of_kind("trial") if each.request.purpose not in (CONFIRM, REMATCH, BOOST_CONFIRM)]
+        others = CONFIRM, REMATCH, BOOST_CONFIRM, COUNTED, COUNT_CONFIRM
+        return [each for each in self.of_kind("trial") if each.request.purpose not in others]
 
     @functools.cached_property
     def candidates(self) -> dict[Settings, Candidate]:

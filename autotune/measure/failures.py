@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import logging
 import re
+import sys
 import traceback
 from collections.abc import Iterator
 
-from autotune.config.errors import ConfigError, warn_once
+from autotune.config.errors import CURES, ConfigError, warn_once
 from autotune.config.files import AUTOTUNE_FOLDER
 from autotune.loading.signal_handlers import is_from_signal_handler
 from autotune.measure.records import Failure
@@ -45,6 +46,12 @@ def failure_from(error: BaseException, where: str) -> Failure:
     elif "Traceback (most recent call last)" in message:  # raised in a worker
         message = message.splitlines()[-1]
     return classify_failure(Failure("error", message.splitlines()[0][:300], details[-20_000:], where))
+
+
+def warn_of_shortage(error: Exception) -> None:
+    """If the error says that shared memory or the open files have run out, tell the user the cure."""
+    if (kind := classify_failure(Failure("error", str(error))).kind) in CURES:
+        print(f"autotune: The loader ran out of {kind.replace('_', ' ')}. {CURES[kind]}", file=sys.stderr)
 
 
 class InternalError(Exception):

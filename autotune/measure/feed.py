@@ -165,6 +165,7 @@ class Feed:
         self.on_batch: Callable[[Any, int], None] | None = None  # is shown each loaded batch, with its samples
         self.substitute: Callable[[Any], Any] | None = None  # says what to load for an item, until the next switch
         self.passes = self.batches = self.samples_read = 0
+        self.largest_batch = 1  # in samples
         self.rebuilt = False  # the script makes a new loader for each pass
         self.recent: collections.deque[Any] = collections.deque(maxlen=REMEMBERED_BATCHES)
         self.failed: list[Any] = []  # the keys of the last batch that raised
@@ -359,6 +360,7 @@ class FeedIterator:
                 self._end(asked, exhausted=True)
                 raise
             self.count, feed.batches = self.count + 1, feed.batches + 1
+            feed.largest_batch = max(feed.largest_batch, samples)
             self._meter.note(BATCH, feed.name, asked, samples)
             if feed.on_batch and self.engine:
                 feed.on_batch(batch, samples)

@@ -11,6 +11,8 @@ from autotune.config.settings import Settings, WorkerInit, of_workers, with_knob
 from autotune.config.threads import inherited_worker_threads
 from autotune.loading.batches import length_of
 from autotune.loading.boosts import usable_boosts
+from autotune.loading.boosts.shortage import repaired_shortage
+from autotune.loading.borrowed import trainer_of
 from autotune.loading.building import settings_of
 from autotune.loading.engines import engine_for
 from autotune.loading.fingerprints import epoch_owners, object_bytes
@@ -46,6 +48,9 @@ class FeedGroup:
         fixed |= {knob for loader in self.loaders for knob in engine_for(loader).fixed}
         if any(feed.rebuilt for feed in feeds):
             fixed.add("persistent_workers")  # they would go with each epoch's loader
+        self._trainer = next(filter(None, map(trainer_of, self.loaders)), "")
+        if self._trainer:
+            fixed |= KNOBS.keys() - {"intra_op_threads"}
         self._tunable = set(tunable) - fixed
         self.can_pin = accelerator.can_pin()
         self.baseline = self._baseline(given or {})
@@ -72,8 +77,10 @@ class FeedGroup:
         """Count one rank's samples in an epoch of the first loader. None if that is not known."""
         loader = self.lead.loader
         if self.lead.stream:
-            return length_of(loader.dataset)
-        batches, size = length_of(sampler := index_sampler(loader)), settings_of(loader).batch_size
+            items = length_of(loader.dataset)
+            return items and items * (1 if loader.batch_sampler is not None else self.lead.largest_batch)
+        sampler, size = index_sampler(loader), settings_of(loader).batch_size
+        batches = length_of(sampler) or length_of(loader)  # an endless sampler's loader may cut it into epochs
         if type(sampler) is torch.utils.data.BatchSampler:
             return length_of(sampler.sampler)
         if batches and not size and loader.batch_sampler is not None:
@@ -98,6 +105,8 @@ class FeedGroup:
             object_bytes=object_bytes([loader.dataset for loader in loaders]),
             loader_group=self.loader_group,
             boosts=tuple(sorted(self._usable_boosts())),
+            trainer=self._trainer,
+            shortage=repaired_shortage(),
         )
 
     def _usable_boosts(self) -> set[str]:

@@ -7,6 +7,7 @@ import functools
 import inspect
 import itertools
 import linecache
+import os
 import re
 import time
 import warnings
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from autotune.config.files import AUTOTUNE_FOLDER
 from autotune.loading.batches import is_dense_tensor, leaves
 from autotune.loading.objects import (
     definition_line,
@@ -24,7 +26,7 @@ from autotune.loading.objects import (
     source_line,
     walk_objects,
 )
-from autotune.measure.records import COLLATE, DECODING, READING, TRANSFORM, Hotspot, LoadingProfile
+from autotune.measure.records import CACHE, COLLATE, DECODING, READING, TRANSFORM, Hotspot, LoadingProfile
 from autotune.measure.worker_timer import Stopwatch
 
 BUILT_IN = "<built-in>"
@@ -73,8 +75,15 @@ def _is_waiting(stack: list[Frame]) -> bool:
     return bool(stack) and stack[-1].file == BUILT_IN and stack[-1].package in _WAITING
 
 
+def _is_media_call(frame: Frame) -> bool:
+    return frame.file == BUILT_IN and frame.package in _MEDIA
+
+
 def _hotspot_of(stack: list[Frame], transforms: set[str], *, is_collate: bool) -> Hotspot:
     """Name a stack, which begins below autotune's own frames, as a hotspot without times."""
+    innermost = next((frame for frame in reversed(stack) if frame.file != BUILT_IN), None)
+    is_cache = innermost is not None and _is_in_cache(innermost) and not _is_media_call(stack[-1])
+    stack = [frame for frame in stack if not _is_in_cache(frame)]
     last_own = max((at for at, frame in enumerate(stack) if frame.package is None), default=-1)
     own, below = stack[last_own] if last_own >= 0 else None, stack[last_own + 1 :]
     where = source_line(own.file, own.line) if own else ""
@@ -83,6 +92,8 @@ def _hotspot_of(stack: list[Frame], transforms: set[str], *, is_collate: bool) -
     called = below[wrappers if below and below[wrappers].package not in ("builtins", "") else 0 :]
     package = next((frame.package for frame in called if frame.package not in ("builtins", "")), None) or ""
     call = stack[-1].function.rpartition(".")[2] if stack and stack[-1].file == BUILT_IN else ""
+    if is_cache:
+        return Hotspot(CACHE, "", where)
     if is_collate:
         return Hotspot(COLLATE, "", where, package, call)
     if _is_waiting(stack):
@@ -114,7 +125,7 @@ def _unseen_package(frame: Frame) -> str:
     return next((name for name in _CYTHON if re.search(rf"\b{name}\.", source)), "")
 
 
-_SECONDS = 0.25
+PROFILE_SECONDS = 0.25
 _INTERVAL = 0.0005  # seconds between samples
 _MAX_HOTSPOTS = 24
 
@@ -135,33 +146,61 @@ def _collated(collate: Callable[[Any], Any], samples: Any) -> Any:
     return collate(samples)
 
 
-@contextlib.contextmanager
-def sample_stacks(stacks: Stacks) -> Iterator[None]:
-    """Profile the block, and add its call stacks to `stacks`, without autotune's frames and those above them."""
-    import pyinstrument  # here, as training imports this module for its checks
+@functools.lru_cache(maxsize=4096)
+def _parse_frame(text: str) -> Frame:
+    """Read a frame as pyinstrument records it."""
     from pyinstrument.frame_info import parse_frame_info
 
-    def parsed(text: str) -> Frame:
-        identifier, attributes = parse_frame_info(text)
-        function, file, first = identifier.split("\0")
-        marked = {each[0]: each[1:] for each in attributes}
-        return Frame(function, file, int(first), int(marked.get("l", first)), marked.get("c", "").rpartition(".")[2])
+    identifier, attributes = parse_frame_info(text)
+    function, file, first = identifier.split("\0")
+    marked = {each[0]: each[1:] for each in attributes}
+    return Frame(function, file, int(first), int(marked.get("l", first)), marked.get("c", "").rpartition(".")[2])
 
-    (profiler := pyinstrument.Profiler(_INTERVAL, async_mode="disabled")).start()
+
+def _is_in_cache(frame: Frame) -> bool:
+    return frame.file.startswith(os.path.join(AUTOTUNE_FOLDER, "loading", "cache", ""))
+
+
+def _calls_collate(frame: Frame) -> bool:
+    """Whether a frame of autotune's, or of torch's fetcher, is calling the collate function."""
+    if is_autotune_file(frame.file):
+        return "collate" in frame.function
+    return frame.package == "torch" and "self.collate_fn(" in linecache.getline(frame.file, frame.line)
+
+
+class StackSampler:
+    """Samples the calling thread's stack from its creation until `stop`."""
+
+    def __init__(self) -> None:
+        import pyinstrument  # here, as training imports this module for its checks
+
+        self._profiler = pyinstrument.Profiler(_INTERVAL, async_mode="disabled")
+        self._profiler.start()
+
+    def stop(self) -> Stacks:
+        """Return the stacks, each from below autotune's last frame on. The cache's frames do not count as that."""
+        stacks = Stacks()
+        for texts, seconds in self._profiler.stop().frame_records:
+            frames = list(map(_parse_frame, texts))
+            ours = [at for at, frame in enumerate(frames) if is_autotune_file(frame.file) and not _is_in_cache(frame)]
+            below = frames[ours[-1] + 1 :] if ours else []
+            # What autotune itself calls is left out, unless that is the user's object.
+            is_its_own = bool(below) and below[0].file == BUILT_IN and below[0].function != "next"
+            if below and not is_its_own and below[0].package not in ("pyinstrument", "contextlib"):
+                stacks.append((below, any(map(_calls_collate, frames[ours[-1] :])), seconds))
+        return stacks
+
+
+@contextlib.contextmanager
+def sample_stacks(stacks: Stacks) -> Iterator[None]:
+    """Profile the block, and add its call stacks to `stacks`."""
+    sampler = StackSampler()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # showing one would hide the native function that gave it
             yield
     finally:
-        session = profiler.stop()
-    for texts, seconds in session.frame_records:
-        frames = list(map(parsed, texts))
-        if ours := [at for at, frame in enumerate(frames) if is_autotune_file(frame.file)]:
-            below = frames[ours[-1] + 1 :]
-            # What autotune itself calls is left out, unless that is the user's object.
-            is_its_own = bool(below) and below[0].file == BUILT_IN and below[0].function != "next"
-            if below and not is_its_own and below[0].package not in ("pyinstrument", "contextlib"):
-                stacks.append((below, frames[ours[-1]].function == _collated.__name__, seconds))
+        stacks += sampler.stop()
 
 
 def _batches(dataset: Any, recipe: BatchRecipe, stream: Iterator[Any], size: int) -> Iterator[tuple[Any, int]]:
@@ -184,17 +223,17 @@ def profile_loading(dataset: Any, recipe: BatchRecipe, stream: Iterator[Any], se
 
     Batches are made smaller if a whole one would take too long. `stream` is the dataset's iterator, already under way.
     """
-    size = min(recipe.size or 1, max(2, int(_SECONDS / 2 / max(seconds_each, 1e-9))))
+    size = min(recipe.size or 1, max(2, int(PROFILE_SECONDS / 2 / max(seconds_each, 1e-9))))
     stacks, stopwatch, kept, count = Stacks(), Stopwatch(), list[Any](), 0
     with sample_stacks(stacks):
         stopwatch.start()
         own_cpu = time.thread_time()
         for batch, samples in _batches(dataset, recipe, stream, size):
             kept, count = [*kept[:1], batch], count + samples
-            if time.perf_counter() > stopwatch.started + _SECONDS:
+            if time.perf_counter() > stopwatch.started + PROFILE_SECONDS:
                 break
         (cpu, blocked), own_cpu = stopwatch.stop(), time.thread_time() - own_cpu
-    hotspots = _hotspots(stacks, transforms_in(dataset), cpu / max(1, count), blocked / max(1, count))
+    hotspots = sum_by_hotspot(stacks, transforms_in(dataset), cpu / max(1, count), blocked / max(1, count))
     in_threads = max(0.0, 1 - own_cpu / cpu) if cpu else 0.0
     source = definition_line(getattr(type(dataset), "__iter__" if recipe.indices is None else "__getitem__", None))
     return LoadingProfile(hotspots, None, in_threads, _hidden_bytes(kept) / size, source)
@@ -202,11 +241,11 @@ def profile_loading(dataset: Any, recipe: BatchRecipe, stream: Iterator[Any], se
 
 def main_hotspot(stacks: Stacks, dataset: Any, seconds: float) -> Hotspot | None:
     """Return the hotspot that has most of the stacks' time, with all `seconds` as its own."""
-    hotspots = _hotspots(stacks, transforms_in(dataset), seconds, 0.0)
+    hotspots = sum_by_hotspot(stacks, transforms_in(dataset), seconds, 0.0)
     return dataclasses.replace(hotspots[0], cpu=seconds) if hotspots else None
 
 
-def _hotspots(stacks: Stacks, transforms: set[str], cpu: float, blocked: float) -> tuple[Hotspot, ...]:
+def sum_by_hotspot(stacks: Stacks, transforms: set[str], cpu: float, blocked: float) -> tuple[Hotspot, ...]:
     """Sum stacks by hotspot, and share the measured `cpu` and `blocked` seconds out among those.
 
     The profiler has only a wall clock. So blocked time goes to the calls that can wait, as far as they took that long.

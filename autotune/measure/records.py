@@ -101,6 +101,8 @@ class Workload:
     has_loading_state: bool = False  # loading in the host has opened a file or filled a cache
     boosts: tuple[str, ...] = ()  # those that its loaders can take
     unusable_gpu: str | None = None  # the name of a GPU that torch could not use, and that `machine` leaves out
+    trainer: str = ""  # the package that starts the loader's workers itself, so that autotune leaves them as they are
+    shortage: str = ""  # what the script's own workers would run out of, if the pooled hand-over were not used for them
 
 
 @dataclass(frozen=True)
@@ -198,16 +200,17 @@ class Measurement:
     # Where later epochs come from memory, the rates are theirs.
     cache: CacheUse | None = None
     first_epoch_per_sec: float | None = None  # as it was measured, if they are projected from that
+    breakdown: "LoadingProfile | None" = None  # of these very batches, as only a real run has it
 
 
-READING, DECODING, TRANSFORM, COLLATE = "reading", "decoding", "transform", "collate"
+READING, DECODING, TRANSFORM, COLLATE, CACHE = "reading", "decoding", "transform", "collate", "the cache"
 
 
 @dataclass(frozen=True)
 class Hotspot:
     """A part of loading that the profiler saw take time. Seconds are per sample."""
 
-    stage: str  # READING, DECODING, TRANSFORM or COLLATE
+    stage: str  # READING, DECODING, TRANSFORM, COLLATE or CACHE
     name: str = ""  # a transform's
     place: str = ""  # the user's file and line, if their code is on the way
     package: str = ""  # what that line calls
@@ -323,6 +326,24 @@ EXHAUSTED = ("gpu_memory", "host_memory", "shared_memory", "open_files")  # the 
 def mean_rate(runs: Iterable[Measurement]) -> float:
     """Return the geometric mean of the runs' samples/s."""
     return statistics.geometric_mean(run.samples_per_sec for run in runs)
+
+
+def grouped(measurement: Measurement, count: int) -> Measurement:
+    """Return the same run as if each `count` of its batches had been one."""
+
+    def scaled(record: Any, *names: str) -> Any:
+        values = {name: value for name in names if record and (value := getattr(record, name))}
+        products = {
+            name: tuple(each * count for each in value) if isinstance(value, tuple) else value * count
+            for name, value in values.items()
+        }
+        return record and dataclasses.replace(record, **products)
+
+    whole: Measurement = scaled(
+        measurement, "batch_samples", "step_seconds", "handover", "collecting", "pinning", "batch_bytes", "narrow_bytes"
+    )
+    loads = scaled(measurement.loads, "cpu", "blocked", "total_cpu", "collate", "read_bytes")
+    return dataclasses.replace(whole, loads=loads, sampler=scaled(measurement.sampler, "each"), burst=1)
 
 
 def hotspots_by_stage(hotspots: Iterable[Hotspot]) -> dict[str, list[Hotspot]]:

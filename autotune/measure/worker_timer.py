@@ -7,6 +7,7 @@ import functools
 import math
 import multiprocessing
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +19,7 @@ import psutil
 from torch.utils.data import Subset
 
 from autotune.config.knobs import Boosts
-from autotune.loading.torch_internals import adapt_in_worker
+from autotune.loading.torch_internals import Fetcher, adapt_in_worker
 from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.records import LoadTimes
 from autotune.profiles import limits
@@ -40,7 +41,8 @@ class Stopwatch:
     def __init__(self, cpu_time: Callable[[], float] = time.process_time) -> None:
         self._cpu_time, self._schedstat = cpu_time, None
         with contextlib.suppress(OSError):
-            self._schedstat = open("/proc/thread-self/schedstat", "rb", buffering=0)  # noqa: SIM115
+            if sys.platform == "linux":
+                self._schedstat = open("/proc/thread-self/schedstat", "rb", buffering=0)  # noqa: SIM115
 
     def _run_queue_seconds(self) -> float:
         return int(os.pread(self._schedstat.fileno(), 80, 0).split()[1]) / 1e9 if self._schedstat else 0.0
@@ -179,8 +181,11 @@ class TimedInit:
     init: Callable[[int], None] | None
     log: LoadLog
     heartbeat: Heartbeat | None = None
+    profile: Callable[[Fetcher], None] | None = None  # adapts each epoch's fetcher for a real run's profiler
 
     def __call__(self, worker_id: int) -> None:
+        if self.profile:
+            adapt_in_worker(self.profile)
         timer = _WorkerTimer(self.log, worker_id, self.heartbeat)
         adapt_in_worker(timer.adapt)
         if self.init:

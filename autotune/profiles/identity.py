@@ -32,8 +32,8 @@ class LoaderId(NamedTuple):
 
     @property
     def label(self) -> str:
-        """The name for messages, without the number if it is the first."""
-        return self.name.removesuffix(", no. 1")
+        """The name for messages. It does not say "in order", as a stream or a trainer may shuffle in its own way."""
+        return self.name.removesuffix(", no. 1").replace(", in order", "")
 
     @property
     def kind(self) -> "LoaderId":

@@ -122,9 +122,9 @@ def ranks_per_node() -> int:
     return 1
 
 
-def is_one_of_several_ranks() -> bool:
-    """Whether a launcher has started this process beside others on the node, as srun does with a task for each GPU."""
-    return any((count or 1) > 1 for count in (slurm_tasks(), *map(_count, _RANK_COUNTS)))
+def stated_ranks_per_node() -> int:
+    """Return the most ranks that any launcher says it has started on the node, as srun starts one for each GPU."""
+    return max(count or 1 for count in (slurm_tasks(), *map(_count, _RANK_COUNTS)))
 
 
 def local_rank() -> int:

@@ -6,7 +6,7 @@ import math
 import statistics
 
 from autotune.config.settings import Settings, with_knobs
-from autotune.measure.records import Measurement, mean_rate
+from autotune.measure.records import Measurement, grouped, mean_rate
 from autotune.report.findings import NOTABLE, format_seconds
 from autotune.search.cost_model import CHEAPER_IN_PLACE, STALL, WAITING_SHARE
 from autotune.search.ranking import Ranking
@@ -46,6 +46,22 @@ class LoopTimes:
     waiting: float
 
 
+def _in_whole_batches(
+    ranking: Ranking, settings: Settings, runs: list[Measurement]
+) -> tuple[Ranking, list[Measurement]]:
+    """Where a loader gives single samples that the script groups, return its figures for each such group."""
+    probe, evidence = ranking.evidence.probe(settings.batch_size), ranking.evidence
+    if not probe or probe.batch_samples != 1 or (count := probe.burst) == 1:
+        return ranking, runs
+    records = tuple(
+        dataclasses.replace(each, measurement=each.measurement and grouped(each.measurement, count))
+        for each in evidence.records
+    )
+    of_groups = Ranking(dataclasses.replace(evidence, records=records))
+    of_groups.policy = ranking.policy  # the workers' queue still holds single samples
+    return of_groups, [grouped(each, count) for each in runs]
+
+
 class RunAnalysis:
     """The figures that findings are made from, for one set of settings and its `runs`.
 
@@ -54,6 +70,7 @@ class RunAnalysis:
     """
 
     def __init__(self, ranking: Ranking, settings: Settings, runs: list[Measurement]) -> None:
+        ranking, runs = _in_whole_batches(ranking, settings, runs)
         self.ranking, self.evidence, self.model = ranking, ranking.evidence, ranking.model
         self.settings, self._runs = settings, runs
         self.rate = mean_rate(runs)
@@ -84,6 +101,8 @@ class RunAnalysis:
             self.measurement.data_wait - self.measurement.start_share >= WAITING_SHARE
         )  # in the middle of an epoch
         self.pinning = probe.pinning if probe and settings.pin_memory else 0.0
+        sample_costs = self.evidence.sample_costs
+        self.breakdown = typical.breakdown or (sample_costs.breakdown if sample_costs else None)
         self.collector = runs[-1].collector  # the user's line that calls for garbage collections
         self.bottleneck = self._bottleneck()
 
@@ -111,9 +130,8 @@ class RunAnalysis:
         """The seconds of loading a batch: as the workers timed them, or else the loop's wait."""
         if loads := self.measurement.loads:
             cpu = statistics.fmean(loads.cpu)
-            return LoadingTimes(
-                cpu, statistics.fmean(loads.blocked), min(cpu, loads.collate), max(0.0, loads.total_cpu - cpu)
-            )
+            collate = min(cpu, loads.collate) if self.settings.num_workers else None
+            return LoadingTimes(cpu, statistics.fmean(loads.blocked), collate, max(0.0, loads.total_cpu - cpu))
         sample_costs, seconds = self.evidence.sample_costs, self.loop.waiting
         blocked = (
             seconds * sample_costs.blocked / max(1e-9, sample_costs.cpu + sample_costs.blocked) if sample_costs else 0.0

@@ -162,6 +162,8 @@ def _idle_cores(run: RunAnalysis, is_explained: bool) -> Finding:
     gain: float | None = run.gain_at(run.model.bound(run.settings))
     if refusal := run.ranking.policy.refusal(with_knobs(run.settings, num_workers=count + 1)):
         advice = refusal.reason
+    elif run.evidence.workload.trainer:
+        advice = f"Give it more workers in {run.evidence.workload.trainer} itself."
     elif count >= max(run.evidence.space.options["num_workers"]):
         advice = "The config or the script fixes num_workers: allow more."
     elif run.wants_more_workers and not run.evidence.has_ceiling:  # a search has tried them

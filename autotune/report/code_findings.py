@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from autotune.config.settings import restarts_workers, with_knobs
 from autotune.measure.records import (
+    CACHE,
     COLLATE,
     DECODING,
     READING,
@@ -21,6 +22,7 @@ from autotune.report.findings import Finding, format_bytes, format_seconds
 from autotune.report.time_breakdown import scaled_hotspots
 
 WORTH_ADVICE = 1.1  # the least gain for which the user's code gets advice
+CODE_KINDS = ("collate", "decoding", "reading", "rows", "threads", "transform", "views")  # of `loading_findings`
 _MIN_SHARE = 0.15  # of loading
 _SLOW_START = 0.1  # of the epoch
 _TINY_SAMPLE, _MANY_ROWS = 3e-5, 128  # seconds and samples, where the cost is Python's for each row
@@ -97,11 +99,10 @@ def start_findings(run: RunAnalysis) -> Iterator[Finding]:
 
 def loading_findings(run: RunAnalysis) -> Iterator[Finding]:
     """Yield findings on the hotspots that the profiler saw in loading."""
-    sample_costs = run.evidence.sample_costs
-    if not (sample_costs and sample_costs.breakdown):
+    if not (breakdown := run.breakdown):
         return
-    yield from _views(run, sample_costs.breakdown)
-    hotspots, load = scaled_hotspots(run), run.load
+    yield from _views(run, breakdown)
+    hotspots, load = [each for each in scaled_hotspots(run) if each.stage != CACHE], run.load
     stages = hotspots_by_stage(hotspots)
     plain = [each for each in hotspots if each.stage == READING or (each.stage == COLLATE and not each.place)]
     is_of_rows = load.cpu / run.measurement.batch_samples < _TINY_SAMPLE and run.measurement.batch_samples >= _MANY_ROWS
@@ -117,7 +118,7 @@ def loading_findings(run: RunAnalysis) -> Iterator[Finding]:
     for group in (*stages.values(), *lines.values()):
         hotspot = merge_hotspots(group)
         if hotspot.cpu > _MIN_SHARE * (load.cpu + load.blocked) and (
-            finding := _hotspot_finding(run, hotspot, sample_costs.breakdown)
+            finding := _hotspot_finding(run, hotspot, breakdown)
         ):
             yield finding
 

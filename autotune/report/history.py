@@ -4,6 +4,7 @@ import dataclasses
 
 from autotune.profiles.machine import Machine
 from autotune.report.findings import Finding
+from autotune.report.time_breakdown import TimeBreakdown
 
 HISTORY_FILE, HISTORY_FORMAT = "course.json", 1
 
@@ -38,7 +39,9 @@ class LoaderHistory:
     finding: Finding
     points: tuple[RatePoint, ...]
     marks: tuple[HistoryEvent, ...]
-    gpu_busy: float | None = None  # with its last settings
+    gpu_busy: float | None = None  # with its last settings, as are the next two
+    stages: TimeBreakdown | None = None
+    code_findings: tuple[Finding, ...] = ()  # on the user's own code
 
 
 @dataclasses.dataclass(frozen=True)

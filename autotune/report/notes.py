@@ -1,13 +1,13 @@
 """The caveats of a search's result: what was not measured, not checked, or may change a seeded run."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator
 
 from autotune.config.settings import Settings, describe_knobs, has_other_workers, knob_values
 from autotune.config.train_config import Config
 from autotune.measure.evidence import Evidence
 from autotune.measure.records import DataCheck, mean_rate
+from autotune.report.trainer_flags import worker_flag
 from autotune.safety.policy import OTHER_COUNTS, PINNING, UNPROVEN_COUNTS, SafetyPolicy
 from autotune.search.epoch import RestOfEpoch
 from autotune.search.result import SearchResult
@@ -100,9 +100,8 @@ def _on_the_data(result: SearchResult) -> Iterator[str]:
             "later epochs, projected as if all samples stay cached."
         )
     if any(each.against in (OTHER_COUNTS, UNPROVEN_COUNTS) for each in policy.constraints):
-        words = [part for word in result.config.command or () for part in word.split("=")]
-        flags = [flag for flag, value in itertools.pairwise(words) if value == str(baseline.num_workers)]
-        place = next((f"{flag} in the command" for flag in flags if "work" in flag.lower() or flag == "-j"), None)
+        flag = worker_flag(result.config.command or ())
+        place = flag and f"{flag[0].rstrip(' =')} in the command"
         yield f"For another worker count, change {place or 'it where the loader is built'}, and search again."
     for request, failure in evidence.failures:
         may_be_the_data = request.settings in (baseline, settings) or (failure.kind == "error" and failure.midway)

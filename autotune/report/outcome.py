@@ -21,6 +21,7 @@ from autotune.report.doubts import CUT_SHORT, doubts
 from autotune.report.findings import Finding, in_a_line, next_steps
 from autotune.report.notes import notes_on
 from autotune.report.time_breakdown import TimeBreakdown, break_down_time
+from autotune.report.trainer_flags import worker_count_findings
 from autotune.search.comparison import Estimate, estimate_rate, noisy_rates
 from autotune.search.decision import Recommendation
 from autotune.search.epoch import EpochPart, WholeEpoch
@@ -73,12 +74,16 @@ def conclude(result: SearchResult) -> Outcome:
     if epoch and not config.combination and any(part.trains for part in others):
         rates, gain = _over_all_training([part for part in epoch.parts if part.trains], rates)
     run, findings = _diagnose(result, epoch)
+    tuned, shortage = best.settings, evidence.workload.shortage
+    if shortage:  # each trial that needed the pooled hand-over had it, the baseline's too
+        tuned, gain = with_knobs(tuned, handover=BOOSTS["handover"].on), None
+        rates.pop("baseline", None)
     measured = _measured(result, rates, gain, run.bottleneck, epoch)
     profile = build_profile(
         config,
         evidence.workload.machine,
         best.plain,
-        best.settings,
+        tuned,
         searched=evidence.space.searched,
         measured=measured,
         loaders=_loader_entries(evidence, best, others),
@@ -93,12 +98,12 @@ def conclude(result: SearchResult) -> Outcome:
     return Outcome(
         config.display_path,
         kept or profile,
-        best.settings,
+        tuned,
         measured,
         result.boosts.evidence,
         rates,
         gain.value if gain else None,
-        fault.reason if fault else next(iter(other_faults), None),
+        fault.reason if fault else shortage or next(iter(other_faults), None),
         tuple(findings),
         tuple(_exclusions(result)),
         tuple(dict.fromkeys(notes_on(result))),
@@ -116,6 +121,8 @@ def _measured(
     """Round the search's figures for the `measured` section of the profile."""
     best, evidence = result.best, result.knobs.evidence
     verdicts = {best.verdict, *(part.verdict for part in (epoch.parts[1:] if epoch else ()))}
+    if evidence.workload.shortage:
+        verdicts.add("repaired")
     busy = [run.gpu_busy for run in best.runs if run.gpu_busy is not None]
     shown = {name: rounded(rate.value) for name, rate in rates.items()}
     first_epoch = result.boosts.first_epoch_rate(best)
@@ -148,6 +155,9 @@ def _diagnose(result: SearchResult, epoch: WholeEpoch | None) -> tuple[RunAnalys
     run = RunAnalysis(result.boosts.ranking_for(settings), settings, runs)
     findings = diagnose(run, epoch, has_step=result.config.step_kind != "none")
     findings += wider_cache_findings(run, result.boosts.cache_costs, result.config)
+    if result.counts:
+        trainer, command = knobs.evidence.workload.trainer, result.config.command or ()
+        findings += worker_count_findings(result.counts, trainer, command, settings.num_workers)
     plain = first.recommendation
     if plain.baseline_runs and plain.settings != first.evidence.baseline and result.best.verdict != "unchanged":
         baseline = RunAnalysis(first.ranking, first.evidence.baseline, plain.baseline_runs)

@@ -8,7 +8,7 @@ from autotune.report import plots, wording
 from autotune.report.findings import describe_next_step, format_duration, format_seconds
 from autotune.report.history import RunHistory
 from autotune.report.outcome import Outcome
-from autotune.report.time_breakdown import WAITING, largest_stages
+from autotune.report.time_breakdown import WAITING, entry_cells, lanes, largest_stages
 from autotune.safety.policy import SafetyPolicy
 
 
@@ -16,7 +16,8 @@ def _fill(template: str, **values: object) -> str:
     """Render an HTML template. The values are escaped."""
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    helpers = {each.__name__: each for each in (describe_next_step, format_duration, format_seconds, largest_stages)}
+    functions = describe_next_step, entry_cells, format_duration, format_seconds, lanes, largest_stages
+    helpers = {each.__name__: each for each in functions}
     return environment.get_template(template).render(WAITING=WAITING, wording=wording, **helpers, **values)
 
 

@@ -1,19 +1,13 @@
-"""Progress on stderr, results on stdout. A terminal gets a live line and tables; a log gets plain lines."""
+"""Show a search in the terminal: its progress on stderr, and its result on stdout."""
 
 import contextlib
 import dataclasses
 import shlex
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.padding import Padding
 from rich.progress import Progress as Spinner
 from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
-from rich.table import Table
-from rich.text import Text
 
 from autotune.config.choices import BASELINE_CHOICES, choices_named_in
 from autotune.config.files import display_path
@@ -23,13 +17,12 @@ from autotune.measure.records import Record, Request, Workload
 from autotune.profiles.storage import as_document
 from autotune.report import wording
 from autotune.report.cache import VOUCH_FOR_CODE
-from autotune.report.findings import describe_next_step, format_seconds, format_workers, next_steps
+from autotune.report.console import console, print_paragraph, print_stages, print_table
+from autotune.report.findings import describe_next_step, format_workers, next_steps
 from autotune.report.outcome import Outcome
-from autotune.report.time_breakdown import TimeBreakdown, largest_stages
 from autotune.search.session import Progress
 
-_NESTED = ("loads", "timeline", "sampler", "cache")
-_MAX_STAGES = 5  # rows for the loop, and as many for loading
+_NESTED = ("loads", "timeline", "sampler", "cache", "breakdown")
 _ACTIVITIES = {
     "inspect": "reading samples without workers",
     "survey": "looking at the rest of the epoch",
@@ -39,23 +32,6 @@ _ACTIVITIES = {
     "cache": "looking for work that every epoch repeats",
     "boosts": "comparing boosted batches with plain ones",
 }
-
-
-def console(stderr: bool = False) -> Console:
-    """Return a console that never reads users' text as markup, and does not wrap the lines of a log."""
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 10_000
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width, force_jupyter=False)
-
-
-def print_table(out: Console, headings: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int]) -> None:
-    """Print a table whose columns are right-aligned, except those numbered in `left`."""
-    lines = box.SIMPLE_HEAD if out.is_terminal else None
-    table = Table(box=lines, show_edge=False, pad_edge=False, padding=(0, 0 if lines else 1))
-    for number, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if number in left else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*map(Text, row))
-    out.print(table)
 
 
 def _activity(request: Request) -> str:
@@ -130,24 +106,6 @@ class TerminalProgress(Progress):
             self.say(f"{_activity(record.request)}: {result} ({record.seconds:.1f} s)")
 
 
-def _print_stages(out: Console, breakdown: TimeBreakdown) -> None:
-    rows = []
-    for name, lane in wording.lanes(breakdown).items():
-        rows.append([name, format_seconds(sum(each.seconds for each in lane)), "", ""])
-        cells = (wording.entry_cells(entry, lane) for entry in largest_stages(lane, _MAX_STAGES))
-        rows += [[f"  {stage}", *rest] for stage, *rest in cells]
-    print_table(out, wording.STAGE_HEADINGS, rows, [0, 3])
-
-
-def print_indented(out: Console, text: str) -> None:
-    out.print(Padding.indent(Text(text), 2) if out.is_terminal else f"  {text}")
-
-
-def print_paragraph(out: Console, title: str, text: str) -> None:
-    out.print(title, style="bold")
-    print_indented(out, text)
-
-
 def print_findings(outcome: Outcome) -> None:
     """Print the verdict, the stages and the best next steps. The trials and the other findings are on the page."""
     out, measured = console(), outcome.measured
@@ -171,7 +129,7 @@ def print_findings(outcome: Outcome) -> None:
         print_table(out, ("choices", "samples/s"), rows, [0])
     if outcome.time_breakdown:
         out.print()
-        _print_stages(out, outcome.time_breakdown)
+        print_stages(out, outcome.time_breakdown)
     out.print()
     for number, finding in enumerate(next_steps(outcome.findings), 1):
         is_step = finding.about == "tuned" and finding.next_step

@@ -1,12 +1,16 @@
 """Break a batch's time down by stage, for the loop and for loading. Each of the two adds up to what was measured."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from autotune.measure.records import COLLATE, READING, Hotspot, hotspots_by_stage, merge_hotspots
 from autotune.report.analysis import RunAnalysis
+from autotune.report.findings import format_seconds
 from autotune.search.epoch import WholeEpoch
 
 HAND_OVER, WAITING = "hand-over", "waiting for batches"
+_UNPROFILED = "getting the samples"
+STAGE_HEADINGS = ("stage", "a batch", "share", "where")
 _MIN_SEEN_WAIT = 0.05  # of the CPU time; the profiler cannot place a shorter wait
 _SLIGHT = 0.02  # of a lane
 
@@ -32,15 +36,19 @@ class TimeBreakdown:
 
 def scaled_hotspots(run: RunAnalysis) -> list[Hotspot]:
     """Return the profiler's hotspots, largest first, scaled to the seconds that loading a batch took in this run."""
-    load, breakdown = run.load, run.evidence.sample_costs and run.evidence.sample_costs.breakdown
-    # These boosts have replaced what was profiled.
-    hotspots = breakdown.hotspots if breakdown and {"indexing", "cache"}.isdisjoint(dict(run.settings.boosts)) else ()
+    load, breakdown = run.load, run.breakdown
+    # A search profiles plain loading, which these boosts replace.
+    is_replaced = run.evidence.has_ceiling and not {"indexing", "cache"}.isdisjoint(dict(run.settings.boosts))
+    hotspots = breakdown.hotspots if breakdown and not is_replaced else ()
     of_collate = [each for each in hotspots if each.stage == COLLATE]
     others = [each for each in hotspots if each.stage != COLLATE]
     collate = load.collate
     if collate is None:
         collate = load.cpu * sum(each.cpu for each in of_collate) / (sum(each.cpu for each in hotspots) or 1)
-    scaled = [*_scaled(of_collate, COLLATE, collate, 0.0), *_scaled(others, READING, load.cpu - collate, load.blocked)]
+    scaled = [
+        *_scaled(of_collate, COLLATE, collate, 0.0),
+        *_scaled(others, READING if hotspots else _UNPROFILED, load.cpu - collate, load.blocked),
+    ]
     return sorted(scaled, key=lambda each: -each.seconds)
 
 
@@ -91,3 +99,16 @@ def largest_stages(lane: tuple[StageTime, ...], most: int) -> list[StageTime]:
     shown = shown if len(lane) == len(shown) <= most else shown[: most - 1]
     rest = lane[len(shown) :]
     return [*shown, *(rest if len(rest) < 2 else [StageTime("other", sum(each.seconds for each in rest))])]
+
+
+def lanes(breakdown: TimeBreakdown) -> dict[str, tuple[StageTime, ...]]:
+    """Return the two halves of the table of stages, by their headings."""
+    place = {0: "the loop's wait", 1: "the worker"}.get(breakdown.workers, f"each of {breakdown.workers} workers")
+    return {"The loop": breakdown.loop, f"Loading, in {place}": breakdown.loading}
+
+
+def entry_cells(entry: StageTime, lane: Sequence[StageTime]) -> list[str]:
+    """Return the cells under `STAGE_HEADINGS` for one stage."""
+    whole = sum(each.seconds for each in lane)
+    place = ", ".join(filter(None, (entry.place, entry.package)))
+    return [entry.stage, format_seconds(entry.seconds), f"{entry.seconds / whole:.0%}", place]

@@ -11,12 +11,10 @@ from autotune.profiles.storage import Measured
 from autotune.report.cache import describe_cache as describe_cache
 from autotune.report.findings import Finding, format_seconds
 from autotune.report.outcome import Outcome
-from autotune.report.time_breakdown import StageTime, TimeBreakdown
 from autotune.search.epoch import WholeEpoch
 
 SETTING_HEADINGS = (*(KNOBS[knob].heading for knob in LOADER_KNOBS), KNOBS["intra_op_threads"].heading)
 TRIAL_HEADINGS = ("#", "purpose", *SETTING_HEADINGS, "samples/s", "wait", "GPU")
-STAGE_HEADINGS = ("stage", "a batch", "share", "where")
 _SUBJECTS = {"baseline": "Baseline", "tuned": "Now", "measurement": "Doubt", "option": "Option"}
 
 
@@ -108,6 +106,8 @@ def changes(outcome: Outcome) -> list[str]:
             f"{measured.samples_per_sec / measured.plain_samples_per_sec:.2f}x the best plain DataLoader's "
             f"{rate(measured.plain_samples_per_sec)} samples/s"
         )
+    elif outcome.settings.boosts:
+        lines.append(f"boosts: {describe_knobs(dict(outcome.settings.boosts))}")
     for part in outcome.epoch.parts[1:] if outcome.epoch else ():
         if part.baseline and part.settings and (own := _changes(part.baseline, part.settings)):
             lines.append(f"for {loaders(part.loaders)}: {', '.join(own)}")
@@ -148,16 +148,3 @@ def epoch_line(epoch: WholeEpoch | None) -> str | None:
 
 def finding_title(finding: Finding) -> str:
     return f"{_SUBJECTS[finding.about]}: {finding.title[0].lower()}{finding.title[1:]}."
-
-
-def lanes(breakdown: TimeBreakdown) -> dict[str, tuple[StageTime, ...]]:
-    """Return the two halves of the table of stages, by their headings."""
-    place = {0: "the loop's wait", 1: "the worker"}.get(breakdown.workers, f"each of {breakdown.workers} workers")
-    return {"The loop": breakdown.loop, f"Loading, in {place}": breakdown.loading}
-
-
-def entry_cells(entry: StageTime, lane: Sequence[StageTime]) -> list[str]:
-    """Return the cells under `STAGE_HEADINGS` for one stage."""
-    whole = sum(each.seconds for each in lane)
-    place = ", ".join(filter(None, (entry.place, entry.package)))
-    return [entry.stage, format_seconds(entry.seconds), share(entry.seconds / whole), place]

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from autotune.config.knobs import HELD_BATCHES
 from autotune.config.settings import Settings, queued_batches
 from autotune.measure.evidence import Evidence
 from autotune.profiles.builder import rounded
@@ -11,7 +12,6 @@ from autotune.profiles.limits import MB
 _PAGE = 4096
 _UNMEASURED_WORKER = 30 * MB  # private memory, until a worker has been seen
 _FILES_PER_WORKER = 5
-_HELD_BATCHES = 2  # the one in the step, and the one being handed over
 _USABLE_MEMORY = 0.85  # of the free memory
 
 
@@ -71,10 +71,12 @@ class MemoryBudget:
         if epoch and settings.batch_size:
             queued = min(queued, math.ceil(epoch / settings.batch_size))
         # The pooled hand-over's buffers lie outside /dev/shm. A worker keeps as many as it ever needed at once.
-        if "handover" in dict(settings.boosts):
-            batches, in_files = loaders * queued + _HELD_BATCHES * workers, (loaders - 1) * queued
+        if self._evidence.workload.shortage:  # then any loader that needs them gets them
+            batches, in_files = loaders * queued + HELD_BATCHES * workers, 0
+        elif "handover" in dict(settings.boosts):
+            batches, in_files = loaders * queued + HELD_BATCHES * workers, (loaders - 1) * queued
         else:
-            batches = loaders * queued + _HELD_BATCHES
+            batches = loaders * queued + HELD_BATCHES
             in_files = batches if workers else 0
         # Pinned blocks round up to a power of two, and are kept.
         pinned = 2 ** math.ceil(math.log2(shared)) if settings.pin_memory and shared else 0

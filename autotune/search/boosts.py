@@ -192,6 +192,9 @@ class BoostSearch:
     def _settings_to_try(self) -> Iterator[Settings]:
         """Yield the boosted settings that are worth a trial. Each may depend on the results before it."""
         plain, worker_boosts = self._plain, self._usable(WORKER_BOOSTS)
+        fault = self.knobs.ranking.policy.baseline_fault
+        if fault and fault.is_memory and "handover" in worker_boosts:  # its buffers need no room in /dev/shm
+            yield with_knobs(self.evidence.baseline, **worker_boosts)
         if "fetch_threads" in self.allowed and self.threads_would_pay:
             yield from self._widening(self._with_fetch_threads(with_knobs(plain, **worker_boosts)))
         if not self._could_save_enough:

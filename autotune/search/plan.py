@@ -31,7 +31,7 @@ _STALLS_IN_WINDOW = 4
 _LONGEST_WINDOW = 3.0  # seconds
 # Storage may not scale, and finding that out with hundreds of workers is slow. So a trial may have this many workers or
 # two for each core, and beyond that only `REACH` times the most that have run.
-_FIRST_REACH = 16
+FIRST_REACH = 16
 REACH = 4
 # Fitted to the benchmark's workloads and the simulator's.
 MORE_WORKERS_FACTOR = 1.5
@@ -134,7 +134,7 @@ class TrialPlan:
         workload = self._evidence.workload
         most = max(*self._options["num_workers"], self._baseline.num_workers)
         grows = "batch_size" in self._space.open_ended
-        if not (most or grows or "indexing" in workload.boosts):
+        if not (most or grows or not {"indexing", "cache"}.isdisjoint(workload.boosts)):
             return
         yield (first := Request("inspect", self._baseline))
         if not self._evidence.sample_costs:
@@ -214,7 +214,7 @@ class TrialPlan:
     def _predicted(self, start: Settings, purpose: str) -> Requests:
         """Try the cost model's workers and prefetch, but not far more workers than have run so far."""
         tried = max((settings.num_workers for settings, _ in self._evidence.trials), default=0)
-        reach = max(_FIRST_REACH, 2 * self._evidence.cores, REACH * tried, min(self._options["num_workers"]))
+        reach = max(FIRST_REACH, 2 * self._evidence.cores, REACH * tried, min(self._options["num_workers"]))
         settings = self._ranking.prediction(start, lambda each: each.num_workers <= reach and self._policy.allows(each))
         if settings := settings or self._ranking.prediction(start):
             yield self._trial(settings, purpose)

@@ -11,6 +11,7 @@ from autotune.search.boosts import BoostSearch
 from autotune.search.choices import ChoiceSummary
 from autotune.search.decision import Decision, Recommendation
 from autotune.search.epoch import RestOfEpoch
+from autotune.search.worker_counts import WorkerCounts
 
 TRIALS_SECONDS = 45  # what the trials of a quick workload need
 
@@ -26,6 +27,7 @@ class SearchResult:
     choices: ChoiceSummary | None = None
     committed: Profile | None = None  # the profile that was there, if it is fresh
     notes: tuple[str, ...] = ()
+    counts: WorkerCounts | None = None  # for a loader whose trainer starts its workers
 
     @property
     def knobs(self) -> Decision:

@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING
 
 from autotune.config import values
 from autotune.config.choices import Combination
-from autotune.config.errors import ConfigError, ProfileError, WorkloadError, workload_error
+from autotune.config.errors import CURES, ConfigError, ProfileError, WorkloadError, workload_error
 from autotune.config.files import display_path
 from autotune.config.settings import Settings, with_knobs
 from autotune.config.train_config import Config
 from autotune.guard.planner import are_files_safe, is_guard_off
 from autotune.hosts.runner import HostManager, HostRunner
 from autotune.measure.evidence import Evidence, build_space
+from autotune.measure.failures import classify_failure
 from autotune.measure.records import Failure, Workload
 from autotune.profiles.builder import profile_path, require_writable
 from autotune.profiles.machine import Machine
@@ -42,6 +43,7 @@ from autotune.search.epoch import EpochSearch
 from autotune.search.result import TRIALS_SECONDS, SearchResult, require_settings
 from autotune.search.session import Progress, Session
 from autotune.search.storage import SearchFolder
+from autotune.search.worker_counts import measure_worker_counts
 
 if TYPE_CHECKING:
     from autotune.search.study import Study
@@ -154,6 +156,9 @@ def wait_for_workload(runner: HostRunner, budget: float, deadline: float) -> Wor
     """Wait until the first host has set the user's code up. Raises WorkloadError if it cannot."""
     if not isinstance(answer := runner.start(deadline), Failure):
         return answer
+    if answer.kind == "budget" and (shortage := classify_failure(answer)).kind in CURES:
+        # torch only prints such an error, loses the batch, and waits for it.
+        answer = dataclasses.replace(shortage, message=f"its loader ran out of {shortage.kind.replace('_', ' ')}")
     if answer.kind == "budget":
         raise WorkloadError(
             f"The budget of {budget:g} s ended before training began. It must hold the workload's set-up and about "
@@ -189,11 +194,12 @@ def search_after_knobs(session: Session, runner: HostRunner, config: Config, kno
     best = boosts.recommendation
     if not config.command or knobs.is_final:
         return SearchResult(config, boosts, best)
+    counts = measure_worker_counts(session, boosts, best.settings) if knobs.evidence.workload.trainer else None
     rest = EpochSearch(session, runner, knobs.evidence, best, config.candidates).run()
     if rest.has_other_threads and rest.whole and rest.whole.speedup < AS_FAST and best.baseline_runs:
         rest.notes.append("Training alone could be faster, but its thread count would cost the rest of the epoch more.")
         rest.whole, best = None, knobs.keeping_baseline()
-    return SearchResult(config, boosts, best, rest)
+    return SearchResult(config, boosts, best, rest, counts=counts)
 
 
 @dataclasses.dataclass

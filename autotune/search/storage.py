@@ -21,11 +21,11 @@ from autotune.config.files import display_path, write_atomically
 from autotune.config.run_folders import create_run_folder, run_folders
 from autotune.config.train_config import Config
 from autotune.config.values import Invalid
-from autotune.measure.evidence import BOOST_CONFIRM, BOOSTED, CONFIRM, REMATCH
+from autotune.measure.evidence import BOOST_CONFIRM, BOOSTED, CONFIRM, COUNT_CONFIRM, COUNTED, REMATCH
 from autotune.measure.records import Record, Workload
 
 RECORD_FORMAT, RESULT_FILE = 1, "result.json"
-_NOT_RESUMED = (CONFIRM, REMATCH, BOOSTED, BOOST_CONFIRM)
+_NOT_RESUMED = (CONFIRM, REMATCH, BOOSTED, BOOST_CONFIRM, COUNTED, COUNT_CONFIRM)
 
 _Stored = TypeVar("_Stored")
 # Fields whose name in stored records differs from their name in the code.

@@ -30,7 +30,7 @@ from autotune.loading.live_engine import BaseSeed, IteratorStandIn, LiveEngine, 
 from autotune.loading.pinning import PinningGuard
 from autotune.measure.batch_timer import BatchTimer
 from autotune.measure.failures import warn_of_internal_error
-from autotune.measure.worker_timer import LoadLog, TimedInit
+from autotune.measure.worker_timer import LoadLog
 from autotune.safety.audit import Auditor
 from autotune.safety.changes import ChangeDetector
 from autotune.safety.checks.repeats import Refusal
@@ -81,7 +81,7 @@ class WorkerPool:
         elif feed.needs_first_batch:
             watched = self.observed = ObservedInit(init, loader.collate_fn)
         self.log = LoadLog(self.settings.num_workers)
-        return TimedInit(watched, self.log)
+        return feed.timer.timed_init(watched, self.log)
 
 
 class PersistentState(IteratorStandIn):
@@ -126,7 +126,7 @@ class LiveFeed:
     """The state that the iterators of one loader share, also across loaders that the script builds anew.
 
     To change the settings, assign to `wanted`. After a failure they are the baseline, and `failures` says why. The
-    workers can switch the `offered` boosts on and off.
+    workers can switch the `offered` boosts on and off. `repairs` is for their `ShortageCheck`.
     """
 
     def __init__(
@@ -139,10 +139,12 @@ class LiveFeed:
         offered: Boosts,
         trains: bool,
         listed: Collection[str],
+        repairs: bool = False,
     ) -> None:
         self.baseline, self.timer, self.is_stream = baseline, timer, isinstance(loader.dataset, IterableDataset)
         self._offered, self._switch, self._wanted = offered, BoostSwitch(), baseline
         self._kept_on: Boosts = ()
+        self._repairs = repairs
         self._budget, self._trains, self._listed = budget, trains, listed
         self.failures: list[tuple[Settings, str]] = []
         self.data_errors: set[type] = set()  # the kinds that the script's own workers have raised too
@@ -212,7 +214,8 @@ class LiveFeed:
     def with_boosts(self, init: Callable[[int], None] | None, settings: Settings) -> BoostedInit:
         """Return a `worker_init_fn` whose workers follow the boosts of `wanted`."""
         values = dict(self._offered) | dict(settings.boosts)
-        return BoostedInit(init, tuple((name, values[name]) for name in BOOSTS if name in values), self._switch)
+        boosts = tuple((name, values[name]) for name in BOOSTS if name in values)
+        return BoostedInit(init, boosts, self._switch, repairs=self._repairs)
 
     def bind(self, loader: Any) -> bool:
         """Make the next epoch be over `loader`. Returns whether the evidence so far holds for it."""

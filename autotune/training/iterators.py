@@ -171,6 +171,7 @@ class LiveIterator(IteratorStandIn):
             elif self._first_watch and feed.is_stream:
                 stack.enter_context(self._first_watch.loading())
             pool.engine.begin(seed, indices)
+        feed.timer.profile_in_process(pool.engine.iterator)
 
     def _next_of(self, pool: WorkerPool) -> Any:
         """Return a pool's next batch. The first that the script's own loading gives is watched."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autotune.config.settings import Settings, of_workers, queued_batches, with_exact_boosts, with_knobs
+from autotune.loading.boosts.shortage import repaired_shortage
 from autotune.loading.fingerprints import object_bytes
 from autotune.measure.evidence import Evidence, build_space
 from autotune.measure.records import Constraint, Record, Request, Workload
@@ -48,7 +49,8 @@ class Permits:
         if refusal := self._feed.pinning.refusal:
             constraints.append(Constraint(PINNING, refusal))
         stated = Record(Request("check", self._feed.baseline), constraints=tuple(constraints))
-        return Evidence(self._workload, self._space, (stated, *measured))
+        workload = dataclasses.replace(self._workload, shortage=repaired_shortage())
+        return Evidence(workload, self._space, (stated, *measured))
 
     def permit(self, wanted: Settings, current: Settings, *measured: Record) -> Settings | None:
         """Return the safe settings that are closest to `wanted`, or None if those are the `current` ones.

@@ -26,6 +26,7 @@ from autotune.config.settings import (
 )
 from autotune.config.threads import inherited_worker_threads
 from autotune.loading.boosts import install_boosts, set_cache_limit
+from autotune.loading.borrowed import trainer_of
 from autotune.loading.building import settings_of, with_boosts
 from autotune.loading.engines import engine_for
 from autotune.loading.hooks import Layer, apply_step_threads, register
@@ -196,6 +197,8 @@ def apply_resolution(loader: Any, info: LoaderInfo, resolution: Resolution) -> s
     own = settings_of(loader)
     is_training_loader = resolution.recorded is None or resolution.recorded.tuned
     knobs = resolution.knobs | {"batch_size": own.batch_size}
+    if trainer_of(loader):
+        knobs = {knob: value for knob, value in knobs.items() if knob == "intra_op_threads"}
     if is_training_loader:
         knobs = {knob: value for knob, value in resolution.config.baseline.items() if knob in THREAD_KNOBS} | knobs
     # Merely asking fixes this thread's count, which a pin thread of the script's may be about to set to one.

@@ -38,7 +38,14 @@ class TunedFeed:
         self._trains, self._failures = _trains(loader), 0
         timer = BatchTimer(ProcessTotals(), lambda batch: self.feed.timer.closed.clear(), reads_gpu=False)
         self.feed = LiveFeed(
-            loader, baseline, timer, CheckBudget(), offered=tuned.boosts, trains=self._trains, listed=tuning.listed
+            loader,
+            baseline,
+            timer,
+            CheckBudget(),
+            offered=tuned.boosts,
+            trains=self._trains,
+            listed=tuning.listed,
+            repairs=bool(tuned.boosts),
         )
         boosts = tuple(dict(tuned.boosts))
         workload = Workload(machine.detect(1), Resources(1), baseline, tuple(KNOBS), can_pin=True, boosts=boosts)

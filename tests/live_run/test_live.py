@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import autotune
 from autotune.config.settings import with_knobs
 from autotune.config.train_config import optional_config
-from autotune.live_run.run import _run_for
+from autotune.live_run.run import _runs
 from autotune.profiles import limits
 from autotune.profiles.machine import Machine
 from autotune.profiles.storage import all_profiles
@@ -73,7 +73,7 @@ def test_it_gains_keeps_the_order_writes_a_profile_and_starts_from_that(project,
     assert "a live run" in profile.path.read_text() and own.num_workers == 0
     runs[0].report()
     assert "Commit it." in capsys.readouterr().err
-    _run_for.cache_clear()
+    _runs.clear()
     counts = [batch[1][0] for batch in itertools.islice(autotune.live(loader()), 2)]
     assert counts == [0, profile.boost.get("num_workers", profile.settings.num_workers)]
 

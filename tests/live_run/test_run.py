@@ -73,7 +73,7 @@ def test_ranks_are_tuned_and_only_the_first_speaks(script):
 
 def test_a_script_without_a_loader_is_told_so(project):
     project.write("train.py", "import torch; torch.zeros(1, requires_grad=True).sum().backward()")
-    assert "without a torch DataLoader" in project.run("run", "--watch", "--", "python", "train.py").stderr
+    assert "autotune.watch(batches)" in project.run("run", "--watch", "--", "python", "train.py").stderr
 
 
 def test_bad_calls_are_named(project):

@@ -460,7 +460,7 @@ def _play(path, mode, seed):
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.current_process().daemon = False
     live_run.LiveRun.say = lambda self, line: said.append(line)
-    live_run._run_for.cache_clear()
+    live_run._runs.clear()
     said, meddler = [], Meddler(seed)
 
     def wrap(loader):

@@ -20,11 +20,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from autotune.config.knobs import BOOSTS, DEFAULT_CACHE_LIMIT, Boosts
+from autotune.loading.boosts.shortage import ShortageCheck
 from autotune.loading.engines import engine_for
-from autotune.loading.hooks import Layer, register
+from autotune.loading.hooks import InternalLoader, Layer, register
 from autotune.loading.torch_internals import Fetcher, adapt_in_worker, can_adapt, fetcher_of
 
 _cache_limit = DEFAULT_CACHE_LIMIT
+_repairs: bool | None = None
 
 
 def set_cache_limit(limit: float) -> None:
@@ -35,6 +37,13 @@ def set_cache_limit(limit: float) -> None:
 
 def cache_limit() -> float:
     return _cache_limit
+
+
+def check_all_for_shortages(*, repairs: bool) -> None:
+    """Give each loader that starts from now on a `ShortageCheck`, whether or not it has boosts."""
+    global _repairs
+    _repairs = repairs
+    install_boosts()
 
 
 def _function_of(boost: str, name: str) -> Any:
@@ -84,11 +93,16 @@ class BoostSwitch:
 
 @dataclasses.dataclass(frozen=True)
 class BoostedInit:
-    """A `worker_init_fn` that runs the loader's own, and then sets the boosts up. Without a `switch`, all are on."""
+    """A `worker_init_fn` that runs the loader's own, and then sets the boosts up. Without a `switch`, all are on.
+
+    Unless `repairs` is None, the workers get a `ShortageCheck`.
+    """
 
     init: Callable[[int], None] | None
     boosts: Boosts
     switch: BoostSwitch | None = None
+    repairs: bool | None = None
+    check: ShortageCheck | None = None  # made by `prepared`
 
     def __call__(self, worker_id: int) -> None:
         if self.init:
@@ -96,6 +110,8 @@ class BoostedInit:
         if multiprocessing.current_process().daemon:  # and not a thread of the training process
             adapt_in_worker(functools.partial(self.adapt, step="adapt_first", in_worker=True), is_first=True)
             adapt_in_worker(functools.partial(self._adapt_in_worker, dict(self.boosts)))
+            if self.check:
+                adapt_in_worker(self.check.adapt)
 
     def _reader(self, boost: str) -> Callable[[], bool]:
         return self.switch.reader(boost) if self.switch else lambda: True
@@ -104,7 +120,10 @@ class BoostedInit:
         """Return a copy whose boosts have the values that their `prepare` gives."""
         steps = ((boost, value, _function_of(boost, "prepare")) for boost, value in self.boosts)
         boosts = tuple((boost, prepare(loader, value) if prepare else value) for boost, value, prepare in steps)
-        return dataclasses.replace(self, boosts=boosts)
+        if self.repairs is None or not (loader.num_workers and engine_for(loader).has_processes):
+            return dataclasses.replace(self, boosts=boosts)
+        check = ShortageCheck.of(loader, repairs=self.repairs and _is_supported("handover"))
+        return dataclasses.replace(self, boosts=boosts, check=check)
 
     def adapt(self, fetcher: Fetcher, *, in_worker: bool, step: str = "adapt") -> None:
         """Change a fetcher for each boost that works where it runs."""
@@ -130,9 +149,11 @@ class BoostedInit:
 def _make_iterator(loader: Any, real: Callable[[], Any]) -> Any:
     """Make a loader's iterator with its boosts applied."""
     init = loader.worker_init_fn
-    if not (boosts := getattr(init, "boosts", ())):
+    repairs = None if isinstance(loader, InternalLoader) else _repairs
+    boosted = init if isinstance(init, BoostedInit) else BoostedInit(init, getattr(init, "boosts", ()), None, repairs)
+    boosted = boosted.prepared(loader)
+    if not (boosted.boosts or boosted.check):
         return real()
-    boosted = (init if isinstance(init, BoostedInit) else BoostedInit(init, boosts)).prepared(loader)
     if not loader.num_workers:
         iterator = real()
         for step in ("adapt_first", "adapt"):
@@ -143,7 +164,8 @@ def _make_iterator(loader: Any, real: Callable[[], Any]) -> Any:
         iterator = real()
     finally:
         loader.worker_init_fn = init
-    for attach in filter(None, (_function_of(boost, "attach") for boost, _ in boosts)):
+    names = {*dict(boosted.boosts), *(["handover"] if boosted.check and boosted.check.repairs else [])}
+    for attach in filter(None, (_function_of(boost, "attach") for boost in names)):
         attach(iterator)
     return iterator
 

@@ -41,10 +41,6 @@ def is_supported() -> bool:
     return can_share_through() and lending_works()
 
 
-def start(_: object) -> None:
-    exit_with_parent()  # small batches fill the pipe
-
-
 def attach(iterator: object) -> None:
     on_release(iterator, _receiver().forget)
 
@@ -52,7 +48,12 @@ def attach(iterator: object) -> None:
 def adapt(fetcher: Fetcher, _: object, is_on: Callable[[], bool]) -> None:
     """Make the fetcher pack each batch, while the boost is on and the worker can lend buffers."""
     fetch = fetcher.fetch
-    fetcher.fetch = lambda indices: _sender().fetch(fetch, indices) if is_on() and may_lend() else fetch(indices)
+    fetcher.fetch = lambda indices: fetch_pooled(fetch, indices) if is_on() else fetch(indices)
+
+
+def fetch_pooled(fetch: Callable[[Any], Any], indices: Any) -> Any:
+    """Return `fetch(indices)` packed for sending, or as it is if this worker cannot lend buffers."""
+    return _sender().fetch(fetch, indices) if may_lend() else fetch(indices)
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
@@ -103,6 +104,7 @@ class _Sender:
     """The worker's side of the hand-over."""
 
     def __init__(self) -> None:
+        exit_with_parent()  # small batches fill the pipe
         self._pool = BufferPool()
         self._stacked: dict[int, Buffer] = {}  # what this fetch has made in a buffer, by its address
 
@@ -113,7 +115,7 @@ class _Sender:
         with sharing_through(self._allocate):
             batch = fetch(indices)
         try:
-            return self._pack(batch)
+            return batch if type(batch) is _PackedBatch else self._pack(batch)
         except Exception:
             _log.warning("A batch could not be packed, so it is handed over in torch's way.", exc_info=True)
             return batch

@@ -1,0 +1,148 @@
+"""Run real training libraries plainly, watched, exact, live and under a search, and say what each gets."""
+
+import csv
+import dataclasses
+import hashlib
+import importlib.util
+import itertools
+import json
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from benchmarks import real_files
+from recipes.workloads import DATA
+
+_SCRIPTS = Path(__file__).with_name("libraries")
+_EPOCHS, _LATER = 8, 3  # the last few are the later epochs
+_SEARCHED_EPOCHS, _BUDGET = 200, "2m"
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
+_MODES = {"plain": None, "watch": ["--watch"], "exact": ["--live", "--exact"], "live": ["--live"]}
+# Each with the package that it needs, its script, and a further argument.
+CASES = {
+    "ultralytics": ("ultralytics",),
+    "fastai": ("fastai", "fastai_train.py"),
+    "keras": ("keras", "keras_train.py"),
+    "lightning": ("lightning", "lightning_train.py"),
+    "hugging-face": ("transformers", "hugging_face_train.py"),
+    "hugging-face-stream": ("transformers", "hugging_face_train.py", "stream"),
+    "timm": ("timm", "timm_train.py"),
+    "timm-multi-epochs": ("timm", "timm_train.py", "multi-epochs"),
+    "monai": ("monai", "monai_train.py"),
+    "litdata": ("litdata", "litdata_train.py"),
+    "torchdata": ("torchdata", "torchdata_train.py"),
+    "torchdata-nodes": ("torchdata", "torchdata_train.py", "nodes"),
+    "detectron2": ("torch", "detectron2_loop.py"),
+    "arcface": ("torch", "arcface_loop.py"),
+    "nanogpt": ("torch", "nanogpt_loop.py"),
+}
+
+
+def _photos() -> Path:
+    return Path(real_files.write_files("trainers.jpg", 384, real_files.jpeg(1600, 1200, 6))[0]).parent.parent.resolve()
+
+
+def _detection_set() -> Path:
+    """Write the photographs in the layout that Ultralytics reads, each with one box. Returns its YAML file."""
+    root = (DATA / "trainers-boxes").resolve()
+    if not (root / "data.yaml").exists():
+        for split, count in (("train", 192), ("val", 16)):
+            for kind in ("images", "labels"):
+                (root / kind / split).mkdir(parents=True, exist_ok=True)
+            for number, path in enumerate(sorted(_photos().glob("*/*.jpg"))[:count]):
+                shutil.copy(path, root / "images" / split / f"{number}.jpg")
+                (root / "labels" / split / f"{number}.txt").write_text(f"{number % 2} 0.5 0.5 0.4 0.{3 + number % 4}\n")
+        (root / "data.yaml").write_text(json.dumps({"train": "images/train", "val": "images/val", "names": ["a", "b"]}))
+    return root / "data.yaml"
+
+
+def command_of(name: str, epochs: int) -> list[str]:
+    if name == "ultralytics":  # it closes the mosaic for the last two epochs
+        options = "model=yolo11n.yaml imgsz=64 batch=16 close_mosaic=2 plots=False amp=False pretrained=False"
+        return [
+            str(Path(sys.executable).with_name("yolo")),
+            "train",
+            f"data={_detection_set()}",
+            f"epochs={epochs}",
+            *options.split(),
+        ]
+    _, script, *more = CASES[name]
+    return [sys.executable, str(_SCRIPTS / script), str(_photos()), str(epochs), *more]
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    seconds: list[float]  # of each epoch
+    losses: str  # a hash
+    said: str  # by autotune
+
+    @property
+    def later(self) -> float:
+        return statistics.fmean(self.seconds[-_LATER:])
+
+
+def _call(words: Sequence[str], folder: str) -> subprocess.CompletedProcess[str]:
+    environment = os.environ | _OFFLINE | {"YOLO_CONFIG_DIR": folder}
+    return subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+
+
+def train(name: str, flags: list[str] | None, folder: str) -> Run:
+    """Train in `folder`: under `autotune run` with these flags, or without autotune."""
+    prefix = [] if flags is None else [sys.executable, "-m", "autotune", "run", *flags, "--"]
+    extra = [f"project={folder}", "name=run", "exist_ok=True"] if name == "ultralytics" else []
+    done = _call([*prefix, *command_of(name, _EPOCHS), *extra], folder)
+    if done.returncode:
+        raise RuntimeError(f"{name} failed with {flags}:\n{done.stderr[-4000:]}")
+    said = "\n".join(re.findall(r"(?:autotune|AutotuneWarning): (.*)", done.stderr))
+    if name != "ultralytics":
+        epochs = re.findall(r"^epoch: (\S+) (\w+)$", done.stdout, re.MULTILINE)
+        return Run([float(seconds) for seconds, _ in epochs], epochs[-1][1], said)
+    rows = list(csv.DictReader(Path(folder, "run/results.csv").read_text().splitlines()))
+    ends = [0.0, *(float(row.pop("time")) for row in rows)]
+    weights = torch.load(Path(folder, "run/weights/last.pt"), weights_only=False)["model"].state_dict().values()
+    losses = hashlib.sha256(b"".join([repr(rows).encode(), *(each.numpy().tobytes() for each in weights)])).hexdigest()
+    return Run([end - start for start, end in itertools.pairwise(ends)], losses, said)
+
+
+def _search(name: str, plain: Run) -> Iterator[str]:
+    """Search, and then train with the profile."""
+    with tempfile.TemporaryDirectory() as folder:
+        words = [sys.executable, "-m", "autotune", "search", "--json", "--budget", _BUDGET, "--"]
+        done = _call([*words, *command_of(name, _SEARCHED_EPOCHS)], folder)
+        if done.returncode:
+            yield f"{name}, search: refused: {done.stderr.partition('error: ')[2].strip() or done.stderr[-2000:]}"
+            return
+        found, run = json.loads(done.stdout), train(name, [], folder)
+    claim = f"{found['verdict']}, {found['speedup'] or 1:.2f}x, in {found['seconds']:.0f} s"
+    yield f"{name}, search: {claim}. With its profile, later epochs {plain.later / run.later:.2f}x"
+    lines = (f"{each['title']}. {each['evidence']} {each['next_step'] or ''}" for each in found["findings"])
+    yield from (f"    {line}" for line in (*lines, *found["notes"], *run.said.splitlines()))
+
+
+def libraries(seed: int, names: Sequence[str] = ()) -> Iterator[str]:
+    """Each library that is installed, or those in `names`. Rates are against plain runs before and after the others."""
+    for name in names or CASES:
+        if not importlib.util.find_spec(CASES[name][0]):
+            yield f"{name}: not installed"
+            continue
+        runs = []
+        for mode in (*_MODES, "plain"):
+            with tempfile.TemporaryDirectory() as folder:
+                runs.append((mode, train(name, _MODES[mode], folder)))
+        before, after = runs[0][1], runs.pop()[1]
+        plain = Run(list(map(statistics.fmean, zip(before.seconds, after.seconds, strict=True))), before.losses, "")
+        repeats = "repeat" if before.losses == after.losses else "DO NOT REPEAT"
+        yield f"{name}, plain: later epochs of {before.later:.2f} and {after.later:.2f} s, whose losses {repeats}"
+        for mode, run in runs[1:]:
+            rates = f"later epochs {plain.later / run.later:.2f}x, all {sum(plain.seconds) / sum(run.seconds):.2f}x"
+            yield f"{name}, {mode}: {rates}, {'equal' if run.losses == plain.losses else 'other'} losses"
+            yield from (f"    {line}" for line in run.said.splitlines())
+        yield from _search(name, plain)
