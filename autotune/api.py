@@ -98,7 +98,7 @@ def live(
     """
     from autotune.live_run.run import mark_as_live
 
-    mark_as_live(loader, config, is_exact=exact, cache=cache_argument(cache), is_watched=False)
+    mark_as_live(loader, config, exact=exact, cache=cache_argument(cache))
     return loader
 
 
@@ -107,25 +107,18 @@ def watch(source: _Loader) -> _Loader:
 
     It may be any iterable, or a function that returns a batch. Nothing about its batches changes.
     """
-    from torch.utils.data import DataLoader
-
-    from autotune.live_run.run import mark_as_live
     from autotune.live_run.sources import watched_source
 
-    if isinstance(source, DataLoader):
-        mark_as_live(source, None, is_watched=True)
-        return source
-    watched = watched_source(source)
-    return source if os.environ.get(TRIAL_VARIABLE) else cast(_Loader, watched)
+    return source if os.environ.get(TRIAL_VARIABLE) else cast(_Loader, watched_source(source))
 
 
 def metrics() -> dict[str, float]:
     """Return figures of about the last ten seconds of training, for any logger. Empty where nothing is watched."""
-    if not (live_runs := sys.modules.get("autotune.live_run.run")) or not (run := live_runs.started_run()):
+    if not (live_runs := sys.modules.get("autotune.live_run.run")) or not (runs := live_runs.started_runs()):
         return {}
     from autotune.live_run.metrics import recent_metrics
 
-    return recent_metrics(run)
+    return recent_metrics(runs[0])
 
 
 def tune_loader(

@@ -25,7 +25,6 @@ from autotune.hosts.factories import build_runner
 from autotune.hosts.messages import HostSetup
 from autotune.live_run import run as live_run
 from autotune.loading.boosts import set_cache_limit
-from autotune.loading.cache.node import _store_for
 from autotune.measure.evidence import Evidence, build_space
 from autotune.measure.feed import FeedContext
 from autotune.measure.heartbeat import Heartbeat
@@ -150,7 +149,8 @@ def clean_environment(monkeypatch):
     errors.warn_once.cache_clear()
     _checked.clear()
     _recent.clear()
-    _store_for.cache_clear()
+    if node := sys.modules.get("autotune.loading.cache.node"):  # it can be imported only on Linux
+        node._store_for.cache_clear()
     set_cache_limit(DEFAULT_CACHE_LIMIT)
     yield
     monkeypatch.undo()

@@ -25,9 +25,9 @@ def init(loader, *arguments, **options):
 def switch_boosts(is_on):
     from autotune.config.knobs import WORKER_BOOSTS
     from autotune.config.settings import with_knobs
-    from autotune.live_run.run import started_run
+    from autotune.live_run.run import started_runs
 
-    live = started_run().loaders[0]
+    live = started_runs()[0].loaders[0]
     live.tuner.start_over(with_knobs(live.baseline, **WORKER_BOOSTS if is_on else {}))
     live._apply(live.tuner.best)
 

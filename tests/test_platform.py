@@ -34,6 +34,9 @@ SCRIPT = """
                 time.sleep(0.02)
                 order.update(indices.numpy().tobytes())
                 values.update(features.numpy().tobytes())
+            torch.save(weight, "last.pt")
+            with open("log.txt", "a") as log:
+                log.write("an epoch")
             print(f"epoch {epoch}: {time.perf_counter() - began:.1f} s", file=sys.stderr)
         print(order.hexdigest(), values.hexdigest(), loader.persistent_workers)
 """
@@ -55,7 +58,7 @@ def test_watched_and_exact_runs_are_the_same_run_and_say_what_is_left_out(script
 
 
 def test_a_live_run_keeps_the_order_and_stops_restarting_the_workers(script):
-    command = "python", "train.py", "12", "1"
+    command = "python", "train.py", "8", "1"
     live = script.run("run", "--live", "--", *command)
     print(live.stderr)
     assert live.stdout.split()[0] == script.run("run", "--watch", "--", *command).stdout.split()[0]
@@ -64,10 +67,12 @@ def test_a_live_run_keeps_the_order_and_stops_restarting_the_workers(script):
 
 def test_a_search_finds_persistence_and_training_gets_it(script):
     script.configure(command="python train.py 900 1", search={"num_workers": [1, 2]})
+    script.write("last.pt", "precious")
     found = script.search("--allow-writes", "--budget", "10m")
     print(found["measured"], found["seconds"], found["notes"])
     assert found["verdict"] == "faster" and found["settings"]["persistent_workers"]
     assert any("need Linux" in note for note in found["notes"]) and not script.processes()
+    assert (script.folder / "last.pt").read_text() == "precious" and not (script.folder / "log.txt").exists()
     assert "persistent_workers=True" in script.run("run", "--", "python", "train.py", "2", "1").stderr
     done = script.run("run", "--", "python", "train.py", "2", "1", "tuned")
     assert done.stdout.split()[2] == "True"

@@ -159,6 +159,7 @@ class Boost:
 # The cache's scopes: what libraries read from files, and also the user's own code.
 CACHE_OFF, CACHE_FILES, CACHE_ALL = "off", "files", "all"
 DEFAULT_CACHE_LIMIT = 0.5  # of the free memory. A limit above 1 is in bytes
+ONLY_ON_LINUX = "The cache and the boosts 'handover', 'heap' and 'collector' need Linux, and are left out here."
 FIRST_EPOCH_COST = 0.04  # of loading's time: the most that goes to storing results before any is asked for again
 
 # In the order in which they are applied: the hand-over takes what the others have fetched.

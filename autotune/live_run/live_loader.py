@@ -190,7 +190,8 @@ class LiveLoader(WatchedLoader):
     def facts(self) -> LoaderFacts:
         facts = super().facts()
         length = facts.epoch_batches or self.feed.length
-        return dataclasses.replace(facts, epoch_batches=length, first_draw=self.feed.first_draw_seconds)
+        first_draw, spawn = self.feed.first_draw_seconds, self.feed.spawn_seconds()
+        return dataclasses.replace(facts, epoch_batches=length, first_draw=first_draw, spawn=spawn)
 
     def _evidence(self) -> Evidence:
         return self.permits.evidence()

@@ -9,7 +9,8 @@ def recent_metrics(run: LiveRun) -> dict[str, float]:
     """Return the figures of the training loader's latest intervals, or nothing before the first has ended."""
     if not (loaders := run.loaders):
         return {}
-    loader = loaders[0]
+    # A source's wait is the loop's own, whatever loaders are behind it.
+    loader = next((each for each in loaders if each.trains and not each.is_loader), loaders[0])
     stats = sum((each.stats for each in list(loader.latest_intervals)), IntervalStats())
     if not stats.steps:
         return {}

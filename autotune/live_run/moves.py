@@ -21,6 +21,7 @@ _OWN_THREADS = 2  # of a worker without thread pools: one that loads, and one th
 _LARGE_BATCH = 2**20  # bytes
 _QUEUED_STEP = 0.002  # seconds. Such a step may only be queueing work for a device, so its time is no guide
 _SHORT_EPOCH = 120.0  # seconds
+_SLIGHT_START = 0.01  # of an epoch, which spawning its workers may take
 
 
 class Move(NamedTuple):
@@ -35,7 +36,7 @@ class MovePlan:
 
     def __init__(self, window: Window) -> None:
         self._evidence, self._settings, self._measurement = window.evidence, window.settings, window.measurement
-        self._ranking = Ranking(window.evidence)
+        self._ranking, self._spawn = Ranking(window.evidence), window.spawn
         self._model, self._workers = self._ranking.model, window.settings.num_workers
         self._costs = self._model.costs(window.settings.batch_size)
         self.is_full = window.evidence.cores_full(window.measurement)
@@ -44,7 +45,8 @@ class MovePlan:
     def _start(self) -> Settings:
         """What new workers start from. They are persistent if epochs are short, which spares a trial of that alone."""
         samples = self._evidence.epoch_samples
-        is_short = samples is not None and samples / self._model.bound(self._settings) < _SHORT_EPOCH
+        longest = max(_SHORT_EPOCH, self._spawn / _SLIGHT_START)
+        is_short = samples is not None and samples / self._model.bound(self._settings) < longest
         persistent = self._settings.persistent_workers or is_short
         return with_knobs(
             self._settings, num_workers=self._workers or 1, worker_threads=1, persistent_workers=persistent

@@ -21,6 +21,7 @@ from torch.utils.data import IterableDataset
 from autotune.config.environment import TRIAL_VARIABLE, WATCH, launch_info
 from autotune.config.errors import ConfigError, ProfileError, warn_once
 from autotune.config.files import write_atomically
+from autotune.config.knobs import ONLY_ON_LINUX
 from autotune.config.run_folders import create_run_folder
 from autotune.config.settings import Settings, WorkerInit, with_knobs
 from autotune.config.train_config import DEFAULT_NAME, Config, config_or_blank, optional_config
@@ -74,6 +75,7 @@ class LiveRun:
         self._reported_batches = 0
         self._sources: dict[LoaderId, Any] = {}
         self._introduced: set[str] = set()
+        self._thread = threading.local()
         self.is_in_source = False  # a source of `watch()` is being read
         self.steps = StepWatch(lambda: [each.timer for each in self._entries()])
         self.has_failed, self._speaks = False, machine.local_rank() == 0
@@ -112,7 +114,15 @@ class LiveRun:
         is_ours = WorkerInit.of(loader).tuning or (isinstance(followed, LiveLoader) and followed.has_own_iterator)
         if not is_ours and isinstance(stored_iterator(loader), IteratorStandIn):
             store_iterator(loader, None)  # torch takes the loader back
-        return followed.begin(loader, real) if followed else real()
+        outer, self._thread.loader = getattr(self._thread, "loader", None), loader
+        try:
+            return followed.begin(loader, real) if followed else real()
+        finally:
+            self._thread.loader = outer
+
+    def is_starting(self, loader: Any) -> bool:
+        """Whether the caller is inside `iterate` for this loader."""
+        return getattr(self._thread, "loader", None) is loader
 
     def source_entry(self, source: LoaderId, make: Callable[["LiveRun", LoaderInfo], _Entry]) -> _Entry | None:
         """Return the entry for a source of `watch()`, and `make` it if there is none yet."""
@@ -127,6 +137,8 @@ class LiveRun:
         if (line := f"Found {kind}{loader.name}. {loader.plan}") not in self._introduced:
             self._introduced.add(line)
             self.say(line)
+            if sys.platform != "linux" and isinstance(loader, LiveLoader) and len(self._introduced) == 1:
+                self.say(ONLY_ON_LINUX)
 
     def _find_or_add(self, loader: Any) -> WatchedLoader | None:
         """Return the entry that follows this loader, which it shares with earlier ones of its name and settings."""
@@ -147,7 +159,7 @@ class LiveRun:
         return self._loaders[key]
 
     def _only_watches(self, loader: Any) -> bool:
-        return self._is_watched or (not _launch().mode and getattr(loader.worker_init_fn, "is_watched", False))
+        return self._is_watched or not (_launch().mode or isinstance(loader.worker_init_fn, _LiveInit))
 
     def _why_fixed(self, loader: Any) -> str:
         """Say why the loader's workers must stay as they are, or return "" if evidence may allow others."""
@@ -282,7 +294,6 @@ class _LiveInit(WorkerInit):
     config: str = ""
     is_exact: bool = False
     cache: str | None = None
-    is_watched: bool = False  # it is the mark of `watch()`
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Install the hook when unpickled, as a loader may be sent to another process to train there."""
@@ -290,8 +301,8 @@ class _LiveInit(WorkerInit):
         install_live_run()
 
 
-def mark_as_live(loader: Any, config: str | os.PathLike[str] | None, **mark: Any) -> None:
-    """Make one loader tune itself, or only time itself. `mark` has the fields of `_LiveInit`."""
+def mark_as_live(loader: Any, config: str | os.PathLike[str] | None, *, exact: bool, cache: str | None) -> None:
+    """Make one loader tune itself, for `autotune.live()`."""
     if (inner := inner_loader(loader)) is None:
         raise ConfigError(
             f"live() needs a DataLoader or something that holds one, not {type(loader).__name__}. "
@@ -299,7 +310,8 @@ def mark_as_live(loader: Any, config: str | os.PathLike[str] | None, **mark: Any
         )
     path = optional_config(config).path
     if not os.environ.get(TRIAL_VARIABLE):  # in a search, the search decides
-        inner.worker_init_fn = dataclasses.replace(_LiveInit(**vars(WorkerInit.of(inner))), config=str(path), **mark)
+        mark = _LiveInit(**vars(WorkerInit.of(inner)))
+        inner.worker_init_fn = dataclasses.replace(mark, config=str(path), is_exact=exact, cache=cache)
         install_live_run()
 
 
@@ -326,14 +338,16 @@ def _run_for(config: str) -> LiveRun | None:
     return run
 
 
-def started_run() -> LiveRun | None:
-    """Return this process's first run, or None if nothing is watched in it."""
-    return next((run for (_, pid), run in list(_runs.items()) if run and pid == os.getpid()), None)
+def started_runs() -> list[LiveRun]:
+    """Return this process's runs. There are several only if `live()` was given several configs."""
+    return [run for (_, pid), run in list(_runs.items()) if run and pid == os.getpid()]
 
 
 def current_run() -> LiveRun | None:
     """Return the run that a source of `watch()` belongs to, and start one if there is none."""
-    return started_run() or _run_for(_launch().config if _launch().mode else str(optional_config(None).path))
+    if runs := started_runs():
+        return runs[0]
+    return _run_for(_launch().config or str(optional_config(None).path))
 
 
 def _iterate(loader: Any, real: Callable[[], Any]) -> Any:

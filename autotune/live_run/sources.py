@@ -1,19 +1,23 @@
-"""`autotune.watch()` for what is no DataLoader: any iterable, or a function that returns a batch."""
+"""`autotune.watch()`: time a DataLoader, any other iterable, or a function that returns a batch."""
 
+import contextlib
 import copy
 import functools
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 import wrapt
+from torch.utils.data import DataLoader
 
 from autotune.config.errors import ConfigError
 from autotune.config.settings import Settings
-from autotune.live_run.run import LiveRun, current_run
+from autotune.live_run.run import LiveRun, current_run, started_runs
 from autotune.live_run.watched_loader import WatchedLoader
-from autotune.loading.hooks import in_training_process
+from autotune.loading.boosts import install_boosts
+from autotune.loading.hooks import Layer, in_training_process, register
 from autotune.profiles.identity import LoaderId, LoaderInfo
 
 _NAMED = (types.FunctionType, types.MethodType, types.GeneratorType)
@@ -92,9 +96,32 @@ class _Iterable(_Proxy):
         return _Iterator(entry.timer.begin(lambda: iter(source)) if entry else iter(source), source)
 
 
+# Watched DataLoaders and their datasets, by id. A framework that builds a loader anew keeps its dataset.
+_marked = weakref.WeakValueDictionary[int, Any]()
+
+
+def _iterate(loader: Any, real: Callable[[], Any]) -> Any:
+    """Handle `iter(loader)`: time a watched DataLoader, unless a live run does that already."""
+    if id(loader) not in _marked and id(loader.dataset) not in _marked:
+        return real()
+    is_timed = any(run.is_starting(loader) for run in started_runs())
+    return run.iterate(loader, real) if not is_timed and (run := current_run()) else real()
+
+
+def _mark(loader: DataLoader[Any]) -> None:
+    for each in (loader, loader.dataset):
+        with contextlib.suppress(TypeError):  # a list has no weak references
+            _marked[id(each)] = each
+    install_boosts()
+    register(Layer.WATCH, _iterate)
+
+
 def watched_source(source: Any) -> Any:
-    """Return a proxy for the source that times its batches. Raises ConfigError if it cannot give any."""
+    """Return what times the source: a DataLoader itself, or else a proxy. Raises ConfigError if it gives no batches."""
     if issubclass(type(source), _Proxy):
+        return source
+    if isinstance(source, DataLoader):
+        _mark(source)
         return source
     if isinstance(source, Iterator):
         return _Iterator(source, source)

@@ -20,6 +20,7 @@ _SPARE_CORES = 0.8  # a run that uses less than this share of the cores has some
 _GROWN = 0.1  # of the time, by which the wait must grow in two windows running
 _SLOWED = 1.3  # or the factor by which the period must grow, on full cores
 _MIN_LOSS, _MIN_LOSS_SHARE = 0.3, 0.02  # the seconds, and the share of the run, lost before a check is worth its pause
+_SPAWNS_IN_TRIAL = 2  # for its check and for its workers. Waiting must have cost as much before a trial begins
 _FIRST_REVIEW, _GUESSES_AFTER = 15.0, 120.0  # seconds of the run
 _QUIET = 2.0  # seconds after settling. They double each time that tuning again finds nothing
 _SETTLING_WINDOWS = 3  # in which other ranks may still be catching up
@@ -284,6 +285,8 @@ class LiveTuner:
         if self.best.num_workers > self._round.began_with.num_workers and (trimmed := plan.trimmed()):
             moves.append(trimmed)
         if moves and self._lost < max(_MIN_LOSS, _MIN_LOSS_SHARE * now) and not plan.is_full:
+            return
+        if moves and self._lost < _SPAWNS_IN_TRIAL * window.spawn:
             return
         for move in filter(None, [self._first, *moves]):
             if move.kind not in self._round.tried and (settings := self._loader.permit(move.settings, window)):

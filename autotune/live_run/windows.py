@@ -36,6 +36,7 @@ class LoaderFacts:
     first_draw: float = 0.0  # seconds that each epoch waits for its sampler, whatever the settings
     growth: dict[str, Any] = dataclasses.field(default_factory=dict)  # of a worker's memory, from `LoadLog.growth`
     on_gpu: bool = False
+    spawn: float = 0.0  # seconds that new workers take to start, where they are spawned
     breakdown: LoadingProfile | None = None  # of loading with the present settings
     group: int = 1  # the items that the script makes one batch of, if they are single samples
 
@@ -48,6 +49,7 @@ class Window:
     restart: float  # seconds to start and end an epoch
     batches: int
     longest_load: float  # seconds
+    spawn: float = 0.0  # as in `LoaderFacts`
 
     @classmethod
     def of(cls, facts: LoaderFacts, settings: Settings, intervals: list[IntervalStats], restart: float) -> "Window":
@@ -77,7 +79,7 @@ class Window:
             Record(Request("trial", settings), measurement),
         )
         evidence = dataclasses.replace(facts.evidence, workload=workload, records=facts.evidence.records + records)
-        return cls(evidence, restart, total.batches, max(each.longest_load for each in intervals))
+        return cls(evidence, restart, total.batches, max(each.longest_load for each in intervals), facts.spawn)
 
     @property
     def settings(self) -> Settings:
@@ -132,6 +134,7 @@ class WindowCollector:
         """Drop what has been gathered, and wait for intervals with other settings."""
         self.settings = settings
         self._intervals: list[IntervalStats] = []
+        self._unstarted = settings.num_workers  # that have not given a batch yet
         self.skip_queue()
 
     def skip_queue(self) -> None:
@@ -142,6 +145,9 @@ class WindowCollector:
         """Take in an interval, and return a window if it completes one. `rival` is the other side of a trial."""
         if not stats.cold:
             self._restarts[self.settings] += IntervalStats(starts=stats.starts, restart=stats.restart)
+        if rival and rival.spawn and self._unstarted > 0:  # spawned workers come up one after another
+            self._unstarted -= stats.batches
+            return None
         is_far_slower = rival is not None and stats.batches > 0 and stats.period > _FAR * rival.period
         if self._queued > 0 and not (stats.starts or is_far_slower or stats.wait > _STARVED * stats.seconds):
             self._queued -= stats.batches
@@ -153,7 +159,7 @@ class WindowCollector:
         if not self._is_enough(total, rival, is_settled):
             return None
         facts, intervals, self._intervals = self._facts(), self._intervals, []
-        return Window.of(facts, self.settings, intervals, self._restart(total, rival, facts.first_draw))
+        return Window.of(facts, self.settings, intervals, self._restart(total, rival, facts))
 
     def _is_enough(self, total: IntervalStats, rival: Window | None, is_settled: bool) -> bool:
         """Whether these intervals make a window.
@@ -180,10 +186,10 @@ class WindowCollector:
         loads = total.load_times(self.settings.num_workers, {})
         return statistics.fmean(loads.cpu) + statistics.fmean(loads.blocked)
 
-    def _restart(self, total: IntervalStats, rival: Window | None, first_draw: float) -> float:
+    def _restart(self, total: IntervalStats, rival: Window | None, facts: LoaderFacts) -> float:
         """Return the seconds that an epoch's start and end take with these settings: as seen, or else estimated."""
         if (seen := self._restarts[self.settings]).starts:
             return seen.restart / seen.starts
         if rival and restarts_workers(self.settings):
-            return max(self._load(total), rival.restart)
-        return self._load(total) + first_draw
+            return max(self._load(total), rival.restart, facts.spawn)
+        return self._load(total) + facts.first_draw

@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from autotune.loading.objects import is_user_code
-from autotune.loading.torch_internals import copy_sampling
+from autotune.loading.torch_internals import copy_sampling, iterates_dataset
 
 # What torch's iterators read from a loader, beside its dataset, its sampler and its `worker_init_fn`.
 _ARGUMENTS = (
@@ -38,8 +38,14 @@ def trainer_of(loader: Any) -> str:
 
 
 def as_borrowed_loader(owner: Any) -> Any:
-    """Return the DataLoader that represents an object for which a trainer is creating one of torch's iterators."""
-    loader = owner if isinstance(owner, DataLoader) else _LoaderView.of(owner)
+    """Return the DataLoader that represents an object for which a trainer is creating one of torch's iterators.
+
+    None if there can be none, as for an object that has no attributes of its own.
+    """
+    try:
+        loader = owner if isinstance(owner, DataLoader) else _LoaderView.of(owner)
+    except (AttributeError, TypeError):
+        return None
     _trainers[loader] = "the script" if is_user_code(type(owner)) else type(owner).__module__.partition(".")[0]
     return loader
 
@@ -91,7 +97,7 @@ class _LoaderView(DataLoader[Any]):
     def __init__(self, stand_in: Any) -> None:
         super().__init__(stand_in.dataset, batch_size=None, worker_init_fn=stand_in.worker_init_fn)
         self._stand_in = stand_in
-        if not hasattr(type(self.dataset), "__getitem__"):
+        if iterates_dataset(stand_in) and not isinstance(self.dataset, IterableDataset):
             vars(self)["dataset"] = _stream_view(self.dataset, _holder_of(stand_in))
 
     @classmethod

@@ -350,3 +350,9 @@ def engine_for(loader: Any) -> type[Engine]:
         return StatefulEngine
     worker = getattr(loader.multiprocessing_context, "Process", None)
     return ThreadedEngine if isinstance(worker, type) and issubclass(worker, threading.Thread) else Engine
+
+
+def spawns_workers(loader: Any) -> bool:
+    """Whether each of the loader's workers is a new Python process, which first imports torch and the script."""
+    engine = engine_for(loader)
+    return engine.has_processes and bool(engine.multiprocessing_context(loader).get_start_method() == "spawn")

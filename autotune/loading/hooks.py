@@ -28,6 +28,7 @@ class Layer(enum.IntEnum):
     SEARCH = enum.auto()  # puts a search's feed in the loader's place
     LIVE_RUN = enum.auto()  # times the loader, and may put its own iterator in place
     PROFILE = enum.auto()  # gives the loader its profile's settings, under `autotune run`
+    WATCH = enum.auto()  # times a loader that was given to `watch()`, if no live run does
     SAFEGUARDS = enum.auto()  # takes back the settings that are not safe
     BOOSTS = enum.auto()  # starts the workers with their boosts
 
@@ -108,10 +109,10 @@ def _wrap_iterator(cls: Any) -> None:
     @functools.wraps(real)
     def init(iterator: Any, owner: Any) -> None:
         is_borrowed = owner is not getattr(_thread, "loader", None)
-        if is_borrowed and not in_training_process():
+        loader = owner
+        if is_borrowed and (not in_training_process() or (loader := as_borrowed_loader(owner)) is None):
             real(iterator, owner)
             return
-        loader = as_borrowed_loader(owner) if is_borrowed else owner
 
         def create() -> Any:
             real(iterator, loader)

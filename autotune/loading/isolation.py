@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import stat
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -72,7 +73,7 @@ def drop_signal_handlers() -> None:
 
 def _open_files() -> Iterator[tuple[int, os.stat_result]]:
     """Yield this process's descriptors beyond the standard streams, with their status. It needs Linux."""
-    for name in os.listdir(_DESCRIPTORS) if os.path.isdir(_DESCRIPTORS) else ():
+    for name in os.listdir(_DESCRIPTORS) if sys.platform == "linux" and os.path.isdir(_DESCRIPTORS) else ():
         with contextlib.suppress(OSError):  # it has been closed meanwhile
             if int(name) >= _STANDARD_STREAMS:
                 yield int(name), os.fstat(int(name))

@@ -6,6 +6,7 @@ The calls go through libc, as conda's Python has no `os.memfd_create`.
 import ctypes
 import functools
 import os
+import sys
 
 _CLOSE_ON_EXEC = 1  # from linux/memfd.h
 _PUNCH_HOLE = 3  # with KEEP_SIZE, from linux/falloc.h
@@ -13,6 +14,8 @@ _PUNCH_HOLE = 3  # with KEEP_SIZE, from linux/falloc.h
 
 @functools.cache
 def libc() -> ctypes.CDLL:
+    if sys.platform != "linux":
+        raise OSError("Files in memory need Linux.")
     library = ctypes.CDLL(None, use_errno=True)
     library.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
     library.munmap.argtypes, library.mmap.restype = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_ssize_t

@@ -134,7 +134,8 @@ def names_used_by(root: Any) -> set[str]:
     return {name for code in codes for name in (*names_in(code), *code.co_freevars)}
 
 
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))  # of libraries
+_SITES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+_INSTALLED = tuple(each for each in _SITES if each != sys.prefix)  # of libraries. Windows lists its whole prefix too
 
 
 def is_autotune_file(file: str) -> bool:

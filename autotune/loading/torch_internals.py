@@ -27,6 +27,11 @@ def index_sampler(loader: Any) -> Any:
 ITERATOR_CLASSES = dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
 
 
+def iterates_dataset(loader: Any) -> bool:
+    """Whether torch would iterate the loader's dataset, and not index it."""
+    return bool(loader._dataset_kind == dataloader._DatasetKind.Iterable)
+
+
 def copy_sampling(stand_in: Any, loader: Any, context: Any) -> None:
     """Make a loader draw and batch as an object does that only looks like one, and start its workers in `context`."""
     sampler = "batch_sampler" if stand_in._auto_collation else "sampler"
@@ -218,7 +223,9 @@ def kill_workers(iterator: Any) -> None:
 
 def wake_reader(iterator: Any, is_reading: Callable[[], bool]) -> None:
     """Write zeros to the result pipe until its reader returns. A killed worker may have left half a message."""
-    with contextlib.suppress(OSError):  # on Windows a message comes whole or not at all
+    if sys.platform == "win32":  # where a message comes whole or not at all
+        return
+    with contextlib.suppress(OSError):
         os.set_blocking(pipe := iterator._worker_result_queue._writer.fileno(), False)
         while is_reading():
             try:

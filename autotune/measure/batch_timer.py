@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import statistics
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -172,6 +173,7 @@ class BatchTimer:
         self.loop_wait: LoopWaitTimer | None = None  # once a thread has been seen to read ahead of the loop
         self.closed: list[ClosedInterval] = []
         self.total, self.longest_load = IntervalStats(), 0.0
+        self.first_start = 0.0  # seconds from the first `iter()` to its batch
         self.epoch_batches = 0  # of the last epoch that has ended
         self.is_open = False  # an epoch is under way
         self.settings: Settings | None = None
@@ -228,6 +230,14 @@ class BatchTimer:
             self._restart = time.perf_counter() - began
             self._process.waited += self._restart
 
+    @contextlib.contextmanager
+    def outside_epoch_start(self) -> Iterator[None]:
+        """Keep a check that runs while an epoch's first batch is fetched out of what starting an epoch costs."""
+        began = time.perf_counter()
+        yield
+        if not self._count:
+            self._restart -= time.perf_counter() - began
+
     def take_in_epochs(self, length: int, fetch: Callable[[], Any]) -> Any:
         """Like `take`, for an iterator that never ends, and from which its loader takes `length` batches an epoch."""
         if not self.is_open:
@@ -278,6 +288,7 @@ class BatchTimer:
         else:
             self._starts = 1
             self._restart += wait
+            self.first_start = self.first_start or self._restart
         if came >= self._due or not self._count:
             came = self._close_if_whole(batch, came)
         self._count += 1

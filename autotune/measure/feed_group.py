@@ -14,7 +14,7 @@ from autotune.loading.boosts import usable_boosts
 from autotune.loading.boosts.shortage import repaired_shortage
 from autotune.loading.borrowed import trainer_of
 from autotune.loading.building import settings_of
-from autotune.loading.engines import engine_for
+from autotune.loading.engines import engine_for, spawns_workers
 from autotune.loading.fingerprints import epoch_owners, object_bytes
 from autotune.loading.isolation import collect_device_garbage
 from autotune.loading.torch_internals import index_sampler
@@ -105,6 +105,7 @@ class FeedGroup:
             object_bytes=object_bytes([loader.dataset for loader in loaders]),
             loader_group=self.loader_group,
             boosts=tuple(sorted(self._usable_boosts())),
+            spawns=any(map(spawns_workers, loaders)),
             trainer=self._trainer,
             shortage=repaired_shortage(),
         )

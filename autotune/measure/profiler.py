@@ -9,6 +9,8 @@ import itertools
 import linecache
 import os
 import re
+import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -168,6 +170,20 @@ def _calls_collate(frame: Frame) -> bool:
     return frame.package == "torch" and "self.collate_fn(" in linecache.getline(frame.file, frame.line)
 
 
+_sampled_threads: set[int] = set()
+
+
+def _stop_in_child() -> None:
+    """Stop sampling in a worker that loading has forked meanwhile. Nothing else ever would."""
+    if threading.get_ident() in _sampled_threads:
+        sys.setprofile(None)
+    _sampled_threads.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_child)
+
+
 class StackSampler:
     """Samples the calling thread's stack from its creation until `stop`."""
 
@@ -176,10 +192,12 @@ class StackSampler:
 
         self._profiler = pyinstrument.Profiler(_INTERVAL, async_mode="disabled")
         self._profiler.start()
+        _sampled_threads.add(threading.get_ident())
 
     def stop(self) -> Stacks:
         """Return the stacks, each from below autotune's last frame on. The cache's frames do not count as that."""
         stacks = Stacks()
+        _sampled_threads.discard(threading.get_ident())
         for texts, seconds in self._profiler.stop().frame_records:
             frames = list(map(_parse_frame, texts))
             ours = [at for at, frame in enumerate(frames) if is_autotune_file(frame.file) and not _is_in_cache(frame)]

@@ -101,6 +101,7 @@ class Workload:
     has_loading_state: bool = False  # loading in the host has opened a file or filled a cache
     boosts: tuple[str, ...] = ()  # those that its loaders can take
     unusable_gpu: str | None = None  # the name of a GPU that torch could not use, and that `machine` leaves out
+    spawns: bool = False  # its workers are spawned, as on Windows, and so take seconds to start
     trainer: str = ""  # the package that starts the loader's workers itself, so that autotune leaves them as they are
     shortage: str = ""  # what the script's own workers would run out of, if the pooled hand-over were not used for them
 

@@ -61,8 +61,10 @@ class Stopwatch:
 
 def _loading_cpu() -> float:
     """Return this process's CPU seconds, less those of the threads that send earlier batches meanwhile."""
+    if not hasattr(time, "pthread_getcpuclockid"):
+        return time.process_time()
     feeders = [thread.ident for thread in threading.enumerate() if thread.name == "QueueFeederThread"]
-    clocks = map(time.pthread_getcpuclockid, filter(None, feeders)) if hasattr(time, "pthread_getcpuclockid") else ()
+    clocks = map(time.pthread_getcpuclockid, filter(None, feeders))
     return time.process_time() - sum(map(time.clock_gettime, clocks))
 
 

@@ -1,8 +1,10 @@
 """The caveats of a search's result: what was not measured, not checked, or may change a seeded run."""
 
 import dataclasses
+import sys
 from collections.abc import Iterator
 
+from autotune.config.knobs import ONLY_ON_LINUX
 from autotune.config.settings import Settings, describe_knobs, has_other_workers, knob_values
 from autotune.config.train_config import Config
 from autotune.measure.evidence import Evidence
@@ -136,6 +138,8 @@ def _on_unsearched_knobs(config: Config, evidence: Evidence) -> Iterator[str]:
         yield "Batch size was not searched. To turn that on, put 'batch_size: auto' under 'search:'."
     if refusal := next((each for each in SafetyPolicy(evidence).constraints if each.against == PINNING), None):
         yield f"pin_memory stays as the script has it. {refusal.reason}"
+    if sys.platform != "linux" and config.boost:
+        yield ONLY_ON_LINUX
     if not workload.can_pin:
         yield "pin_memory was not measured: this machine has no accelerator that can pin."
 

@@ -53,12 +53,14 @@ class Auditor:
         self._pending: _PendingAudit | None = None
         self._ended_at, self._pause, self._cost = math.inf, _FIRST_AUDIT_SECONDS, 0.0
         self.count = 0
+        self.spawn_seconds = 0.0  # that a fresh worker takes to start, which is the least that an audit costs
 
     def is_due(self, *, is_urgent: bool) -> bool:
         """Whether to audit the batch at hand."""
         now = time.perf_counter()
         self._ended_at = min(self._ended_at, now)
-        is_time = now - self._ended_at > (self._pause / 2 if is_urgent else self._pause)
+        pause = max(self._pause, _AUDIT_PAUSE * self.spawn_seconds)
+        is_time = now - self._ended_at > (pause / 2 if is_urgent else pause)
         return (
             is_time and not self._pending and self._evidence.may_read_again and self._evidence.budget.allows(self._cost)
         )

@@ -4,6 +4,7 @@ Each method of `TrialPlan` yields requests in the order in which it wants them, 
 next. So the plan is a function of the records alone, and a resumed search goes on where it stopped.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -150,6 +151,17 @@ class TrialPlan:
         if workload.stream and most > 1:
             yield Request("check", with_knobs(self._baseline, num_workers=2))
 
+    @functools.cached_property
+    def _starts_are_dear(self) -> bool:
+        """Whether spawning workers in each epoch would plainly cost, so that only persistent ones are worth trials."""
+        evidence = self._evidence
+        first = next((each for each in evidence.of_kind("probe") if each.measurement), None)
+        if not (evidence.workload.spawns and evidence.epoch_samples and first and first.measurement):
+            return False
+        epoch = evidence.workload.world * evidence.epoch_samples / first.measurement.samples_per_sec
+        persistent = with_knobs(self._baseline, num_workers=self._baseline.num_workers or 1, persistent_workers=True)
+        return first.seconds > _SLOW_START * epoch and self._policy.allows(persistent)  # the probe had to start one
+
     def _start(self, size: int | None) -> Settings:
         """Return the values that the knobs start from, where the cost model does not choose them."""
         evidence, baseline = self._evidence, self._baseline
@@ -161,7 +173,7 @@ class TrialPlan:
             "intra_op_threads": threads,
             "worker_threads": 1,
             "pin_memory": pins,
-            "persistent_workers": False,
+            "persistent_workers": self._starts_are_dear,
         }
         nearest = {knob: self._space.nearest(knob, value) for knob, value in knobs.items()}
         return with_knobs(baseline, num_workers=1, batch_size=size, **nearest)

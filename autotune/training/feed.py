@@ -26,6 +26,7 @@ from autotune.config.settings import (
 )
 from autotune.loading.batches import SharedTensorLimiter
 from autotune.loading.boosts import BoostedInit, BoostSwitch
+from autotune.loading.engines import spawns_workers
 from autotune.loading.live_engine import BaseSeed, IteratorStandIn, LiveEngine, store_iterator, stored_iterator
 from autotune.loading.pinning import PinningGuard
 from autotune.measure.batch_timer import BatchTimer
@@ -44,6 +45,7 @@ from autotune.training.watchdog import watchdog
 # A wait is a hang if it is this many times the longest load so far, and at least so many seconds.
 _HANG_FACTOR, _MIN_HANG_SECONDS = 10, 10.0
 _IMPORT_SECONDS = 60.0  # the least for workers that are not forked, as they import the script first
+_USUAL_SPAWN = 3.0  # seconds, which is about what importing torch takes
 MAX_FAILURES = 3  # of other settings, after which the script's own stay
 _PILE = 2  # earlier loaders whose persistent workers still run. One may only be waiting to be collected
 _PILES_UP = (
@@ -250,6 +252,12 @@ class LiveFeed:
         if imports_script and "__main__" not in inspect.getsource(main):
             self.fixed_because = "The script has no __main__ guard, so each worker would run it again."
         return not self.fixed_because
+
+    def spawn_seconds(self) -> float:
+        """Estimate how long new workers take to start if they are spawned, as on Windows. Others take next to none."""
+        if self.loader is None or not spawns_workers(self.loader):
+            return 0.0
+        return (self.timer.first_start if self.baseline.num_workers else 0.0) or _USUAL_SPAWN
 
     def hang_timeout(self) -> float:
         """Return the seconds after which a wait for a worker counts as a hang."""

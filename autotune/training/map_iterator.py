@@ -60,6 +60,7 @@ class MapIterator(LiveIterator):
         if not self._last_pool and not (feed.stop_reason or feed.has_failed or feed.evidence.is_vouched_for):
             sampler, dataset = index_sampler(self._loader), self._loader.dataset
             self._sampler_watch = self._carefully(lambda: watch_sampler(sampler, dataset), None)
+        feed.auditor.spawn_seconds = feed.spawn_seconds()
         feed.first_draw_seconds = self._indices.first_draw_seconds
         self._add_pool(feed.own_settings() if self._may_be_peek else feed.wanted)
 
@@ -168,7 +169,8 @@ class MapIterator(LiveIterator):
         indices.expect_delivery()
         batch = self._load()
         if self._first_watch or feed.needs_first_batch:
-            batch = self._settle_seeding(batch, self._take_first_batch(self._pools[0]))
+            with feed.timer.outside_epoch_start():
+                batch = self._settle_seeding(batch, self._take_first_batch(self._pools[0]))
         self._item, self._has_retried, pool = indices.deliver(), False, self._pools[0]
         if pool.settings.num_workers and not feed.baseline.num_workers:
             size = length_of(getattr(self._item, "item", None)) or 0

@@ -71,7 +71,14 @@ def test_ranks_are_tuned_and_only_the_first_speaks(script):
     assert yaml.safe_load(script.profiles()[0].read_text())["machine"]["ranks_per_node"] == 2
 
 
-def test_a_script_without_a_loader_is_told_so(project):
+def test_a_script_without_a_loader_is_told_so_while_it_trains(project):
+    steps = "[torch.zeros(1, requires_grad=True).sum().backward() for _ in range(30)]"
+    project.write("train.py", f"import sys, torch; {steps}; print('later', file=sys.stderr)")
+    first, second = project.run("run", "--live", "--", "python", "train.py").stderr.splitlines()
+    assert "autotune.watch(batches)" in first and second == "later"
+
+
+def test_a_script_of_few_steps_without_a_loader_is_told_so_at_its_end(project):
     project.write("train.py", "import torch; torch.zeros(1, requires_grad=True).sum().backward()")
     assert "autotune.watch(batches)" in project.run("run", "--watch", "--", "python", "train.py").stderr
 
@@ -80,3 +87,21 @@ def test_bad_calls_are_named(project):
     assert "one of them" in project.run("run", "--live", "--watch", "--", "python", status=2).stderr
     assert "run --live" in project.run("run", "--", "python", status=2).stderr
     assert "no such config" in project.run("run", "--live", "other.yaml", "--", "python", status=2).stderr
+
+
+def test_a_watched_loader_still_gets_its_profile(project):
+    project.write(
+        "train.py",
+        """
+        import autotune
+        from tests.live_run.loaders import Numbered, telling
+
+        if __name__ == "__main__":
+            loader = autotune.watch(telling(Numbered(200, ms=5), 4, shuffle=True, num_workers=1))
+            print([int(workers[0]) for _, workers in loader][-1], autotune.metrics()["autotune/num_workers"])
+        """,
+    )
+    project.configure(command="python train.py")
+    project.profile(num_workers=3, batch_size=4, searched=["num_workers"])
+    done = project.run("run")
+    assert done.stdout.split() == ["3", "3"] and "It has its profile's settings" in done.stderr

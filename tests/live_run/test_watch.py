@@ -4,6 +4,7 @@ import copy
 import itertools
 import pickle
 import queue
+import sys
 import threading
 import time
 
@@ -185,3 +186,13 @@ def test_the_metrics_of_a_live_run_have_its_settings(runs, without_trials):
     found = autotune.metrics()
     assert (found["autotune/num_workers"], found["autotune/speedup"]) == (2, 1)
     assert all(type(value) in (int, float) for value in found.values())
+
+
+def test_a_worker_that_is_forked_while_a_source_is_profiled_is_not(runs):
+    def batch_from_a_worker():
+        return next(iter(DataLoader([0], num_workers=1, collate_fn=lambda _: sys.getprofile() is None)))
+
+    get_batch = autotune.watch(batch_from_a_worker)
+    get_batch()
+    runs[0].loaders[0].timer.profiler.request()
+    assert get_batch() is True
