@@ -22,8 +22,8 @@ from benchmarks import real_files
 from recipes.workloads import DATA
 
 _SCRIPTS = Path(__file__).with_name("libraries")
-_EPOCHS, _LATER = 8, 3  # the last few are the later epochs
-_SEARCHED_EPOCHS, _BUDGET = 200, "2m"
+_EPOCHS, _LATER = 10, 3  # the last few are the later epochs
+_SEARCHED_EPOCHS, _BUDGET = 300, "80s"
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
 _MODES = {"plain": None, "watch": ["--watch"], "exact": ["--live", "--exact"], "live": ["--live"]}
 # Each with the package that it needs, its script, and a further argument.
@@ -47,14 +47,14 @@ CASES = {
 
 
 def _photos() -> Path:
-    return Path(real_files.write_files("trainers.jpg", 384, real_files.jpeg(1600, 1200, 6))[0]).parent.parent.resolve()
+    return Path(real_files.write_files("trainers.jpg", 192, real_files.jpeg(1280, 960, 10))[0]).parent.parent.resolve()
 
 
 def _detection_set() -> Path:
     """Write the photographs in the layout that Ultralytics reads, each with one box. Returns its YAML file."""
     root = (DATA / "trainers-boxes").resolve()
     if not (root / "data.yaml").exists():
-        for split, count in (("train", 192), ("val", 16)):
+        for split, count in (("train", 128), ("val", 16)):
             for kind in ("images", "labels"):
                 (root / kind / split).mkdir(parents=True, exist_ok=True)
             for number, path in enumerate(sorted(_photos().glob("*/*.jpg"))[:count]):

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Callable
 from typing import Any
 
+from autotune.config.knobs import WORKER_BOOSTS
 from autotune.config.settings import cache_scope, with_knobs
 from autotune.live_run.moves import UNCACHED, Move
 from autotune.live_run.tuner import LiveTuner
@@ -18,6 +19,7 @@ from autotune.profiles.machine import world_size
 from autotune.report.cache import cache_fields
 from autotune.search.cost_model import WAITING_SHARE
 from autotune.training.feed import LiveFeed
+from autotune.training.permits import Permits
 
 _ENOUGH_CALLS = 16  # to tell the share of hits from
 _FEW = 0.1  # of the calls
@@ -39,8 +41,10 @@ class CacheControl:
     Without a `scope`, the loader gets no cache. `note` adds a line to the run's history.
     """
 
-    def __init__(self, feed: LiveFeed, tuner: LiveTuner, scope: Any, note: Callable[[str], None]) -> None:
-        self._feed, self._tuner, self.scope, self._note = feed, tuner, scope, note
+    def __init__(
+        self, feed: LiveFeed, permits: Permits, tuner: LiveTuner, scope: Any, note: Callable[[str], None]
+    ) -> None:
+        self._feed, self._permits, self._tuner, self.scope, self._note = feed, permits, tuner, scope, note
         self._state = _State.UNNEEDED if scope else _State.OVER
         self._store: Any = None
         self._dataset, self._has_length = b"", False
@@ -125,7 +129,9 @@ class CacheControl:
             return
         if self.hit_share > _FEW and recent.stored + recent.postponed < _FEW * recent.calls:
             self._state, plain = _State.IN_USE, with_knobs(tuner.best, cache=None)
-            tuner.measure_again(with_knobs(plain, cache=self.scope), Move(UNCACHED, plain))
+            # As in a search, with the workers' boosts. Without the heap's, each large hit faults new pages in.
+            boosts = {name: word for name, word in WORKER_BOOSTS.items() if name in self._permits.usable_boosts}
+            tuner.measure_again(with_knobs(plain, **boosts, cache=self.scope), Move(UNCACHED, plain))
             self._feed.wanted = tuner.wanted
             self._feed.keep_on(())
             self._note(f"the cache is full, and has {self.hit_share:.0%} of the results")

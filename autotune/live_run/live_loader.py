@@ -102,7 +102,7 @@ class LiveLoader(WatchedLoader):
         is_seeded = chosen_seed() is not None and "intra_op_threads" not in config.candidates
         self._keeps_threads = is_seeded or not self.trains or config.exact
         self.tuner = LiveTuner(self, baseline)
-        self.cache = CacheControl(self.feed, self.tuner, dict(offered).get("cache"), self._note)
+        self.cache = CacheControl(self.feed, self.permits, self.tuner, dict(offered).get("cache"), self._note)
         self.plain = baseline  # the last best settings without boosts
         self.has_started_from_profile = False
         self._failures, self._applied = 0, baseline
@@ -342,7 +342,7 @@ class LiveLoader(WatchedLoader):
         if not tuner.best.boosts:
             self.plain = tuner.best
         if event == "trying":
-            self._note(f"trying {describe_changes(tuner.best, tuner.wanted)}")
+            self._note(f"trying {describe_changes(tuner.best, tuner.wanted) or 'without the boosts'}")
         elif event == "again":
             self._note(text)
             self._run.say(f"for {self.name}, {text}: tuning again")

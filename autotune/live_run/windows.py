@@ -11,7 +11,7 @@ from autotune.config.settings import Settings, queued_batches, restarts_workers
 from autotune.loading.batches import BatchSize
 from autotune.measure.batch_timer import IntervalStats, measure_intervals
 from autotune.measure.evidence import ESTIMATED, Evidence
-from autotune.measure.records import LoadingProfile, Measurement, Record, Request
+from autotune.measure.records import LoadingProfile, LoadTimes, Measurement, Record, Request
 from autotune.report.analysis import RunAnalysis
 from autotune.search.comparison import Estimate, NoisyRate, compare
 from autotune.search.cost_model import STALL
@@ -60,6 +60,8 @@ class Window:
         if steady.handover and facts.evidence.cores_full(steady):
             # Count only its CPU time. The rest was a wait for a free core, which a cheaper hand-over would not end.
             steady = dataclasses.replace(steady, handover=min(steady.handover, total.wait_cpu / total.batches))
+        if facts.breakdown and facts.breakdown.hotspots and steady.loads and not settings.num_workers:
+            steady = dataclasses.replace(steady, loads=_split_as_profiled(steady.loads, facts.breakdown))
         steady_period = samples / steady.steady_per_sec
         period = steady_period + restart / (length or math.inf)
         measurement = dataclasses.replace(
@@ -105,6 +107,14 @@ class Window:
 
     def analysis(self) -> RunAnalysis:
         return RunAnalysis(Ranking(self.evidence), self.settings, [self.measurement])
+
+
+def _split_as_profiled(loads: LoadTimes, profile: LoadingProfile) -> LoadTimes:
+    """Split the loop's own loading into computing and waiting. The timer alone counts a wait for a core as I/O."""
+    share = sum(each.blocked for each in profile.hotspots) / (sum(each.seconds for each in profile.hotspots) or 1)
+    seconds = loads.cpu[0] + loads.blocked[0]
+    blocked = min(loads.blocked[0], share * seconds)
+    return dataclasses.replace(loads, cpu=(seconds - blocked,), blocked=(blocked,))
 
 
 def _step_alone(measurement: Measurement) -> Measurement:

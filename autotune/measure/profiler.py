@@ -114,7 +114,7 @@ def _transform(stack: list[Frame], transforms: set[str]) -> str:
     names = [frame.owner if frame.function in ("__call__", "forward") else frame.function for frame in stack]
     if links := [name for name in names if name in transforms]:
         return links[-1]
-    for frame, name in zip(stack, names, strict=True):
+    for frame, name in zip(stack[1:], names[1:], strict=True):  # the first is what gives the samples
         is_helper = frame.package is None and not frame.owner and name not in _FETCHING and name.isidentifier()
         if is_helper or (name != frame.function and frame.package != "torch"):
             return name

@@ -41,6 +41,11 @@ class Permits:
         self.reasons: dict[str, str] = {}  # what has held the loader back
         self.is_waiting = False  # the last settings that were asked for need evidence, which a later batch may give
 
+    @property
+    def usable_boosts(self) -> tuple[str, ...]:
+        """The boosts that the loader can take, and that have not failed on it."""
+        return self._workload.boosts
+
     def evidence(self, *measured: Record) -> Evidence:
         """Return what is known of the loader, with the records of its latest measurement."""
         constraints = [*self._constraints, *self._feed.evidence.constraints]
@@ -57,7 +62,7 @@ class Permits:
 
         Evidence can be gathered only while the feed has a `reader`.
         """
-        feed, usable = self._feed, self._workload.boosts
+        feed, usable = self._feed, self.usable_boosts
         if feed.has_failed or feed.loader is None:
             return None
         wanted = with_knobs(wanted, **{name: None for name, _ in wanted.boosts if name not in usable})

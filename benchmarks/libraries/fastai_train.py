@@ -1,9 +1,15 @@
-"""fastai's `vision_learner`, as in its first lesson, on a small image size."""
+"""fastai's `vision_learner`, as in its first lesson."""
 
-from common import BATCH, EPOCHS, FOLDER, WORKERS, EpochLog
-from fastai.vision.all import Callback, ImageDataLoaders, RandomResizedCrop, set_seed, squeezenet1_1, vision_learner
+import torch
+from common import BATCH, EPOCHS, FOLDER, WORKERS, EpochLog, small_cnn
+from fastai.vision.all import Callback, ImageDataLoaders, RandomResizedCrop, set_seed, vision_learner
 
 log = EpochLog()
+
+
+def small_network(pretrained: bool) -> torch.nn.Module:
+    """The architecture. One as large as a ResNet would be the limit on a CPU."""
+    return small_cnn()
 
 
 class Log(Callback):
@@ -17,9 +23,7 @@ class Log(Callback):
 if __name__ == "__main__":
     set_seed(0, reproducible=True)
     crop = RandomResizedCrop(48, min_scale=0.02, max_scale=0.1)
-    loaders = ImageDataLoaders.from_folder(
-        FOLDER, valid_pct=0.1, seed=0, item_tfms=crop, bs=2 * BATCH, num_workers=WORKERS
-    )
-    learner = vision_learner(loaders, squeezenet1_1, pretrained=False, cbs=Log())
+    loaders = ImageDataLoaders.from_folder(FOLDER, valid_pct=0.1, seed=0, item_tfms=crop, bs=BATCH, num_workers=WORKERS)
+    learner = vision_learner(loaders, small_network, pretrained=False, cbs=Log())
     with learner.no_bar():
         learner.fit_one_cycle(EPOCHS)
