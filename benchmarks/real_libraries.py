@@ -15,6 +15,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -22,8 +23,22 @@ from benchmarks import real_files
 from recipes.workloads import DATA
 
 _SCRIPTS = Path(__file__).with_name("libraries")
-_EPOCHS, _LATER = 10, 3  # the last few are the later epochs
-_SEARCHED_EPOCHS, _BUDGET = 300, "80s"
+
+
+class Job(NamedTuple):
+    """How long a case trains and searches, and on which photographs."""
+
+    epochs: int
+    budget: str
+    photos: int
+    size: tuple[int, int]
+
+
+_LATER = 3  # the last few epochs
+_SEARCHED_EPOCHS = 300
+_SHORT = Job(8, "60s", 256, (640, 480))
+# These two have a target for their speed, and are timed between two plain runs. The others must only work.
+_TIMED = {"ultralytics": Job(8, "150s", 192, (1920, 1080)), "fastai": Job(16, "90s", 192, (1280, 960))}
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
 _MODES = {"plain": None, "watch": ["--watch"], "exact": ["--live", "--exact"], "live": ["--live"]}
 # Each with the package that it needs, its script, and a further argument.
@@ -46,18 +61,20 @@ CASES = {
 }
 
 
-def _photos() -> Path:
-    return Path(real_files.write_files("trainers.jpg", 192, real_files.jpeg(1280, 960, 10))[0]).parent.parent.resolve()
+def _photos(name: str) -> Path:
+    job = _TIMED.get(name, _SHORT)
+    files = real_files.write_files(f"trainers-{job.size[0]}.jpg", job.photos, real_files.jpeg(*job.size, 10))
+    return Path(files[0]).parent.parent.resolve()
 
 
 def _detection_set() -> Path:
     """Write the photographs in the layout that Ultralytics reads, each with one box. Returns its YAML file."""
     root = (DATA / "trainers-boxes").resolve()
     if not (root / "data.yaml").exists():
-        for split, count in (("train", 128), ("val", 16)):
+        for split, count in (("train", None), ("val", 16)):
             for kind in ("images", "labels"):
                 (root / kind / split).mkdir(parents=True, exist_ok=True)
-            for number, path in enumerate(sorted(_photos().glob("*/*.jpg"))[:count]):
+            for number, path in enumerate(sorted(_photos("ultralytics").glob("*/*.jpg"))[:count]):
                 shutil.copy(path, root / "images" / split / f"{number}.jpg")
                 (root / "labels" / split / f"{number}.txt").write_text(f"{number % 2} 0.5 0.5 0.4 0.{3 + number % 4}\n")
         (root / "data.yaml").write_text(json.dumps({"train": "images/train", "val": "images/val", "names": ["a", "b"]}))
@@ -66,7 +83,7 @@ def _detection_set() -> Path:
 
 def command_of(name: str, epochs: int) -> list[str]:
     if name == "ultralytics":  # it closes the mosaic for the last two epochs
-        options = "model=yolo11n.yaml imgsz=64 batch=16 close_mosaic=2 plots=False amp=False pretrained=False"
+        options = "model=yolo11n.yaml imgsz=64 batch=8 close_mosaic=2 plots=False amp=False pretrained=False"
         return [
             str(Path(sys.executable).with_name("yolo")),
             "train",
@@ -75,7 +92,7 @@ def command_of(name: str, epochs: int) -> list[str]:
             *options.split(),
         ]
     _, script, *more = CASES[name]
-    return [sys.executable, str(_SCRIPTS / script), str(_photos()), str(epochs), *more]
+    return [sys.executable, str(_SCRIPTS / script), str(_photos(name)), str(epochs), *more]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +115,7 @@ def train(name: str, flags: list[str] | None, folder: str) -> Run:
     """Train in `folder`: under `autotune run` with these flags, or without autotune."""
     prefix = [] if flags is None else [sys.executable, "-m", "autotune", "run", *flags, "--"]
     extra = [f"project={folder}", "name=run", "exist_ok=True"] if name == "ultralytics" else []
-    done = _call([*prefix, *command_of(name, _EPOCHS), *extra], folder)
+    done = _call([*prefix, *command_of(name, _TIMED.get(name, _SHORT).epochs), *extra], folder)
     if done.returncode:
         raise RuntimeError(f"{name} failed with {flags}:\n{done.stderr[-4000:]}")
     said = "\n".join(re.findall(r"(?:autotune|AutotuneWarning): (.*)", done.stderr))
@@ -115,7 +132,16 @@ def train(name: str, flags: list[str] | None, folder: str) -> Run:
 def _search(name: str, plain: Run) -> Iterator[str]:
     """Search, and then train with the profile."""
     with tempfile.TemporaryDirectory() as folder:
-        words = [sys.executable, "-m", "autotune", "search", "--json", "--budget", _BUDGET, "--"]
+        words = [
+            sys.executable,
+            "-m",
+            "autotune",
+            "search",
+            "--json",
+            "--budget",
+            _TIMED.get(name, _SHORT).budget,
+            "--",
+        ]
         done = _call([*words, *command_of(name, _SEARCHED_EPOCHS)], folder)
         if done.returncode:
             yield f"{name}, search: refused: {done.stderr.partition('error: ')[2].strip() or done.stderr[-2000:]}"
@@ -128,20 +154,21 @@ def _search(name: str, plain: Run) -> Iterator[str]:
 
 
 def libraries(seed: int, names: Sequence[str] = ()) -> Iterator[str]:
-    """Each library that is installed, or those in `names`. Rates are against plain runs before and after the others."""
+    """Each library that is installed, or those in `names`. Rates are multiples of the plain run's."""
     for name in names or CASES:
         if not importlib.util.find_spec(CASES[name][0]):
             yield f"{name}: not installed"
             continue
         runs = []
-        for mode in (*_MODES, "plain"):
+        for mode in (*_MODES, "plain") if name in _TIMED else _MODES:
             with tempfile.TemporaryDirectory() as folder:
                 runs.append((mode, train(name, _MODES[mode], folder)))
-        before, after = runs[0][1], runs.pop()[1]
-        plain = Run(list(map(statistics.fmean, zip(before.seconds, after.seconds, strict=True))), before.losses, "")
-        repeats = "repeat" if before.losses == after.losses else "DO NOT REPEAT"
-        yield f"{name}, plain: later epochs of {before.later:.2f} and {after.later:.2f} s, whose losses {repeats}"
-        for mode, run in runs[1:]:
+        plains = [run for mode, run in runs if mode == "plain"]
+        plain = Run(
+            list(map(statistics.fmean, zip(*(each.seconds for each in plains), strict=True))), plains[0].losses, ""
+        )
+        yield f"{name}, plain: later epochs of {' and '.join(f'{each.later:.2f}' for each in plains)} s"
+        for mode, run in runs[1 : len(_MODES)]:
             rates = f"later epochs {plain.later / run.later:.2f}x, all {sum(plain.seconds) / sum(run.seconds):.2f}x"
             yield f"{name}, {mode}: {rates}, {'equal' if run.losses == plain.losses else 'other'} losses"
             yield from (f"    {line}" for line in run.said.splitlines())

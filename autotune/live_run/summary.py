@@ -20,6 +20,7 @@ from autotune.report.time_breakdown import break_down_time
 _WORTH_A_LINE = 0.05  # of the time that all loaders' epochs took
 _NOTICEABLE = 0.1  # seconds
 _FEW_STEPS = 3
+_QUEUE_SECONDS = 1.0  # for which batches that were loaded ahead can make new settings look fed
 _MAX_CODE_FINDINGS = 2
 
 
@@ -57,7 +58,9 @@ def _on_the_cache(loader: LiveLoader, finding: Finding, world: int) -> Iterator[
     """Say what a loader's cache holds, and whether a wider one might help."""
     if line := describe_cache(Measured(**loader.cache.figures(world))):
         yield f"{loader.name}: {line[0].lower()}{line[1:]}"
-    if loader.cache.scope == CACHE_FILES and finding.kind in ("cpu", "storage") and (finding.gain or 0) > WORTH_ADVICE:
+    has_epochs = bool(loader.info.items) or loader.timer.total.starts > 1
+    could_gain = finding.kind in ("cpu", "storage") and (finding.gain or 0) > WORTH_ADVICE
+    if loader.cache.scope == CACHE_FILES and has_epochs and could_gain:
         gain = f"--cache all gains up to {finding.gain:.1f}x"
         yield f"{loader.name}: if its own code repeats work in each epoch, {gain}. {VOUCH_FOR_CODE}"
 
@@ -99,7 +102,8 @@ def _headline(loaders: list[WatchedLoader]) -> str:
 
 def _track(loader: WatchedLoader, command: str) -> LoaderHistory:
     """Run a search's diagnosis on all the time that a loader has had its present settings."""
-    stats = loader.recent if loader.recent.steps else loader.timer.total
+    is_enough = loader.recent.steps >= _FEW_STEPS and loader.recent.seconds > _QUEUE_SECONDS
+    stats = loader.recent if is_enough else loader.timer.total
     restart = stats.restart / max(1, stats.starts)
     past = tuple(loader.points), tuple(loader.events), loader.recent.gpu.ratio
     if finding := _why_undiagnosed(loader, stats, restart):

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 _MAX_EVENTS, _MAX_POINTS = 60, 400  # in a loader's history
 _LATEST_SECONDS = 10.0  # of the loader's own time, which `metrics()` is about
+_LONG_EPOCH = 60.0  # seconds
 _FIRST_PROFILE = 1.0  # seconds that it must have run with some settings before they are worth profiling
 _PROFILE_PAUSE = 4  # times the loader's time so far, before other settings are profiled again at the earliest
 
@@ -119,7 +120,11 @@ class WatchedLoader:
         """Return the iterator for `iter(loader)`: torch's own. Its workers start as they would, and time themselves."""
         self._loaders.add(loader)
         init, timer = loader.worker_init_fn, self.timer
-        log = LoadLog(loader.num_workers) if loader.num_workers and self._times_workers(loader) else None
+        log = None
+        if loader.num_workers and self._times_workers(loader):
+            # Reading a worker's memory map takes tens of milliseconds, which short epochs would pay again and again.
+            has_short_epochs = timer.total.seconds < _LONG_EPOCH * timer.total.starts
+            log = LoadLog(loader.num_workers, has_looks=not has_short_epochs)
 
         def start() -> Any:
             loader.worker_init_fn = self._worker_init(timer.timed_init(init, log) if log else init)

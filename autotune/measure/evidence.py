@@ -118,6 +118,8 @@ class Evidence:
         costs = self.sample_costs
         if not costs or costs.memoized is None or restarts_workers(self.baseline):
             return False
+        if self.workload.trainer:  # its workers stay anyway, and what it keeps may be only a buffer of recent samples
+            return False
         fits = costs.sample_bytes * (self.epoch_samples or 0) < self.workload.resources.memory_free
         return fits and not has_other_workers(self.baseline, settings)
 

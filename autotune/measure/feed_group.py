@@ -79,8 +79,7 @@ class FeedGroup:
         if self.lead.stream:
             items = length_of(loader.dataset)
             return items and items * (1 if loader.batch_sampler is not None else self.lead.largest_batch)
-        sampler, size = index_sampler(loader), settings_of(loader).batch_size
-        batches = length_of(sampler) or length_of(loader)  # an endless sampler's loader may cut it into epochs
+        batches, size = length_of(sampler := index_sampler(loader)), settings_of(loader).batch_size
         if type(sampler) is torch.utils.data.BatchSampler:
             return length_of(sampler.sampler)
         if batches and not size and loader.batch_sampler is not None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-import functools
+import itertools
 import multiprocessing
 import pickle
 import sys
@@ -52,9 +52,14 @@ class RunProfiler:
         return None
 
     def adapt(self, fetcher: Fetcher) -> None:
-        """Make a fetcher load through `load`, unless it is that of a worker other than the first."""
-        if not (info := get_worker_info()) or info.id == 0:
-            fetcher.fetch = functools.partial(self.load, fetcher.dataset, fetcher.fetch)
+        """Make the first worker's fetcher, or one without workers, load through `load`.
+
+        Its first batch is left out, as that also pays for setting things up.
+        """
+        if (info := get_worker_info()) and info.id > 0:
+            return
+        fetch, dataset, numbers = fetcher.fetch, fetcher.dataset, itertools.count()
+        fetcher.fetch = lambda indices: self.load(dataset, fetch, indices) if next(numbers) else fetch(indices)
 
     def load(self, dataset: Any, fetch: Callable[..., Any], *arguments: Any) -> Any:
         """Return `fetch(*arguments)`, which loads a batch of `dataset`. A profiler of the user's own comes first."""

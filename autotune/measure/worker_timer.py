@@ -90,11 +90,12 @@ def _memory_row(batches: int) -> tuple[float, ...]:
 class LoadLog:
     """What one loader's workers record about their batches, in shared memory.
 
-    Each worker has a ring of rows, so the log does not grow however long they run.
+    Each worker has a ring of rows, so the log does not grow however long they run. With `has_looks`, the first also
+    records its memory.
     """
 
-    def __init__(self, workers: int, memory: Any = None) -> None:
-        self.workers = workers
+    def __init__(self, workers: int, memory: Any = None, has_looks: bool = True) -> None:
+        self.workers, self.has_looks = workers, has_looks
         layout = np.dtype(
             [
                 ("abandon", "i8"),
@@ -112,7 +113,7 @@ class LoadLog:
         self.rings, self.looks = fields["rings"], fields["looks"]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LoadLog, (self.workers, self.memory)
+        return LoadLog, (self.workers, self.memory, self.has_looks)
 
     @contextlib.contextmanager
     def abandoning(self) -> Iterator[None]:
@@ -230,7 +231,8 @@ class _WorkerTimer:
         self._stopwatch = Stopwatch(_loading_cpu if is_process else time.thread_time)
         self._collate_seconds = 0.0
         # Reading the memory map is slow. So only the first worker of the first epoch does it, ever more rarely.
-        self._next_look = 0.0 if is_process and worker == 0 and not log.counts[0] else math.inf
+        looks = log.has_looks and is_process and worker == 0 and not log.counts[0]
+        self._next_look = 0.0 if looks else math.inf
 
     def ready(self) -> None:
         """Mark the start of the next batch's CPU time, and tell the watchdog that the worker is alive."""

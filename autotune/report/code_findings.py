@@ -80,7 +80,7 @@ def start_findings(run: RunAnalysis) -> Iterator[Finding]:
             measurement.sampler.place,
         )
         advice = "Compute what stays the same once, in its __init__, and shuffle with one NumPy or torch call."
-    elif first and run.evidence.workload.stream:
+    elif first and run.evidence.workload.stream and not run.evidence.workload.trainer:
         cause, place = "the stream's first sample, as when a shuffle buffer fills", first.place
         advice = "Let the buffer give samples while it fills, or make it smaller and shuffle the shards too."
     elif restarts_workers(settings):
