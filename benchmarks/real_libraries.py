@@ -8,7 +8,6 @@ import itertools
 import json
 import os
 import re
-import shutil
 import statistics
 import subprocess
 import sys
@@ -75,7 +74,9 @@ def _detection_set() -> Path:
             for kind in ("images", "labels"):
                 (root / kind / split).mkdir(parents=True, exist_ok=True)
             for number, path in enumerate(sorted(_photos("ultralytics").glob("*/*.jpg"))[:count]):
-                shutil.copy(path, root / "images" / split / f"{number}.jpg")
+                # A comment makes each file's bytes its own, or the cache would keep equal files only once.
+                jpeg, comment = path.read_bytes(), b"\xff\xfe\x00\x08%6d" % number
+                (root / "images" / split / f"{number}.jpg").write_bytes(jpeg[:2] + comment + jpeg[2:])
                 (root / "labels" / split / f"{number}.txt").write_text(f"{number % 2} 0.5 0.5 0.4 0.{3 + number % 4}\n")
         (root / "data.yaml").write_text(json.dumps({"train": "images/train", "val": "images/val", "names": ["a", "b"]}))
     return root / "data.yaml"

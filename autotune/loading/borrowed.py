@@ -106,7 +106,10 @@ class _LoaderView(DataLoader[Any]):
         view = vars(stand_in).get(_VIEW)
         if not (isinstance(view, cls) and view._stand_in is stand_in):
             view = vars(stand_in)[_VIEW] = cls(stand_in)
-        vars(view).update({name: getattr(stand_in, name) for name in _ARGUMENTS if hasattr(stand_in, name)})
+        for name in _ARGUMENTS:
+            # A bound method is a new object each time, which would look like a change between epochs.
+            if (value := getattr(stand_in, name, getattr(view, name))) != getattr(view, name):
+                vars(view)[name] = value
         if not view.num_workers:
             view.prefetch_factor = None
         context = getattr(stand_in, "multiprocessing_context", None)

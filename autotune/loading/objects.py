@@ -40,7 +40,11 @@ def is_user_code(value: Any) -> bool:
     """Whether a module, a class or a function is the user's own, and not a library's."""
     module = value if isinstance(value, types.ModuleType) else sys.modules.get(getattr(value, "__module__", ""))
     file = getattr(module, "__file__", None)
-    return not str(file).startswith(_INSTALLED) if file else getattr(module, "__name__", "") == "__main__"
+    return (
+        not str(file).startswith((*_INSTALLED, AUTOTUNE_FOLDER))
+        if file
+        else getattr(module, "__name__", "") == "__main__"
+    )
 
 
 def names_in(code: types.CodeType) -> list[str]:

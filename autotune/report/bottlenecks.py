@@ -160,10 +160,10 @@ def _idle_cores(run: RunAnalysis, is_explained: bool) -> Finding:
         f"only {run.measurement.cpu_cores:.1f} of {run.evidence.cores:g} cores are busy."
     )
     gain: float | None = run.gain_at(run.model.bound(run.settings))
-    if refusal := run.ranking.policy.refusal(with_knobs(run.settings, num_workers=count + 1)):
+    if trainer := run.evidence.workload.trainer:
+        advice = f"Only {trainer} itself can give it more workers."
+    elif refusal := run.ranking.policy.refusal(with_knobs(run.settings, num_workers=count + 1)):
         advice = refusal.reason
-    elif run.evidence.workload.trainer:
-        advice = f"Give it more workers in {run.evidence.workload.trainer} itself."
     elif count >= max(run.evidence.space.options["num_workers"]):
         advice = "The config or the script fixes num_workers: allow more."
     elif run.wants_more_workers and not run.evidence.has_ceiling:  # a search has tried them
