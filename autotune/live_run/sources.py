@@ -20,6 +20,7 @@ from autotune.loading.boosts import install_boosts
 from autotune.loading.hooks import Layer, in_training_process, register
 from autotune.profiles.identity import LoaderId, LoaderInfo
 
+_wrappers = weakref.WeakSet[Any]()
 _NAMED = (types.FunctionType, types.MethodType, types.GeneratorType)
 
 
@@ -72,8 +73,21 @@ class _Proxy(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 
 class _Function(_Proxy):
+    """Something that is called for each batch."""
+
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return _take(self.__wrapped__, functools.partial(self.__wrapped__, *arguments, **options))
+
+
+def _watched_function(function: types.FunctionType) -> Any:
+    """Wrap a plain function in another, which can be a method and be pickled by its name as well."""
+
+    @functools.wraps(function)
+    def watched(*arguments: Any, **options: Any) -> Any:
+        return _take(function, functools.partial(function, *arguments, **options))
+
+    _wrappers.add(watched)
+    return watched
 
 
 class _Iterator(_Proxy):
@@ -84,7 +98,8 @@ class _Iterator(_Proxy):
         self._self_source, self._self_next = source, functools.partial(next, iterator)
 
     def __iter__(self) -> Iterator[Any]:
-        return self
+        iterator = iter(self.__wrapped__)  # which may rewind it
+        return self if iterator is self.__wrapped__ else _Iterator(iterator, self._self_source)
 
     def __next__(self) -> Any:
         return _take(self._self_source, self._self_next)
@@ -94,6 +109,10 @@ class _Iterable(_Proxy):
     def __iter__(self) -> Iterator[Any]:
         source, entry = self.__wrapped__, _entry_for(self.__wrapped__)
         return _Iterator(entry.timer.begin(lambda: iter(source)) if entry else iter(source), source)
+
+
+class _CallableIterable(_Iterable, _Function):
+    pass
 
 
 # Watched DataLoaders and their datasets, by id. A framework that builds a loader anew keeps its dataset.
@@ -120,13 +139,15 @@ def watched_source(source: Any) -> Any:
     """Return what times the source: a DataLoader itself, or else a proxy. Raises ConfigError if it gives no batches."""
     if issubclass(type(source), _Proxy):
         return source
+    if isinstance(source, types.FunctionType):
+        return source if source in _wrappers else _watched_function(source)
     if isinstance(source, DataLoader):
         _mark(source)
         return source
     if isinstance(source, Iterator):
         return _Iterator(source, source)
     if isinstance(source, Iterable) or hasattr(type(source), "__getitem__"):
-        return _Iterable(source)
+        return _CallableIterable(source) if callable(source) else _Iterable(source)
     if callable(source):
         return _Function(source)
     raise ConfigError(f"watch() needs an iterable, or a function that returns a batch, not {type(source).__name__}.")

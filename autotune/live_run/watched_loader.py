@@ -21,6 +21,7 @@ from autotune.loading.torch_internals import around_batches, process_ids
 from autotune.measure.batch_timer import BatchTimer, ClosedInterval, IntervalStats
 from autotune.measure.evidence import Evidence, build_space
 from autotune.measure.loop_wait import LoopWaitTimer
+from autotune.measure.profiler import SAMPLING_INTERVAL
 from autotune.measure.records import LoadingProfile, Workload
 from autotune.measure.run_profiler import RunProfiler
 from autotune.measure.timeline import PEEK_BATCHES
@@ -188,6 +189,7 @@ class WatchedLoader:
         """Ask for a profile of the next batches if loading has changed since the last one, and ever more rarely."""
         seconds = self.timer.total.seconds
         is_due = self.recent.seconds > _FIRST_PROFILE and seconds > self._profile_after and self._is_steady
+        is_due &= self.recent.period > SAMPLING_INTERVAL  # the profiler would see nothing of quicker batches
         if is_due and self.timer.profiler and not (self._profiled and _loads_alike(self._profiled, self.current)):
             self._profiled, self._profile_after = self.current, _PROFILE_PAUSE * seconds if self._profiled else 0.0
             self.timer.profiler.request()

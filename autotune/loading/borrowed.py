@@ -96,15 +96,20 @@ class _LoaderView(DataLoader[Any]):
 
     def __init__(self, stand_in: Any) -> None:
         super().__init__(stand_in.dataset, batch_size=None, worker_init_fn=stand_in.worker_init_fn)
-        self._stand_in = stand_in
+        self._made_from = stand_in, stand_in.dataset, stand_in.worker_init_fn
         if iterates_dataset(stand_in) and not isinstance(self.dataset, IterableDataset):
             vars(self)["dataset"] = _stream_view(self.dataset, _holder_of(stand_in))
+
+    def _is_of(self, stand_in: Any) -> bool:
+        """Whether it was made for this stand-in, and for the dataset and the function that this has now."""
+        earlier, dataset, init = self._made_from
+        return earlier is stand_in and dataset is stand_in.dataset and bool(init == stand_in.worker_init_fn)
 
     @classmethod
     def of(cls, stand_in: Any) -> "_LoaderView":
         """Return the stand-in's view, with the attributes that the stand-in has now."""
         view = vars(stand_in).get(_VIEW)
-        if not (isinstance(view, cls) and view._stand_in is stand_in):
+        if not (isinstance(view, cls) and view._is_of(stand_in)):
             view = vars(stand_in)[_VIEW] = cls(stand_in)
         for name in _ARGUMENTS:
             # A bound method is a new object each time, which would look like a change between epochs.

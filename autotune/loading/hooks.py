@@ -107,9 +107,8 @@ def _wrap_iterator(cls: Any) -> None:
     real = cls.__init__
 
     @functools.wraps(real)
-    def init(iterator: Any, owner: Any) -> None:
-        is_borrowed = owner is not getattr(_thread, "loader", None)
-        loader = owner
+    def init(iterator: Any, loader: Any) -> None:
+        owner, is_borrowed = loader, loader is not getattr(_thread, "loader", None)
         if is_borrowed and (not in_training_process() or (loader := as_borrowed_loader(owner)) is None):
             real(iterator, owner)
             return

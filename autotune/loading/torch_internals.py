@@ -264,8 +264,13 @@ def new_fetcher(dataset: Any, collate_fn: Callable[[Any], Any], auto_collation: 
 
 
 def fetcher_of(iterator: Any) -> Fetcher:
-    """Return the fetcher of an iterator that has no workers."""
+    """Return the fetcher of an iterator that has no workers, with a `fetch` that may be wrapped.
+
+    A wrapper around the bound method would make a cycle, which keeps a stream open after the loop has left it.
+    """
     fetcher: Fetcher = iterator._dataset_fetcher
+    if "fetch" not in vars(fetcher):
+        fetcher.fetch = functools.partial(getattr(type(fetcher), "fetch"), weakref.proxy(fetcher))  # noqa: B009
     return fetcher
 
 

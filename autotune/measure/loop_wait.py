@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 import types
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,12 +23,11 @@ class LoopWaitTimer:
     def follow_queues(self) -> None:
         """Time the queues that the calling thread can reach. Call it from the reading thread, in each epoch."""
         for each in _reachable_objects():
-            if issubclass(type(each), queue.Queue) and "get" not in vars(each):
-                each.get = functools.partial(self._get, weakref.ref(each))  # a cycle would keep its batches alive
+            if issubclass(type(each), queue.Queue) and not hasattr(each, "_autotune_timer"):
+                each._autotune_timer, each.__class__ = self, _timed_class(each.__class__)
 
-    def _get(self, reference: Callable[[], Any], *arguments: Any, **options: Any) -> Any:
-        """Call the queue's own `get`, and time it if the loop is the caller."""
-        get = functools.partial(type(source := reference()).get, source)
+    def time(self, get: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Call a queue's own `get`, and time it if the loop is the caller."""
         if threading.get_ident() != self._loop_thread():
             return get(*arguments, **options)
         began = time.perf_counter()
@@ -37,6 +35,16 @@ class LoopWaitTimer:
             return get(*arguments, **options)
         finally:
             self.seconds, self.is_known = self.seconds + time.perf_counter() - began, True
+
+
+@functools.cache
+def _timed_class(cls: Any) -> type:
+    """Return a subclass of a queue's class whose `get` is timed. A wrapper on the queue itself would make a cycle."""
+
+    def get(self: Any, *arguments: Any, **options: Any) -> Any:
+        return self._autotune_timer.time(cls.get, self, *arguments, **options)
+
+    return type(cls.__name__, (cls,), {"get": get, "__module__": cls.__module__})
 
 
 def _reachable_objects() -> Iterator[Any]:

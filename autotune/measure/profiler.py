@@ -128,7 +128,7 @@ def _unseen_package(frame: Frame) -> str:
 
 
 PROFILE_SECONDS = 0.25
-_INTERVAL = 0.0005  # seconds between samples
+SAMPLING_INTERVAL = 0.0005  # seconds between samples
 _MAX_HOTSPOTS = 24
 
 Stacks = list[tuple[list[Frame], bool, float]]  # each with whether it is of collating, and its seconds
@@ -190,7 +190,7 @@ class StackSampler:
     def __init__(self) -> None:
         import pyinstrument  # here, as training imports this module for its checks
 
-        self._profiler = pyinstrument.Profiler(_INTERVAL, async_mode="disabled")
+        self._profiler = pyinstrument.Profiler(SAMPLING_INTERVAL, async_mode="disabled")
         self._profiler.start()
         _sampled_threads.add(threading.get_ident())
 

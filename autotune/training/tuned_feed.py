@@ -17,6 +17,7 @@ from autotune.config.settings import (
     of_workers,
     with_exact_boosts,
 )
+from autotune.loading.boosts import repairs_all
 from autotune.loading.pinning import warn_of_no_pinning
 from autotune.measure.batch_timer import BatchTimer, ProcessTotals
 from autotune.measure.records import Resources, Workload
@@ -45,7 +46,7 @@ class TunedFeed:
             offered=tuned.boosts,
             trains=self._trains,
             listed=tuning.listed,
-            repairs=bool(tuned.boosts),
+            repairs=bool(tuned.boosts) or repairs_all(),
         )
         boosts = tuple(dict(tuned.boosts))
         workload = Workload(machine.detect(1), Resources(1), baseline, tuple(KNOBS), can_pin=True, boosts=boosts)

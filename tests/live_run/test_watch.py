@@ -1,6 +1,8 @@
 """`autotune.watch()` and `autotune.metrics()`, and what a watched run says of loops that are not plain."""
 
 import copy
+import functools
+import gc
 import itertools
 import pickle
 import queue
@@ -17,6 +19,7 @@ from torch.utils.data import DataLoader
 import autotune
 from autotune.live_run import run as live_run
 from tests.live_run.loaders import Numbered
+from tests.live_run.trainers import StandIn
 
 
 def step(seconds):
@@ -29,6 +32,13 @@ def train(batches, seconds=1.6, step_seconds=0.002):
     for _ in batches:
         step(step_seconds)
         if time.monotonic() > ends_at:
+            break
+
+
+def train_until_profiled(runs, batches):
+    for _ in itertools.islice(batches, 5000):
+        step(0.002)
+        if runs[0].loaders[0].breakdown:
             break
 
 
@@ -63,7 +73,7 @@ class Batches:
     ],
 )
 def test_any_source_is_timed_and_its_slow_line_is_named(runs, capsys, name, batches):
-    train(batches(), 2.0)
+    train_until_profiled(runs, batches())
     assert f"Found {name}. It is timed" in capsys.readouterr().err
     found = track(runs)
     assert found.finding.kind == "source" and found.stages.loading[0].place == SLOW_LINE
@@ -117,7 +127,7 @@ def test_a_watched_loader_gets_the_table_and_the_findings_of_a_search(runs, work
             return slow_batch()
 
     loader = autotune.watch(DataLoader(Squares(), 2, num_workers=workers))
-    train(itertools.chain.from_iterable(itertools.repeat(loader)), 2.5)
+    train_until_profiled(runs, itertools.chain.from_iterable(itertools.repeat(loader)))
     found = track(runs)
     assert found.stages.loading[0].place == found.code_findings[0].place == SLOW_LINE
     assert loader.num_workers == workers and not list(runs[0].config.folder.glob("tuned"))
@@ -196,3 +206,58 @@ def test_a_worker_that_is_forked_while_a_source_is_profiled_is_not(runs):
     get_batch()
     runs[0].loaders[0].timer.profiler.request()
     assert get_batch() is True
+
+
+class Rewinding:
+    def __iter__(self):
+        self.rest = [1, 2]
+        return self
+
+    def __next__(self):
+        if not self.rest:
+            raise StopIteration
+        return self.rest.pop(0)
+
+    @autotune.watch
+    def first(self):
+        return self
+
+
+@autotune.watch
+def decorated():
+    return 3
+
+
+def test_an_iterator_that_rewinds_a_method_and_a_pickled_function_work_as_before(runs):
+    watched = autotune.watch(source := Rewinding())
+    assert [list(watched), list(watched)] == [[1, 2], [1, 2]] and source.first() is source
+    assert pickle.loads(pickle.dumps(decorated))() == 3
+
+
+@pytest.mark.parametrize("follow", [autotune.watch, functools.partial(autotune.live, exact=True)])
+def test_a_stream_is_closed_as_soon_as_the_loop_leaves_it(runs, follow):
+    closed = []
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            try:
+                yield from range(9)
+            finally:
+                closed.append(True)
+
+    loader = follow(DataLoader(Stream()))
+    gc.disable()
+    try:
+        for _ in loader:
+            break
+        assert closed
+    finally:
+        gc.enable()
+
+
+def test_a_stand_in_is_read_as_it_is_at_each_start(runs):
+    autotune.watch(DataLoader([0]))  # which puts the hooks in place
+    stand_in = StandIn(None, 0)
+    for items in ([1, 2], [8, 9]):
+        stand_in.dataset = items
+        assert list(torch.utils.data.dataloader._SingleProcessDataLoaderIter(loader=stand_in)) == items

@@ -46,6 +46,10 @@ def check_all_for_shortages(*, repairs: bool) -> None:
     install_boosts()
 
 
+def repairs_all() -> bool:
+    return bool(_repairs)
+
+
 def _function_of(boost: str, name: str) -> Any:
     """Return one of the functions that a boost's module may define, or None."""
     return getattr(importlib.import_module(f"autotune.loading.boosts.{boost}"), name, None)
