@@ -45,7 +45,7 @@ class SimulatedHost:
         draw = self._random
         self._wander = 0.8 * self._wander + 0.6 * draw.gauss(0, self.world.drift)
         jolt = draw.gauss(0, self.world.drift / 2) * (3 if draw.random() < 0.1 else 1)
-        return Simulation(self.world, request.settings, draw, math.exp(self._wander + jolt))
+        return Simulation(self.world, request.settings, draw, math.exp(self._wander + jolt), self.now)
 
     def workload(self, baseline: Settings, **resources: Any) -> Workload:
         world = self.world
@@ -97,7 +97,7 @@ class SimulatedHost:
     def _probe(self, request: Request) -> Measurement:
         simulation = self._simulation(request)
         arrivals = list(itertools.islice((at for kind, at in simulation.events() if kind == "got"), 3))
-        step = simulation.step()
+        step = simulation.step() + self.world.launch_cpu * (1 / simulation.cpu.efficiency - 1)
         rate, busy = self.world.ranks * simulation.size / step, self.world.launch_cpu / step
         return Measurement(
             rate,
@@ -117,7 +117,7 @@ class SimulatedHost:
         line, request = Timeline(["loader"]), dataclasses.replace(request, best_rate=request.best_rate / world.ranks)
         window = TrialWindow(line, request, world.epoch, simulation.batches, world.burst)
         line.read([Event(START, "loader", 0.0, 0.0)])
-        due, marks, asked = 1, {0: (0.0, 0.0)}, 0.0
+        due, marks, asked = 1, {0: (0.0, 0.0, 0.0)}, 0.0
         for kind, at in simulation.events():
             if kind == "got":
                 line.read([Event(BATCH, "loader", asked, at, simulation.size)])
@@ -128,14 +128,15 @@ class SimulatedHost:
                 line.finish_step(asked := at)
                 if window.opens_now():
                     window.opened = len(line.done)
-                marks[len(line.done)] = at, simulation.cpu.used
+                marks[len(line.done)] = at, simulation.cpu.used, simulation.cpu.used_by_others
             if kind == "epoch" or len(line.done) >= due:
                 if not (more := window.remaining()):
                     break
                 due = len(line.done) + more
         found = window.measure()
         self.now += simulation.now
-        seconds, cpu = np.subtract((simulation.now, simulation.cpu.used), marks[window.first_batch])
+        totals = simulation.now, simulation.cpu.used, simulation.cpu.used_by_others
+        seconds, cpu, others = np.subtract(totals, marks[window.first_batch])
         return dataclasses.replace(
             found,
             samples_per_sec=world.ranks * found.samples_per_sec,
@@ -143,6 +144,7 @@ class SimulatedHost:
             epoch_start=line.got[0],
             seconds=float(seconds),
             cpu_cores=float(cpu / seconds),
+            other_cores=float(others / seconds),
             host_cores=simulation.host_cpu / simulation.now,
             timeline=line.rows(),
             epoch_seconds=world.epoch / found.samples_per_sec,

@@ -42,6 +42,8 @@ class World:
     drift: float = 0.0  # how much the CPUs' speed differs from run to run
     burst: int = 1  # batches that the loop fetches before it steps through them
     thread_gain: float = 0.0  # the share of loading that a worker's threads do side by side
+    others: float = 0.0  # processes of other programs, which each want a core, on the node
+    others_period: float = math.inf  # in which they run for half the time. Infinite if they always run
 
 
 class _Shared:
@@ -49,22 +51,26 @@ class _Shared:
 
     def __init__(self, capacity: float, most: float) -> None:
         self.capacity, self.most = capacity, most
-        self.served = self.used = 0.0
+        self.served = self.used = self.used_by_others = 0.0
+        self.others, self.efficiency = 0.0, 1.0
         self.users: list[tuple[float, int, Task]] = []
 
-    def speed(self) -> float:
-        return min(self.most, self.capacity / len(self.users)) if self.users else 0.0
+    def share(self) -> float:
+        return min(self.most, self.capacity / max(1e-9, len(self.users) + self.others))
 
     def next_done(self) -> float:
-        return max(0.0, self.users[0][0] - self.served) / self.speed() if self.users else math.inf
+        return max(0.0, self.users[0][0] - self.served) / self.share() / self.efficiency if self.users else math.inf
 
     def advance(self, seconds: float) -> None:
-        self.served += self.speed() * seconds
-        self.used += self.speed() * seconds * len(self.users)
+        self.served += self.share() * self.efficiency * seconds * bool(self.users)
+        self.used += self.share() * seconds * len(self.users)
+        self.used_by_others += self.share() * seconds * self.others
 
 
 class Simulation:
-    def __init__(self, world: World, settings: Settings, generator: random.Random, slowness: float = 1.0) -> None:
+    def __init__(
+        self, world: World, settings: Settings, generator: random.Random, slowness: float = 1.0, began: float = 0.0
+    ) -> None:
         self.world, self.settings, self._random = world, settings, generator
         self.now, self.size = 0.0, settings.batch_size or 1
         self.batches = max(1, world.epoch // self.size)
@@ -78,6 +84,16 @@ class Simulation:
         self._order = itertools.count()
         self.loads: list[tuple[int, float, float]] = []  # worker, CPU seconds, blocked seconds
         self.host_cpu = 0.0
+        if world.others:
+            self._resume(self._other_programs(began))
+
+    def _other_programs(self, began: float) -> Task:
+        """They take their share of the cores, and slow the rest through the caches."""
+        half = self.world.others_period / 2
+        for turn in itertools.count(int(began // half)):
+            is_on = turn % 2 == 0
+            self.cpu.others, self.cpu.efficiency = is_on * self.world.others / self.world.ranks, 0.8 if is_on else 1.0
+            yield "sleep", max(0.0, (turn + 1) * half - began - self.now)
 
     def _post(self, message: Any) -> None:
         if message in self._waiting:

@@ -61,14 +61,16 @@ def search(
     replace: Annotated[
         bool, typer.Option("--replace", help="Replace the config's command with the one given.")
     ] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Also print the settings that were ruled out, and all caveats.")
+    ] = False,
 ) -> None:
     """Run trials and write this machine's profile. For a script: search -- python train.py ARGS"""
     from autotune.cli import search as command
 
     flags = {"dry_run": dry_run, "fresh": fresh, "allow_writes": allow_writes, "replace": replace, "exact": exact}
-    command.search(
-        config, context.obj, budget, seed, ranks, as_json=as_json, cache=cache_argument(cache, "--cache"), **flags
-    )
+    scope = cache_argument(cache, "--cache")
+    command.search(config, context.obj, budget, seed, ranks, as_json=as_json, cache=scope, verbose=verbose, **flags)
 
 
 @app.command()
@@ -116,7 +118,7 @@ def report(
     from autotune.report.page import render
     from autotune.report.storage import latest_result
 
-    parsed = _with_files(config)
+    parsed = optional_config(config)
     file = (output or parsed.folder / "autotune-report.html").absolute()
     path = display_path(file)
     try:

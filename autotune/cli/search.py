@@ -32,6 +32,7 @@ def search(
     replace: bool,
     exact: bool,
     cache: str | None,
+    verbose: bool,
 ) -> None:
     """Run a search, or with `dry_run` only describe it, and print the result."""
     if replace and not command:
@@ -61,7 +62,7 @@ def search(
     if as_json:
         print(json.dumps(terminal.outcome_document(outcome), indent=2))
     else:
-        terminal.print_outcome(config, outcome)
+        terminal.print_outcome(config, outcome, is_verbose=verbose)
 
 
 def _dry_run(config: Config, ranks: int, budget: float, as_json: bool) -> None:

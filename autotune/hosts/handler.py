@@ -139,11 +139,12 @@ def _interleave(all_costs: tuple[list[dict[str, Any]], ...]) -> list[dict[str, A
 def _sum_costs(all_costs: list[SampleCosts]) -> SampleCosts:
     """Add up the costs of loaders that are read together."""
     fields = ("cpu", "blocked", "cached_cpu", "cached_blocked", "read_bytes", "sample_bytes")
-    sums = {name: sum(getattr(costs, name) for costs in all_costs) for name in fields}
+    sums: dict[str, Any] = {name: sum(getattr(costs, name) for costs in all_costs) for name in fields}
     profiled = sorted((each for each in all_costs if each.breakdown), key=lambda costs: -costs.cpu)
     breakdowns = [each.breakdown for each in profiled if each.breakdown]
     hotspots = tuple(spot for each in breakdowns for spot in each.hotspots)
     breakdown = dataclasses.replace(breakdowns[0], hotspots=hotspots) if breakdowns else None
     again = sum(each.cpu + each.blocked if each.memoized is None else each.memoized for each in all_costs)
     memoized = again if any(each.memoized is not None for each in all_costs) else None
-    return dataclasses.replace(all_costs[0], breakdown=breakdown, memoized=memoized, **sums)
+    keeps_draws = any(each.keeps_draws and each.memoized is not None for each in all_costs)
+    return dataclasses.replace(all_costs[0], breakdown=breakdown, memoized=memoized, keeps_draws=keeps_draws, **sums)

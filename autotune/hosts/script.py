@@ -34,7 +34,8 @@ from autotune.loading.hooks import Layer, in_training_process, register
 from autotune.measure.failures import failure_from
 from autotune.measure.feed import Feed, FeedContext, FeedIterator
 from autotune.measure.feed_group import FeedGroup
-from autotune.measure.records import LoaderGroup, Request
+from autotune.measure.growth import BatchMark
+from autotune.measure.records import LoaderGroup, LoaderUse, Request
 from autotune.measure.timeline import Meter
 from autotune.profiles.resolver import asked_in_search
 
@@ -133,6 +134,8 @@ class _Script:
         self._server: _RequestServer | None = None
         self._last = "", _meter.clock(), 0  # the last batch's loader, its time, and the count of backwards then
         self._phase, self._between = "running", False
+        self._last_mark = BatchMark(None)  # of the last batch before the loaders were selected
+        self._skipped: dict[str, tuple[int, float]] = {}  # each loader's batches and seconds before the first step
         self._previous_hook, sys.excepthook = sys.excepthook, self._on_exception
         atexit.register(self._on_exit)
 
@@ -173,6 +176,7 @@ class _Script:
             try:
                 batch = next(epoch)
             except StopIteration:
+                feed.ends += 1
                 if not is_selected:
                     self._skipper.note_end(epoch)
                 self._report_between_passes()
@@ -183,6 +187,10 @@ class _Script:
                 error = raised
                 continue
             self._last = feed.name, _meter.clock(), _meter.backwards
+            if not self._selection:
+                self._last_mark = BatchMark(batch)
+                if not _meter.backwards:
+                    self._skipped[feed.name] = feed.batches - 1, self._finder.seconds_since_first(feed)
             if is_selected:
                 self._skipper.fed_at = self._last[1]
                 if self._between:
@@ -213,9 +221,9 @@ class _Script:
     def _select(self, feeds: list[Feed]) -> FeedGroup:
         """Make these feeds the ones that the search is about."""
         config, lead = self._config, feeds[0]
-        found = LoaderGroup(
-            tuple(self._loaders.seen[feed.name][0] for feed in feeds), _meter.backwards > 0, lead.passes - 1
-        )
+        trains, infos = _meter.backwards > 0, tuple(self._loaders.seen[feed.name][0] for feed in feeds)
+        use = LoaderUse(*self._skipped.get(lead.name, (0, 0.0)), *self._last_mark.cycle_growth())
+        found = LoaderGroup(infos, trains, lead.passes - 1, use=use if trains else LoaderUse())
         loader_group = self._selection.loader_group if self._selection else found
         tunable = set(KNOBS)
         if len(feeds) > 1 or not (config.has_placeholder("batch_size") or asked_in_search.is_set()):

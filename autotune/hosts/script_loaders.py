@@ -44,9 +44,8 @@ class ScriptLoaders:
         self.registry, self.feeds = LoaderRegistry(), dict[str, Feed]()
         self.seen: dict[str, tuple[LoaderInfo, int | None]] = {}  # with the batches in a pass
         self._loading_states: dict[str, object] = {}
-        self._restart_streaks: dict[
-            str, tuple[int, int, int]
-        ] = {}  # batches and backwards at the last pass, and the streak
+        # At each loader's last pass: its batches, the backward() calls, its ended passes, and the streak.
+        self._restart_streaks: dict[str, tuple[int, int, int, int]] = {}
 
     def feed_of(self, loader: Any, settled: Mapping[str, Settings]) -> Feed:
         """Return the feed for a pass that is about to begin. A new feed starts with its `settled` settings."""
@@ -69,12 +68,15 @@ class ScriptLoaders:
         return (epoch := self.feeds[name].current) is not None and epoch.count != epoch.length
 
     def restarts_for_each_batch(self, feed: Feed) -> bool:
-        """Whether the script keeps starting this loader anew for a single batch and step."""
+        """Whether the script keeps starting this loader anew for a single batch and step.
+
+        A pass that ended does not count: it was the loader or the search that ended it, and not the script.
+        """
         now = self._context.meter.backwards
-        batches, backwards, streak = self._restart_streaks.get(feed.name, (0, now, 0))
-        is_step = feed.batches - batches == 1 and 0 < now - backwards <= _RESTARTS
+        batches, backwards, ends, streak = self._restart_streaks.get(feed.name, (0, now, 0, 0))
+        is_step = feed.batches - batches == 1 and 0 < now - backwards <= _RESTARTS and feed.ends == ends
         streak = streak + 1 if is_step and self.seen[feed.name][1] != 1 else 0
-        self._restart_streaks[feed.name] = feed.batches, now, streak
+        self._restart_streaks[feed.name] = feed.batches, now, feed.ends, streak
         return streak == _RESTARTS
 
     def have_loading_state(self, feeds: list[Feed]) -> bool:
@@ -131,6 +133,10 @@ class TrainingLoaderFinder:
             return False
         return passes > (loader_group.skip if feed.name == loader_group.loaders[0].name else 0)
 
+    def seconds_since_first(self, feed: Feed) -> float:
+        """Return the time since this loader's first pass began."""
+        return self.meter.clock() - self._began.get(feed.name, self.meter.clock())
+
     def look(self, epoch: FeedIterator) -> list[Feed] | None:
         """Return the feeds to search once they are known, the longest first. Call it before each batch."""
         feed = epoch.feed
@@ -185,7 +191,7 @@ class TrainingLoaderFinder:
         choice = self.config.train_loader
         is_overdue = ending or self.meter.backwards > _STEPS_WITHOUT_CHOICE
         if choice and self.loaders.registry.ids and not self.wanted and is_overdue:
-            listing = "; ".join(f"{number}: {each.name}" for number, each in enumerate(self.loaders.registry.ids, 1))
+            listing = "; ".join(f"{number}: {each.label}" for number, each in enumerate(self.loaders.registry.ids, 1))
             raise ConfigError(
                 f"{self.config.display_path}: train_loader: the script has no loader '{choice}'. It has {listing}."
             )

@@ -15,7 +15,6 @@ from autotune.config.settings import WorkerInit
 from autotune.config.train_config import Config, config_or_blank
 from autotune.loading.batches import sample_shape
 from autotune.loading.boosts import check_all_for_shortages
-from autotune.loading.borrowed import trainer_of
 from autotune.loading.hooks import BACKWARD_HOOK, Layer, is_registered, register
 from autotune.loading.registry import LoaderRegistry
 from autotune.loading.torch_internals import on_batches
@@ -78,11 +77,7 @@ class _TunedRun:
         resolution = self._resolve(info)
         recorded = resolution.recorded
         self._has_told |= recorded is None or recorded.tuned
-        has_dropped_workers = recorded and recorded.num_workers and not (loader.num_workers or trainer_of(loader))
-        if self._config.command and has_dropped_workers:
-            self._say(f"changed nothing for {info.id.label}: the script now asks for no workers, as for debugging")
-        else:
-            self._say(apply_resolution(loader, info, resolution))
+        self._say(apply_resolution(loader, info, resolution))
         iterator = real()
         if recorded and recorded.shape and resolution.is_trusted:
             on_batches(
@@ -116,8 +111,8 @@ class _TunedRun:
         if self._has_told or is_live or not (self._registry.ids or self.has_trained):
             return
         self._has_told = True
-        wanted = self._recorded[0][0].name if self._recorded else "a shuffled one"
-        has = "; ".join(each.name for each in self._registry.ids) or "no torch DataLoader"
+        wanted = self._recorded[0][0].id.label if self._recorded else "a shuffled one"
+        has = "; ".join(each.label for each in self._registry.ids) or "no torch DataLoader"
         self._say(
             f"warning: changed nothing, as no loader was tuned. The profile is for '{wanted}', and the script has "
             f"{has}. Search again with this command."

@@ -103,7 +103,9 @@ class CacheControl:
             return stats.wait - stats.hidden_wait > WAITING_SHARE * stats.seconds
         if window is not self._window:
             self._window = window
-            self._fed_windows = self._fed_windows + 1 if window.analysis().bottleneck == "step" else 0
+            run = window.analysis()
+            is_only_fetching = run.bottleneck == "serial" and run.losses.fetching > run.losses.waiting
+            self._fed_windows = self._fed_windows + 1 if run.bottleneck == "step" or is_only_fetching else 0
         return not self._fed_windows
 
     def _count_hits(self) -> Any:

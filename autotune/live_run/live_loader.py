@@ -105,6 +105,7 @@ class LiveLoader(WatchedLoader):
         self.cache = CacheControl(self.feed, self.permits, self.tuner, dict(offered).get("cache"), self._note)
         self.plain = baseline  # the last best settings without boosts
         self.has_started_from_profile = False
+        self._before_trial = baseline, IntervalStats()  # the best settings, and their cost when they last ran
         self._failures, self._applied = 0, baseline
         self._has_spare_pinned_memory = False  # settings that pinned have been left
         self._start: _Start | None = None
@@ -193,6 +194,12 @@ class LiveLoader(WatchedLoader):
         first_draw, spawn = self.feed.first_draw_seconds, self.feed.spawn_seconds()
         return dataclasses.replace(facts, epoch_batches=length, first_draw=first_draw, spawn=spawn)
 
+    @property
+    def final(self) -> tuple[Settings, IntervalStats]:
+        """The best settings and their cost, also if the run ends in a trial of others."""
+        is_in_trial = self.current != self.tuner.best and self._before_trial[0] == self.tuner.best and self.is_on_course
+        return self._before_trial if is_in_trial else super().final
+
     def _evidence(self) -> Evidence:
         return self.permits.evidence()
 
@@ -256,6 +263,8 @@ class LiveLoader(WatchedLoader):
         """Give the tuner an interval and any failures, and apply the settings that it then wants."""
         feed, tuner, latest = self.feed, self.tuner, self.tuner.latest
         self.take_failures()
+        if self.current == tuner.best:
+            self._before_trial = self.current, self.recent
         if self._start or not self.is_on_course:
             return
         if self._run.is_budget_spent:

@@ -124,7 +124,9 @@ def _knobs(loader: LiveLoader) -> dict[str, Any]:
 def _entry(loader: LiveLoader, **fields: Any) -> LoaderInfo:
     """Return a loader's entry in the profile. It counts as checked only if a check passed and nothing failed since."""
     checked = loader.feed.evidence.is_gathered and not loader.feed.stop_reason
-    return dataclasses.replace(loader.info, num_workers=loader.baseline.num_workers, checked=checked, **fields)
+    return loader.info.with_own(
+        loader.baseline, intra_op_threads=loader.baseline.intra_op_threads, checked=checked, **fields
+    )
 
 
 def _measured(tuner: LiveTuner) -> Measured:

@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import threading
+import time
 from collections.abc import Callable, Iterable
 
 from autotune.loading.hooks import BACKWARD_HOOK
@@ -18,13 +19,24 @@ class StepWatch:
         self._timers = timers
         self.thread = threading.main_thread().ident  # of the training loop
         self._counts: list[dict[BatchTimer, int]] = []
+        self.first_at = 0.0  # on the clock of `time.perf_counter`
+        self._seconds_before: dict[BatchTimer, float] = {}  # that each loader had been read for by then
         BACKWARD_HOOK.add(self._note_step)
 
     def _note_step(self) -> None:
         self.thread = threading.get_ident()
+        if not self._counts:
+            self.first_at = time.perf_counter()
+            self._seconds_before = {timer: timer.total.seconds for timer in self._timers()}
         self._counts.append({timer: timer.delivered for timer in self._timers()})
         if len(self._counts) == _WATCHED_STEPS:
             BACKWARD_HOOK.remove(self._note_step)
+
+    def skipped(self, timer: BatchTimer) -> tuple[int, float]:
+        """Return the batches that a loader gave before the one for the first step, and the seconds that they took."""
+        if timer not in self._seconds_before:
+            return 0, 0.0
+        return self._counts[0][timer] // self.items_per_step(timer) - 1, self._seconds_before[timer]
 
     def items_per_step(self, timer: BatchTimer) -> int:
         """Count the items that a step takes from this timer's loader. It is one, unless the script groups them."""

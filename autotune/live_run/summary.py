@@ -1,6 +1,7 @@
 """What a live or a watched run says of itself: its history, with a diagnosis for each loader."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 from autotune.config.knobs import CACHE_FILES
@@ -10,11 +11,13 @@ from autotune.live_run.windows import Window
 from autotune.measure.batch_timer import IntervalStats
 from autotune.profiles.machine import Machine
 from autotune.profiles.storage import Measured
+from autotune.report.analysis import RunAnalysis
 from autotune.report.cache import VOUCH_FOR_CODE, describe_cache
 from autotune.report.code_findings import CODE_KINDS, WORTH_ADVICE
 from autotune.report.diagnosis import diagnose
 from autotune.report.findings import Finding, describe_wait, format_duration, format_seconds, format_workers, in_a_line
 from autotune.report.history import HISTORY_FORMAT, LoaderHistory, RunHistory
+from autotune.report.script_findings import memory_findings, skipping_finding
 from autotune.report.time_breakdown import break_down_time
 
 _WORTH_A_LINE = 0.05  # of the time that all loaders' epochs took
@@ -39,6 +42,8 @@ def history_of(loaders: list[WatchedLoader], here: Machine, world: int, command:
         and loaders[0].recent.gpu.ratio is None
     ):
         notes.append("A GPU works on while the loop waits, so the loss may be less. 'autotune search' measures it.")
+    if isinstance(loaders[0], LiveLoader) and loaders[0].tuner.is_harmless(loaders[0].final[1].mean_wait):
+        notes.append("A trial that ended the loop's wait gained nothing, so that wait is counted as part of the step.")
     if world > 1:
         notes.append("These are the figures of this node's first rank.")
     return RunHistory(HISTORY_FORMAT, here, _headline(loaders), has_ended, tracks, tuple(notes))
@@ -101,26 +106,34 @@ def _headline(loaders: list[WatchedLoader]) -> str:
 
 
 def _track(loader: WatchedLoader, command: str) -> LoaderHistory:
-    """Run a search's diagnosis on all the time that a loader has had its present settings."""
-    is_enough = loader.recent.steps >= _FEW_STEPS and loader.recent.seconds > _QUEUE_SECONDS
-    stats = loader.recent if is_enough else loader.timer.total
+    """Run a search's diagnosis on the time that a loader has had the settings that it ends on."""
+    settings, stats = loader.final
+    if (stats.steps < _FEW_STEPS or stats.seconds < _QUEUE_SECONDS) and settings == loader.current:
+        stats = loader.timer.total
+    if isinstance(loader, LiveLoader) and loader.tuner.is_harmless(stats.mean_wait):
+        stats = dataclasses.replace(stats, overlapped=stats.wait)
     restart = stats.restart / max(1, stats.starts)
     past = tuple(loader.points), tuple(loader.events), loader.recent.gpu.ratio
+    on_memory = tuple(memory_findings(loader.use, (loader.info.items or 0) / loader.batch_samples))
     if finding := _why_undiagnosed(loader, stats, restart):
-        return LoaderHistory(loader.name, finding, *past)
+        return LoaderHistory(loader.name, finding, *past, code_findings=on_memory)
     # The epochs' starts count for as much as they have cost so far, even if the last epoch is not over.
     length = (stats.batches + stats.starts) // stats.starts if stats.starts else None
     facts = dataclasses.replace(loader.facts(), epoch_batches=length, breakdown=loader.breakdown)
-    run = Window.of(facts, loader.current, [stats], restart).analysis()
+    run = Window.of(facts, settings, [stats], restart).analysis()
     findings = diagnose(run, None, has_step=True)
     main = next((each for each in findings if each.kind == run.bottleneck), findings[0])
     on_code = [each for each in findings if each is not main and each.kind in CODE_KINDS][:_MAX_CODE_FINDINGS]
     if (wait := describe_wait(run.measurement.data_wait)) not in main.evidence:
-        opening = f"With {format_workers(loader.current)} {wait}" if loader.is_loader else wait.capitalize()
+        opening = f"With {format_workers(settings)} {wait}" if loader.is_loader else wait.capitalize()
         main = dataclasses.replace(main, evidence=f"{opening}. {main.evidence}")
-    return LoaderHistory(
-        loader.name, _with_next_step(main, loader, stats, command), *past, break_down_time(run, None), tuple(on_code)
-    )
+    main = _with_next_step(main, loader, run, command)
+    if skipping := skipping_finding(loader.use, loader.clock()):
+        if main.kind == "step":
+            main = dataclasses.replace(main, title="Once training has begun, the step is the limit")
+        main, second = sorted((main, skipping), key=lambda each: -(each.gain or 0))
+        on_code.insert(0, second)
+    return LoaderHistory(loader.name, main, *past, break_down_time(run, None), (*on_code, *on_memory))
 
 
 def _why_undiagnosed(loader: WatchedLoader, stats: IntervalStats, restart: float) -> Finding | None:
@@ -139,23 +152,17 @@ def _why_undiagnosed(loader: WatchedLoader, stats: IntervalStats, restart: float
     return None
 
 
-def _with_next_step(finding: Finding, loader: WatchedLoader, stats: IntervalStats, command: str) -> Finding:
+def _with_next_step(finding: Finding, loader: WatchedLoader, run: RunAnalysis, command: str) -> Finding:
     """Give the main finding on a loader the next step that suits this kind of run."""
-    if not finding.next_step:
+    if finding.next_step is None:
         return finding
     if not loader.is_loader:  # the other findings are about workers, which it does not have
-        evidence = f"It does so {stats.lost / stats.seconds:.0%} of the time."
+        evidence = f"It does so {run.measurement.data_wait:.0%} of the time."
         advice = "Make its slowest stage cheaper, or load ahead of the loop, as a DataLoader's workers do."
-        gain = stats.seconds / max(1e-9, stats.seconds - stats.lost)
-        return Finding("source", "tuned", "The loop waits for its batches", evidence, gain, advice)
+        return Finding("source", "tuned", "The loop waits for its batches", evidence, run.gain_at(math.inf), advice)
     if not isinstance(loader, LiveLoader):
         advice = f"It cannot be tuned as it trains. Run: autotune search -- {command}"
         if loader.can_be_tuned:
             advice = f"To tune it as it trains: autotune run --live -- {command}"
         return dataclasses.replace(finding, next_step=advice)
-    if loader.tuner.is_harmless(stats.mean_wait):
-        evidence = (
-            "The loop waits for data, but a trial that ended the wait gained nothing: the step works on meanwhile."
-        )
-        return Finding("step", "tuned", "The step is the limit", evidence, None, None)
     return dataclasses.replace(finding, next_step=" ".join(loader.reasons) or finding.next_step)

@@ -11,7 +11,7 @@ from autotune.live_run.moves import DEEPER, LEANER, UNCACHED, WIDER, Move, MoveP
 from autotune.live_run.windows import LoaderFacts, Window, WindowCollector, compare_windows
 from autotune.measure.batch_timer import IntervalStats
 from autotune.report.findings import format_seconds
-from autotune.search.comparison import AS_FAST, CLEAR_GAIN, Estimate
+from autotune.search.comparison import AS_FAST, CLEAR_GAIN, CROWDED_OUT, Estimate
 from autotune.search.confirmation import USUAL_PAIRS
 
 NO_GAIN = Estimate.around(1.0)
@@ -66,21 +66,30 @@ class Trial:
 
     @property
     def _has_spare_cores(self) -> bool:
-        return self.ours[-1].measurement.cpu_cores < _SPARE_CORES * self.ours[-1].evidence.cores
+        evidence, measurement = self.ours[-1].evidence, self.ours[-1].measurement
+        return measurement.cpu_cores + evidence.cores_taken(measurement) < _SPARE_CORES * evidence.cores
+
+    @property
+    def _is_disturbed(self) -> bool:
+        """Whether other programs took enough of the cores to explain the gain, had they come or gone."""
+        is_busy = any(each.evidence.cores_taken(each.measurement) for each in (*self.ours, *self.theirs))
+        return is_busy and self.gain.low < CROWDED_OUT
 
     @property
     def has_moved_the_wait(self) -> bool:
         """Whether the wait has only become part of the step. A device was working during it, so it was no loss."""
         new, old = self.ours[-1], self.theirs[-1]
         spared = old.waiting - new.waiting
-        return spared > old.waiting / 2 and old.period - new.period < spared / 3 and self._has_spare_cores
+        is_moved = spared > old.waiting / 2 and old.period - new.period < spared / 3
+        return is_moved and self._has_spare_cores and new.evidence.step_may_queue(new.settings.batch_size)
 
     def verdict(self) -> Verdict | None:
         """Judge the move, or return None if another pair of windows is needed."""
         gain, pairs, new, old = self.gain, len(self.ours), self.ours[-1], self.theirs[-1]
         # A step that has warmed up meanwhile is no gain of the move's.
         is_explained = old.waiting - new.waiting > (old.period - new.period) / 2
-        if gain.low > CLEAR_GAIN and (is_explained or pairs > 1) and self.move.kind != UNCACHED:
+        needed = USUAL_PAIRS if self._is_disturbed else 1 if is_explained else 2
+        if gain.low > CLEAR_GAIN and pairs >= needed and self.move.kind != UNCACHED:
             return Verdict.FASTER
         if self.move.kind == UNCACHED and new.evidence.workload.resources.ranks > 1:
             return Verdict.DROPPED  # a tie may be another rank's trial, and all ranks have one cache
@@ -327,8 +336,10 @@ class LiveTuner:
             return False
         if had_grown and settled.has_grown:
             self._begin_round()
-            waits = (format_seconds(each.waiting) for each in (normal, window))
-            self._round.why = "the wait for a batch has grown from {} to {}".format(*waits)
+            times = (format_seconds(each.period) for each in (normal, window))
+            self._round.why = "a batch now takes {1} instead of {0}".format(*times)
+            if after > before + _GROWN:
+                self._round.why = f"the wait for data has grown from {before:.0%} to {after:.0%} of the time"
         elif now > reviews.next_at and not settled.has_grown:
             # A review repeats only the moves whose gain the noise may have hidden, and each of those once.
             tried, reviews.next_at = self._round.tried, 2 * now

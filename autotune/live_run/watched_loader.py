@@ -10,6 +10,9 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import psutil
+from torch.utils.data import IterableDataset
+
 from autotune.config.knobs import KNOBS
 from autotune.config.settings import Settings, WorkerInit, with_knobs
 from autotune.live_run.windows import LoaderFacts
@@ -20,15 +23,17 @@ from autotune.loading.registry import endless_epoch_length
 from autotune.loading.torch_internals import around_batches, process_ids
 from autotune.measure.batch_timer import BatchTimer, ClosedInterval, IntervalStats
 from autotune.measure.evidence import Evidence, build_space
+from autotune.measure.growth import GrowthWatch
 from autotune.measure.loop_wait import LoopWaitTimer
 from autotune.measure.profiler import SAMPLING_INTERVAL
-from autotune.measure.records import LoadingProfile, Workload
+from autotune.measure.records import LoaderUse, LoadingProfile, Workload
 from autotune.measure.run_profiler import RunProfiler
 from autotune.measure.timeline import PEEK_BATCHES
 from autotune.measure.usage import resources
 from autotune.measure.worker_timer import LoadLog
 from autotune.profiles.identity import LoaderInfo
 from autotune.report.history import HistoryEvent, RatePoint
+from autotune.report.script_findings import skipping_finding
 from autotune.search.cost_model import WAITING_SHARE
 
 if TYPE_CHECKING:
@@ -58,13 +63,14 @@ class WatchedLoader:
         self.batch_samples, self.batch_size = 0, BatchSize()
         self.points: list[RatePoint] = []
         self.events: collections.deque[HistoryEvent] = collections.deque(maxlen=_MAX_EVENTS)
-        self.can_be_tuned = self.has_profile = False
+        self.can_be_tuned = self.has_profile = self._is_stream = False
         self.is_inside_source = False  # it is read by something else that is watched
         self._profiled: Settings | None = None  # the settings that the profiler was last asked about
         self._profile_after = 0.0  # seconds of the loader's own time
         self._logs = weakref.WeakKeyDictionary[Any, LoadLog | None]()  # of torch's own iterators
         self._point_seconds = 1.0
         self._loaders = weakref.WeakSet[Any]()
+        self._growth, self._idle_loaders = GrowthWatch(), 0
 
     def clock(self) -> float:
         """Return the seconds since the run began."""
@@ -87,6 +93,17 @@ class WatchedLoader:
             on_gpu=self.timer.gpu is not None,
             group=self._run.steps.items_per_step(self.timer) if self.batch_samples == 1 else 1,
         )
+
+    @property
+    def use(self) -> LoaderUse:
+        """What the script has done with it beside training."""
+        skipped = self._run.steps.skipped(self.timer) if self.trains else (0, 0.0)
+        return LoaderUse(*skipped, *self._growth.growth, self._idle_loaders)
+
+    @property
+    def final(self) -> tuple[Settings, IntervalStats]:
+        """The settings that it ends on, and what it has cost with them."""
+        return self.current, self.recent
 
     @property
     def breakdown(self) -> LoadingProfile | None:
@@ -113,13 +130,14 @@ class WatchedLoader:
 
     def _evidence(self) -> Evidence:
         """Return what is known of the loader and the machine, without any measurement."""
-        here = self._run.machine
-        workload = Workload(here, resources(here.ranks_per_node), self.baseline, tuple(KNOBS) if self.is_loader else ())
+        here, tunable = self._run.machine, tuple(KNOBS) if self.is_loader else ()
+        workload = Workload(here, resources(here.ranks_per_node), self.baseline, tunable, stream=self._is_stream)
         return Evidence(workload, build_space({}, workload))
 
     def begin(self, loader: Any, real: Callable[[], Any]) -> Any:
         """Return the iterator for `iter(loader)`: torch's own. Its workers start as they would, and time themselves."""
         self._loaders.add(loader)
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
         init, timer = loader.worker_init_fn, self.timer
         log = None
         if loader.num_workers and self._times_workers(loader):
@@ -142,6 +160,7 @@ class WatchedLoader:
             length = endless_epoch_length(loader)
             around_batches(iterator, functools.partial(timer.take_in_epochs, length) if length else timer.take)
         timer.set_settings(self._wanted, self._logs[iterator])
+        self._idle_loaders = sum(each is not iterator and _has_running_workers(each) for each in self._logs)
         reference = weakref.ref(iterator)
         timer.worker_ids = list if timer.log else lambda: process_ids(reference())
         return iterator
@@ -167,6 +186,7 @@ class WatchedLoader:
                 self.is_inside_source = self.is_loader and self._run.is_in_source
                 self._run.introduce(self)
             self._follow_thread()
+            self._growth.look(batch, self.timer.delivered)
             for interval in self.take_intervals():
                 self._see(interval.settings, interval.stats)
             self._profile_if_due()
@@ -201,6 +221,8 @@ class WatchedLoader:
             if settings and not stats.cold:
                 self.recent = self.recent + stats if settings == self.current else stats
                 self.current = settings
+            if began < self._run.steps.first_at < ended and skipping_finding(self.use):
+                self.recent = IntervalStats()  # training begins only now
             hidden_share = self.recent.hidden_wait / max(1e-9, self.recent.wait)  # an interval may have no GPU reading
             samples = (stats.batches + stats.starts) * self.batch_samples
             wait = stats.restart + stats.wait * (1 - hidden_share)
@@ -229,6 +251,10 @@ class WatchedLoader:
 
     def stand_down(self) -> None:
         """Leave the loader to the script, because autotune has failed."""
+
+
+def _has_running_workers(iterator: Any) -> bool:
+    return any(map(psutil.pid_exists, process_ids(iterator)[:1]))
 
 
 def _loads_alike(one: Settings, other: Settings) -> bool:

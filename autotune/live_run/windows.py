@@ -62,6 +62,7 @@ class Window:
             steady = dataclasses.replace(steady, handover=min(steady.handover, total.wait_cpu / total.batches))
         if facts.breakdown and facts.breakdown.hotspots and steady.loads and not settings.num_workers:
             steady = dataclasses.replace(steady, loads=_split_as_profiled(steady.loads, facts.breakdown))
+        steady = dataclasses.replace(steady, on_gpu=facts.on_gpu)
         steady_period = samples / steady.steady_per_sec
         period = steady_period + restart / (length or math.inf)
         measurement = dataclasses.replace(
@@ -70,7 +71,6 @@ class Window:
             data_wait=1 - steady.step_seconds / period,
             start_share=1 - steady_period / period,
             epoch_start=max(0.0, restart - facts.first_draw),
-            on_gpu=facts.on_gpu,
             breakdown=facts.breakdown,
             **facts.batch_size._asdict(),
         )
@@ -124,7 +124,8 @@ def _step_alone(measurement: Measurement) -> Measurement:
     in_next = measurement.loads.total_cpu if measurement.handover is None else measurement.handover
     cpu = max(0.0, measurement.host_cores * measurement.batch_samples / measurement.steady_per_sec - in_next)
     rate = measurement.batch_samples / step
-    return Measurement(rate, rate, measurement.error, measurement.batch_samples, step, host_cores=cpu / step)
+    samples, on_gpu = measurement.batch_samples, measurement.on_gpu
+    return Measurement(rate, rate, measurement.error, samples, step, host_cores=cpu / step, on_gpu=on_gpu)
 
 
 def compare_windows(ours: list[Window], theirs: list[Window]) -> Estimate:

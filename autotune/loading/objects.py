@@ -40,11 +40,9 @@ def is_user_code(value: Any) -> bool:
     """Whether a module, a class or a function is the user's own, and not a library's."""
     module = value if isinstance(value, types.ModuleType) else sys.modules.get(getattr(value, "__module__", ""))
     file = getattr(module, "__file__", None)
-    return (
-        not str(file).startswith((*_INSTALLED, AUTOTUNE_FOLDER))
-        if file
-        else getattr(module, "__name__", "") == "__main__"
-    )
+    if not file:
+        return getattr(module, "__name__", "") == "__main__"
+    return not (is_autotune_file(str(file)) or package_of(str(file)))
 
 
 def names_in(code: types.CodeType) -> list[str]:
@@ -146,14 +144,27 @@ def is_autotune_file(file: str) -> bool:
     return file.startswith(AUTOTUNE_FOLDER)
 
 
+@functools.cache
+def _installed_in(folder: str) -> set[str]:
+    """Return the top-level files and folders that pip has installed in a folder, as it does with --target."""
+    records = Path(folder).glob("*.dist-info/RECORD")
+    lines = (line for record in records for line in record.read_text("utf-8", "replace").splitlines())
+    return {re.split("[/,]", line)[0] for line in lines}
+
+
+@functools.cache
 def package_of(file: str) -> str | None:
     """Return the installed package that a source file belongs to, or None for the user's own code."""
     if file == "<string>":  # what namedtuple and dataclass generate
         return "builtins"
     if file.startswith("<frozen "):
         return file.removeprefix("<frozen ").rstrip(">").partition(".")[0]
-    root = next((root for root in _INSTALLED if file.startswith(root + os.sep)), None)
-    return root and Path(file).relative_to(root).parts[0].partition(".")[0]
+    for root in (*_INSTALLED, *filter(None, sys.path)):
+        if file.startswith(f"{root}{os.sep}"):
+            top = Path(file).relative_to(root).parts[0]
+            if root in _INSTALLED or top in _installed_in(root):
+                return top.partition(".")[0]
+    return None
 
 
 def package_of_builtin(name: str) -> str:

@@ -1,7 +1,6 @@
 """Give each of a script's loaders its `LoaderId` as it starts iterating."""
 
 import contextlib
-import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable
@@ -85,11 +84,11 @@ class LoaderRegistry:
             entry = _Entry(LoaderInfo(self.ids[-1].name, items, len(twins), class_name(loader)), loader)
             same_kind.append(entry)
         own = settings_of(loader)
-        return dataclasses.replace(entry.info, batch_size=own.batch_size, num_workers=own.num_workers)
+        return entry.info.with_own(own, batch_size=own.batch_size)
 
     def find(self, train_loader: str) -> str | None:
         """Return the name of the loader that the config's `train_loader` means: by name, dataset class or number."""
         for number, each in enumerate(self.ids, 1):
-            if train_loader in (each.name, each.dataset, str(number)):
+            if train_loader in (each.name, each.label, each.dataset, str(number)):
                 return each.name
         return None

@@ -25,6 +25,7 @@ _FULL = 0.92  # of the cores. Saturated runs of the benchmark read 0.93 and more
 _BUSY_SHARE, _BUSY_CORES = 0.15, 0.4  # other programs matter once they take this share of the cores, and this many
 # How far repeats of a run differed on the benchmark: one that only sleeps, and one that fills the cores.
 _TIMER_NOISE, _CPU_DRIFT = 0.005, 0.035
+_COMPUTES = 0.25  # cores. A step that computes on the CPU keeps this many busy even among other programs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,14 +115,13 @@ class Evidence:
         return dataclasses.replace(self, records=(*self.records, record))
 
     def keeps_memo(self, settings: Settings) -> bool:
-        """Whether later epochs come from the dataset's own cache. Only the baseline's workers are trusted with that."""
+        """Whether later epochs come from the dataset's own cache: without workers, or in the baseline's own."""
         costs = self.sample_costs
-        if not costs or costs.memoized is None or restarts_workers(self.baseline):
-            return False
-        if self.workload.trainer:  # its workers stay anyway, and what it keeps may be only a buffer of recent samples
+        # A trainer's workers stay anyway, and what it keeps may be only a buffer of recent samples.
+        if not costs or costs.memoized is None or self.workload.trainer or restarts_workers(settings):
             return False
         fits = costs.sample_bytes * (self.epoch_samples or 0) < self.workload.resources.memory_free
-        return fits and not has_other_workers(self.baseline, settings)
+        return fits and not (has_other_workers(self.baseline, settings) and (settings.num_workers or costs.keeps_draws))
 
     def _once_memoized(self, settings: Settings, measurement: Measurement) -> Measurement:
         """Project a run of the first epoch to later ones, in which the dataset's own cache is full."""
@@ -241,12 +241,27 @@ class Evidence:
         others = self._others(measurement)
         return others if others > max(_BUSY_CORES, _BUSY_SHARE * self.cores) else 0.0
 
+    def step_may_queue(self, batch_size: int | None) -> bool:
+        """Whether the step may leave work to a device. One that computes on the CPU stops while the loop waits."""
+        probe = self.probe(batch_size)
+        return probe is not None and (probe.on_gpu or probe.host_cores < _COMPUTES)
+
     def lost_share(self, measurement: Measurement, batch_size: int | None) -> float:
         """Return the share of the time that waiting for batches cost. A wait in which a GPU worked costs nothing."""
         probe = self.probe(batch_size)
-        if probe is None or measurement.step_seconds > probe.step_seconds * _FULL:
+        if not (probe and self.step_may_queue(batch_size)) or measurement.step_seconds > probe.step_seconds * _FULL:
             return measurement.data_wait
         return min(measurement.data_wait, max(0.0, 1 - measurement.samples_per_sec / probe.samples_per_sec))
+
+    def ceiling(self, batch_size: int | None) -> float:
+        """Return the highest samples/s that the step was seen to allow: in a probe, or in a trial less its waiting."""
+        rates = [probe.samples_per_sec for each, probe in self.probes if each.batch_size == batch_size]
+        rates += [
+            run.samples_per_sec / max(1e-9, 1 - self.lost_share(run, batch_size))
+            for each, run in self.trials
+            if each.batch_size == batch_size
+        ]
+        return max(rates)
 
     def starved_share(self, measurement: Measurement) -> float:
         """Return the share of the time spent waiting for batches that were not loaded yet, the epoch's start aside."""
@@ -255,12 +270,28 @@ class Evidence:
             measurement.data_wait - measurement.start_share - (measurement.handover or 0) / self.period(measurement),
         )
 
+    @functools.cached_property
+    def load_swing(self) -> float:
+        """The standard deviation of the cores that other programs took, between runs of the same settings.
+
+        Runs of different settings do not count, as more workers push other programs aside.
+        """
+        if not any(self.cores_taken(run) for _, run in self.trials):
+            return 0.0
+        repeats = ([self._others(run) for run in self.runs(settings)] for settings in dict(self.trials))
+        variances = [statistics.variance(each) for each in repeats if len(each) > 1 for _ in each[1:]]
+        return math.sqrt(statistics.fmean(variances or [0]))
+
     def noise(self, measurement: Measurement) -> float:
-        """Estimate the relative difference to a repeat of this run. Its own spread misses the machine's drift."""
+        """Estimate the relative difference to a repeat of this run.
+
+        Its own spread misses the machine's drift, and other programs that come and go.
+        """
         computing = min(
             1.0, max(0.0 if measurement.on_gpu else measurement.host_cores, measurement.cpu_cores / self.cores)
         )
-        return math.hypot(measurement.error, _TIMER_NOISE, _CPU_DRIFT * computing**2)
+        crowding = computing * self.load_swing / self.cores
+        return math.hypot(measurement.error, _TIMER_NOISE, _CPU_DRIFT * computing**2, crowding)
 
     def _key(self, request: Request) -> object:
         """Return a value that is equal for requests that ask the same thing."""
@@ -278,9 +309,11 @@ class Evidence:
         return len(self.answers(request))
 
     def probe(self, batch_size: int | None, threads: int | None = None) -> Measurement | None:
-        """Return the ceiling at a batch size: that with the nearest count of `threads`, or else the highest."""
-        found = [(s, m) for s, m in self.probes if s.batch_size == batch_size]
-        if threads is None:
-            return max((m for _, m in found), key=lambda m: m.samples_per_sec, default=None)
-        found.sort(key=lambda pair: abs(math.log((pair[0].intra_op_threads or 1) / threads)))
-        return found[0][1] if found else None
+        """Return the fastest probe at a batch size, among those nearest to `threads` if that is given."""
+
+        def order(probe: tuple[Settings, Measurement]) -> tuple[float, float]:
+            distance = abs(math.log((probe[0].intra_op_threads or 1) / threads)) if threads else 0.0
+            return distance, -probe[1].samples_per_sec
+
+        found = [pair for pair in self.probes if pair[0].batch_size == batch_size]
+        return min(found, key=order)[1] if found else None

@@ -165,6 +165,7 @@ class Feed:
         self.on_batch: Callable[[Any, int], None] | None = None  # is shown each loaded batch, with its samples
         self.substitute: Callable[[Any], Any] | None = None  # says what to load for an item, until the next switch
         self.passes = self.batches = self.samples_read = 0
+        self.ends = 0  # passes that a script has read until they ended
         self.largest_batch = 1  # in samples
         self.rebuilt = False  # the script makes a new loader for each pass
         self.recent: collections.deque[Any] = collections.deque(maxlen=REMEMBERED_BATCHES)

@@ -106,7 +106,8 @@ def _hotspot_of(stack: list[Frame], transforms: set[str], *, is_collate: bool) -
     if own and not package and (hidden := _unseen_package(own)):
         return Hotspot(DECODING, "", where, hidden, call)
     name = _transform(stack, transforms)
-    return Hotspot(TRANSFORM if name else READING, name, where, package, call)
+    entry = next((frame.function.rpartition(".")[2] for frame in called if frame.package == package), "")
+    return Hotspot(TRANSFORM if name else READING, name, where, package, call, entry=entry)
 
 
 def _transform(stack: list[Frame], transforms: set[str]) -> str:

@@ -44,6 +44,17 @@ class Request:
 
 
 @dataclass(frozen=True)
+class LoaderUse:
+    """What a script does with a loader beside training on it."""
+
+    skipped_batches: int = 0  # that it took before its first step, as a resume does
+    skipped_seconds: float = 0.0
+    growth: float = 0.0  # bytes that the training process keeps for each batch
+    growth_source: str = ""  # as `Growth` has it
+    idle_loaders: int = 0  # earlier builds of the loader whose workers still run
+
+
+@dataclass(frozen=True)
 class LoaderGroup:
     """Loaders that a script reads together, as with `zip`. Rates count the samples of the first."""
 
@@ -54,6 +65,7 @@ class LoaderGroup:
     passes: float = 1.0  # in an epoch of training
     seconds: float = 0.0  # of one pass, roughly: a survey sees only its start
     wait: float = 0.0  # the share of that spent waiting for batches
+    use: LoaderUse = LoaderUse()  # of the first
 
 
 @dataclass(frozen=True)
@@ -218,6 +230,7 @@ class Hotspot:
     call: str = ""  # the native function at the bottom
     cpu: float = 0.0
     blocked: float = 0.0
+    entry: str = ""  # the function of `package` that the user's line calls
 
     @property
     def seconds(self) -> float:
@@ -248,6 +261,8 @@ class SampleCosts:
     epoch_samples: int | None = None  # of a stream that was read to its end
     memoized: float | None = None  # seconds for a sample's second read, if the dataset keeps what it has read
     breakdown: LoadingProfile | None = None
+    keeps_draws: bool = False  # what it keeps may be random, so that only a new worker would draw it again
+    growing: str = ""  # the dataset's container that gains an item for about each sample
 
 
 @dataclass(frozen=True)

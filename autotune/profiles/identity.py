@@ -6,6 +6,9 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from autotune.config.settings import Settings
+
+OWN_KNOBS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
 _SIMILAR = 4 / 3  # a dataset that grew or shrank by less than this factor is still the same workload
 
 
@@ -55,8 +58,13 @@ class LoaderInfo:
     twin: int | None = None  # how many earlier loaders had the same kind and length
     loader_class: str | None = None
     batch_size: int | None = None
-    num_workers: int | None = None  # as the script has it
+    # These four are as the script has them.
+    num_workers: int | None = None
+    prefetch_factor: int | None = None
+    pin_memory: bool | None = None
+    persistent_workers: bool | None = None
     # Only a profile has the rest.
+    intra_op_threads: int | None = None  # likewise
     shape: tuple[int, ...] | None = None  # of a sample's largest tensor
     samples_per_sec: float | None = None
     tuned: bool = False  # it gets the profile's `settings`
@@ -67,6 +75,10 @@ class LoaderInfo:
     @property
     def id(self) -> LoaderId:
         return LoaderId.parse(self.name)
+
+    def with_own(self, own: Settings, **more: Any) -> "LoaderInfo":
+        """Return the same loader, with the script's `own` settings."""
+        return dataclasses.replace(self, **{knob: getattr(own, knob) for knob in OWN_KNOBS}, **more)
 
     def changes(self, **now: Any) -> list[str]:
         """Describe each field whose value `now` differs from the recorded one."""

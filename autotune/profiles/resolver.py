@@ -7,6 +7,7 @@ import dataclasses
 import math
 import os
 import shlex
+import sys
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -15,10 +16,10 @@ from autotune.config.choices import Combination, as_combination, describe_choice
 from autotune.config.environment import TRIAL_VARIABLE, launch_info
 from autotune.config.errors import ProfileError, warn_once
 from autotune.config.files import display_path
-from autotune.config.settings import Settings, TuningInfo
+from autotune.config.settings import Settings, TuningInfo, describe_knobs
 from autotune.config.train_config import Config
 from autotune.profiles import limits, machine
-from autotune.profiles.identity import LoaderInfo, recognise
+from autotune.profiles.identity import OWN_KNOBS, LoaderInfo, recognise
 from autotune.profiles.limits import MB, SystemMemory
 from autotune.profiles.machine import Machine
 from autotune.profiles.storage import (
@@ -26,9 +27,11 @@ from autotune.profiles.storage import (
     Profile,
     all_profiles,
     allowed_boost,
+    changed_by_user,
     chosen_profile,
     picked_choices,
     profile_loaders,
+    recorded_baseline,
     stale_keys,
 )
 
@@ -128,6 +131,8 @@ def resolve(
             boost = allowed_boost(profile, config)
         if not train or (recorded and not recorded.tuned):  # the cache weighs each call itself, so any loader gets it
             boost = {name: value for name, value in boost.items() if name == "cache"}
+        left = _left_to_user(config, profile, recorded, loader, knobs, boost, is_borrowed=bool(borrowed))
+        knobs, boost = ({name: value for name, value in each.items() if name not in left} for each in (knobs, boost))
         source, scale = display_path(profile.path), 1.0
         if borrowed:
             scale = here.cpus_per_rank / profile.machine.cpus_per_rank
@@ -190,6 +195,38 @@ def _knobs_for(profile: Profile, recorded: LoaderInfo | None, is_stale: bool) ->
         knobs = recorded.settings or {}
     withheld = ("batch_size", "persistent_workers") if is_stale else ()
     return {knob: value for knob, value in knobs.items() if knob not in withheld}
+
+
+def _left_to_user(
+    config: Config,
+    profile: Profile,
+    recorded: LoaderInfo | None,
+    loader: LoaderInfo | None,
+    knobs: dict[str, Any],
+    boost: dict[str, Any],
+    *,
+    is_borrowed: bool,
+) -> set[str]:
+    """Return the knobs that the profile must leave alone, and warn of those that it had found better.
+
+    They are those that the user has changed since, in the script's `loader` or else in the config. A script also
+    keeps those that the search left as they were.
+    """
+    then, tuned, left = recorded_baseline(profile, recorded), knobs | boost, set[str]()
+    now = config.baseline if "loader" in stale_keys(profile, config) else {}
+    if loader and not config.dataset:
+        now = {knob: getattr(loader, knob) for knob in OWN_KNOBS}
+        left = {knob for knob, value in knobs.items() if (knob, value) in then.items() and knob not in boost}
+        if "intra_op_threads" in tuned.keys() - left and not is_borrowed:
+            now["intra_op_threads"] = sys.modules["torch"].get_num_threads()
+    changed = changed_by_user(then, {knob: now[knob] for knob in now if knob not in config.fixed}, tuned)
+    if overruled := {knob: value for knob, value in changed.items() if tuned[knob] != then[knob]}:
+        warn_once(
+            f"Keeping your {describe_knobs(overruled)}, which {display_path(profile.path)} was not measured against. "
+            "To see what is faster now, search again."
+        )
+    # The step's threads were chosen to share the cores with the profile's workers.
+    return left | changed.keys() | ({"intra_op_threads"} if "num_workers" in changed else set())
 
 
 def _scaled(knobs: dict[str, Any], scale: float) -> dict[str, Any]:

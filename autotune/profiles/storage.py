@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,15 @@ from autotune.config import values
 from autotune.config.choices import Combination, combination_of
 from autotune.config.errors import ProfileError, warn_once
 from autotune.config.files import display_path, write_atomically
-from autotune.config.knobs import BOOSTS, CACHE_FILES, CACHE_OFF, KNOBS
+from autotune.config.knobs import BOOSTS, CACHE_FILES, CACHE_OFF, DEFAULT_PREFETCH, KNOBS
 from autotune.config.settings import Settings, knob_values, parse_knob
 from autotune.config.train_config import HASH_VERSION, Config, load_config, optional_config
 from autotune.config.values import Invalid, under
 from autotune.config.yaml_files import EXPONENT, read_yaml
-from autotune.profiles.identity import LoaderInfo, command_terms, without_none
+from autotune.profiles.identity import OWN_KNOBS, LoaderInfo, command_terms, without_none
 from autotune.profiles.machine import Machine
 
-FORMAT = 3  # it adds the cache. A profile without that is written as format 2, which earlier releases read too
+FORMAT = 3  # it adds the cache, and the script's own value of each knob
 _SECTIONS = (
     "format",
     "settings",
@@ -137,6 +137,26 @@ def profile_loaders(profile: Profile) -> list[LoaderInfo]:
     return [LoaderInfo(recorded["loader"], recorded.get("loader_items"), tuned=True)] if "loader" in recorded else []
 
 
+def recorded_baseline(profile: Profile, recorded: LoaderInfo | None) -> dict[str, Any]:
+    """Return the knobs that the user had for a loader when the profile was measured, as far as they are known.
+
+    Formats 1 and 2 record at most the workers. The rest are taken for torch's own, unless the verdict says otherwise.
+    """
+    known: dict[str, Any] = {"prefetch_factor": DEFAULT_PREFETCH, "pin_memory": False, "persistent_workers": False}
+    if profile.measured.verdict == "unchanged" and (not recorded or recorded.tuned):
+        known = knob_values(profile.settings)
+    elif profile.measured.verdict == "repaired":
+        known = {}
+    own = {knob: getattr(recorded, knob, None) for knob in (*OWN_KNOBS, "intra_op_threads")}
+    return known | {knob: value for knob, value in own.items() if value is not None}
+
+
+def changed_by_user(then: Mapping[str, Any], now: Mapping[str, Any], tuned: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the user's values `now` that are neither those from `then` nor the `tuned` ones in their place."""
+    known = now.keys() & then.keys() & tuned.keys()
+    return {knob: now[knob] for knob in now if knob in known and now[knob] not in (None, then[knob], tuned[knob])}
+
+
 def profile_folder(config: Config) -> Path:
     return config.folder / "tuned" / config.name
 
@@ -162,7 +182,7 @@ def as_document(profile: Profile) -> dict[str, Any]:
     if not profile.measured.live:
         del measured["live"]
     document = {
-        "format": FORMAT if "cache" in profile.boost else FORMAT - 1,
+        "format": FORMAT,
         "settings": knob_values(profile.settings),
         "searched": list(profile.searched),
         "boost": profile.boost,

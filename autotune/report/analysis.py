@@ -4,8 +4,10 @@ import dataclasses
 import functools
 import math
 import statistics
+from typing import NamedTuple
 
 from autotune.config.settings import Settings, with_knobs
+from autotune.measure.evidence import Evidence
 from autotune.measure.records import Measurement, grouped, mean_rate
 from autotune.report.findings import NOTABLE, format_seconds
 from autotune.search.cost_model import CHEAPER_IN_PLACE, STALL, WAITING_SHARE
@@ -13,8 +15,7 @@ from autotune.search.ranking import Ranking
 
 _LARGE_BATCH = 4 * 2**20
 # Set so that the benchmark's planted causes are named, and its healthy runs get no advice. Most are shares of the time.
-_HANDING_OVER = 0.35  # the most that a fed loop waits
-_AT_CEILING = 0.9
+_MOST_LOST = 0.2  # to all causes together, by a run that counts as limited by its step
 _BUSY = 0.8  # of the cores
 _COMPUTE_BOUND = 0.3  # of a load, spent waiting: at most this
 _STORAGE_BOUND = 0.4  # and at least this
@@ -46,6 +47,31 @@ class LoopTimes:
     waiting: float
 
 
+class Losses(NamedTuple):
+    """The shares of a run's time that the step alone would not take. They add up to the gap to the ceiling."""
+
+    start: float  # of each epoch
+    waiting: float  # for batches that are not loaded yet
+    fetching: float  # the training process's own work: the sampler and the hand-over
+    slowed_step: float  # beyond the step's best time
+
+
+def _pooled(evidence: Evidence, settings: Settings, runs: list[Measurement]) -> Measurement:
+    """Return the typical run with the mean rate and shares of all. A wait that a GPU worked through counts as step."""
+    rate = mean_rate(runs)
+    typical = min(runs, key=lambda each: abs(each.samples_per_sec - rate))
+    lost = statistics.fmean(evidence.lost_share(each, settings.batch_size) for each in runs)
+    start = min(lost, statistics.fmean(each.start_share for each in runs))
+    return dataclasses.replace(
+        typical,
+        samples_per_sec=rate,
+        steady_per_sec=rate / (1 - start),
+        data_wait=lost,
+        start_share=start,
+        step_seconds=(1 - lost) * evidence.period(typical) * typical.samples_per_sec / rate,
+    )
+
+
 def _in_whole_batches(
     ranking: Ranking, settings: Settings, runs: list[Measurement]
 ) -> tuple[Ranking, list[Measurement]]:
@@ -63,32 +89,28 @@ def _in_whole_batches(
 
 
 class RunAnalysis:
-    """The figures that findings are made from, for one set of settings and its `runs`.
+    """The one account of some settings' `runs`, from which the verdict, the table, the findings and the profile come.
 
-    `measurement` is the typical run, in which a wait that a GPU worked through counts as part of the step. `bottleneck`
-    is what limits it.
+    `measurement` stands for all the runs, and `bottleneck` is what limits it. `ceiling` is the highest rate that the
+    step is known to allow, by these runs, the ranking's evidence or `seen_ceiling`. It is infinite without a probe.
     """
 
-    def __init__(self, ranking: Ranking, settings: Settings, runs: list[Measurement]) -> None:
+    def __init__(
+        self, ranking: Ranking, settings: Settings, runs: list[Measurement], seen_ceiling: float = 0.0
+    ) -> None:
         ranking, runs = _in_whole_batches(ranking, settings, runs)
         self.ranking, self.evidence, self.model = ranking, ranking.evidence, ranking.model
         self.settings, self._runs = settings, runs
-        self.rate = mean_rate(runs)
-        typical = min(runs, key=lambda each: abs(each.samples_per_sec - self.rate))
-        lost = self.evidence.lost_share(typical, settings.batch_size)
-        hidden = (typical.data_wait - lost) * self.evidence.period(typical)
-        self.measurement = dataclasses.replace(
-            typical,
-            data_wait=lost,
-            start_share=min(lost, typical.start_share),
-            step_seconds=typical.step_seconds + hidden,
-        )
-        self.costs = ranking.model.costs(settings.batch_size)
-        probe = self.evidence.probe(settings.batch_size)
-        self.ceiling = probe.samples_per_sec if probe else math.inf
+        self.measurement = typical = _pooled(self.evidence, settings, runs)
+        self.rate, self.costs = typical.samples_per_sec, ranking.model.costs(settings.batch_size)
+        self.ceiling = math.inf
+        if probe := self.evidence.probe(settings.batch_size):
+            own = self.rate / max(1e-9, 1 - typical.data_wait)
+            self.ceiling = max(own, seen_ceiling, self.evidence.ceiling(settings.batch_size))
         # The step at its best: threads that it gave up to the workers count against the loading.
-        self.step_wall = probe.step_seconds if probe else 0.0
+        self.step_wall = self.evidence.period(typical) * self.rate / self.ceiling
         self.step_cpu = self.step_wall * (probe.host_cores if probe else 0.0)
+        self._has_fewer_threads = probe is not None and self.model.step(settings)[0] > _SLOWED_STEP * probe.step_seconds
         self.period = self.evidence.workload.world * self.measurement.batch_samples / self.measurement.steady_per_sec
         # The part of a batch's cost that grows with its bytes rather than with the work on its samples.
         large = self.measurement.batch_bytes >= _LARGE_BATCH
@@ -97,9 +119,7 @@ class RunAnalysis:
         # Loading that mostly waits would gain little from the cores that others took.
         missed = self.cores_taken if self.costs.blocked < (1 - _COMPUTE_BOUND) * self.costs.load else 0.0
         self.is_full = self.evidence.cores_full(dataclasses.replace(typical, cpu_cores=typical.cpu_cores + missed))
-        self.waits = (
-            self.measurement.data_wait - self.measurement.start_share >= WAITING_SHARE
-        )  # in the middle of an epoch
+        self.waits = typical.data_wait - typical.start_share >= WAITING_SHARE  # in the middle of an epoch
         self.pinning = probe.pinning if probe and settings.pin_memory else 0.0
         sample_costs = self.evidence.sample_costs
         self.breakdown = typical.breakdown or (sample_costs.breakdown if sample_costs else None)
@@ -144,45 +164,52 @@ class RunAnalysis:
         more = with_knobs(self.settings, num_workers=self.settings.num_workers + 1)
         return not self.is_full and self.model.predict(more) > NOTABLE * self.model.predict(self.settings)
 
+    @functools.cached_property
+    def losses(self) -> Losses:
+        """The gap to the ceiling, by its causes. Without a probe, the step is taken to be at its best."""
+        loop = self.loop
+        slowed = max(0.0, self.measurement.step_seconds - self.step_wall) if self.ceiling < math.inf else 0.0
+        return Losses(*(each / loop.whole for each in (loop.start, loop.waiting, loop.sampler + loop.handover, slowed)))
+
+    @property
+    def loading_competes(self) -> bool:
+        """Whether loading takes enough CPU time to matter beside the step's."""
+        return self.costs.worker_cpu > _COMPETING * self.step_cpu
+
     def _bottleneck(self) -> str:
-        """Name what limits the rate: step, startup, memory, serial, transfer, cpu or storage."""
-        measurement, costs, settings = self.measurement, self.costs, self.settings
-        waiting = measurement.data_wait - measurement.start_share
-        slowed_step = max(0.0, measurement.step_seconds - self.step_wall) / self.period * (1 - measurement.start_share)
-        starved = self.evidence.starved_share(measurement)
-        # Taking a batch from a worker always costs a little, so a fed step still waits.
-        sharing = self.is_full or self.model.step(settings)[0] > _SLOWED_STEP * self.step_wall
-        contended = slowed_step if sharing else 0.0
-        fed = (
-            max(starved + contended, measurement.start_share) < WAITING_SHARE and measurement.data_wait < _HANDING_OVER
-        )
-        if self.rate >= _AT_CEILING * self.ceiling or (
-            fed and not (self.moving and measurement.data_wait > WAITING_SHARE)
-        ):
+        """Name the cause of the largest loss: startup, memory, serial, transfer, cpu, storage or unknown.
+
+        If little is lost, that is `step`.
+        """
+        losses, costs, is_sharing = self.losses, self.costs, self.is_full or self._has_fewer_threads
+        is_slowed_by_cpu = (is_sharing and self.loading_competes) or bool(self.cores_taken)
+        explained = losses if is_slowed_by_cpu else losses._replace(slowed_step=0.0)
+        if max(explained) < WAITING_SHARE and sum(losses) < _MOST_LOST:
             # Without a measured ceiling, it is not known how much workers on full cores slow the step.
             competes = self.is_full and costs.worker_cpu > _COMPETING * (costs.worker_cpu + self.step_cpu)
-            return "cpu" if competes and settings.num_workers and not self.evidence.has_ceiling else "step"
-        if measurement.start_share > waiting + slowed_step:
+            return "cpu" if competes and self.settings.num_workers and not self.evidence.has_ceiling else "step"
+        if max(losses) == losses.start:
             return "startup"
-        more = with_knobs(settings, num_workers=settings.num_workers + 1)
-        refusal = self.ranking.policy.refusal(more)
+        if max(losses) == losses.slowed_step:
+            return "cpu" if is_slowed_by_cpu else "unknown"
+        return self._cause_of_waiting(is_sharing=is_sharing)
+
+    def _cause_of_waiting(self, *, is_sharing: bool) -> str:
+        """Name what the loop waits for in the middle of an epoch. `is_sharing` says that the cores are too few."""
+        costs, settings, cores = self.costs, self.settings, self.evidence.cores
+        refusal = self.ranking.policy.refusal(with_knobs(settings, num_workers=settings.num_workers + 1))
         if refusal and self.wants_more_workers:
             return "memory" if refusal.is_memory else "serial"
         if self.moving and self.moving + costs.handover > 0.5 * (costs.load + costs.handover):
             return "transfer"
-        if sharing or (
-            measurement.cpu_cores > _BUSY * self.evidence.cores and costs.blocked < _COMPUTE_BOUND * costs.load
-        ):
-            return "cpu" if costs.worker_cpu > _COMPETING * self.step_cpu else "step"
-        if measurement.data_wait < WAITING_SHARE:
-            return "step"
-        if starved > waiting / 2 and (
-            costs.blocked > _STORAGE_BOUND * costs.load or self.model.storage_rate < math.inf
-        ):
-            return "storage"
-        if starved <= waiting / 2:
+        computes = self.measurement.cpu_cores > _BUSY * cores and costs.blocked < _COMPUTE_BOUND * costs.load
+        if (is_sharing or computes) and self.loading_competes:
+            return "cpu"
+        if self.losses.fetching > self.losses.waiting:
             return "transfer" if self.moving else "serial"
-        return "cpu" if settings.num_workers >= self.evidence.cores else "serial"
+        if costs.blocked > _STORAGE_BOUND * costs.load or self.model.storage_rate < math.inf:
+            return "storage"
+        return "cpu" if settings.num_workers >= cores else "serial"
 
     def gain_at(self, rate: float) -> float:
         """Return the gain of running at `rate`, or at the ceiling if that is lower."""
@@ -257,7 +284,8 @@ def gain_from(run: RunAnalysis, fixed: BatchTimes) -> float:
     # What lies beyond the step is scaled to what the run really lost.
     scale = min(_MAX_MISFIT, max(1 / _MAX_MISFIT, (run.period - now.step) / max(before, 1e-9)))
     steady = (now.step + scale * before) / max(fixed.step + scale * after, 1e-7)
-    return max(1.0, overall_gain(steady, 1 - run.measurement.start_share))
+    limit = run.gain_at(math.inf) * max(1.0, now.step / max(fixed.step, 1e-7))  # a quicker step raises the ceiling
+    return max(1.0, min(limit, overall_gain(steady, 1 - run.measurement.start_share)))
 
 
 def overall_gain(gain: float, share: float) -> float:

@@ -37,8 +37,7 @@ def bottleneck_findings(run: RunAnalysis, *, has_step: bool, is_explained: bool)
             "Find the slow samples, and shrink or drop them.",
         )
     elif run.bottleneck == "step":
-        # The ceiling was measured at another moment, and may read below this run.
-        gain = max(run.gain_at(math.inf) if run.ceiling < math.inf else 1, 1 / (1 - measurement.data_wait))
+        gain = 1 / (1 - sum(run.losses))
         yield Finding(
             "step",
             "tuned",
@@ -47,6 +46,15 @@ def bottleneck_findings(run: RunAnalysis, *, has_step: bool, is_explained: bool)
             gain,
             None,
         )
+    elif run.bottleneck == "unknown":
+        evidence = (
+            f"It took {format_seconds(measurement.step_seconds)}, and {format_seconds(run.step_wall)} at its best. "
+            "Loading does not explain that, so the machine's speed may have changed."
+        )
+        yield Finding("unknown", "tuned", "The step's time varies", evidence, None, "Search again.")
+    elif run.bottleneck == "cpu" and run.cores_taken and not run.loading_competes:
+        evidence = f"They took {run.cores_taken:.1f} of {run.evidence.cores:g}."
+        yield Finding("cpu", "tuned", "Other programs take the cores", evidence, run.gain_at(math.inf), "Free them.")
     elif run.bottleneck == "cpu":
         yield _cpu(run, has_step, is_explained)
     elif run.bottleneck == "storage":
@@ -58,6 +66,7 @@ def bottleneck_findings(run: RunAnalysis, *, has_step: bool, is_explained: bool)
     per_sample = run.ranking.policy.memory.grown
     grown = per_sample * (run.evidence.epoch_samples or 0)
     if run.ranking.policy.memory.is_leaking:
+        source = run.evidence.sample_costs and run.evidence.sample_costs.growing
         yield Finding(
             "growth",
             "tuned",
@@ -65,7 +74,7 @@ def bottleneck_findings(run: RunAnalysis, *, has_step: bool, is_explained: bool)
             f"Loading keeps {format_bytes(per_sample)} for each sample: {format_bytes(grown)} by the epoch's "
             f"end, of {format_bytes(run.evidence.workload.resources.memory_free)} free.",
             None,
-            "Look for a cache or a list in the dataset that is never emptied.",
+            f"The dataset's {source} gains an item with each sample: limit its size." if source else "",
         )
 
 
@@ -76,7 +85,7 @@ def _cpu(run: RunAnalysis, has_step: bool, is_explained: bool) -> Finding:
     if not run.waits and not run.cores_taken:
         evidence += f", and a step {format_seconds(run.measurement.step_seconds)}"
         evidence += f" instead of {format_seconds(run.step_wall)}." if run.evidence.has_ceiling else ", on full cores."
-        advice = None if is_explained else "Do some of loading's work once, ahead of training."
+        advice = None if is_explained else "Use more cores, or make loading cheaper."
         return Finding(
             "cpu", "tuned", "Loading slows the step", evidence, run.gain_at(math.inf) if advice else None, advice
         )
@@ -93,7 +102,7 @@ def _cpu(run: RunAnalysis, has_step: bool, is_explained: bool) -> Finding:
     elif is_explained:
         advice = "More cores would help too."
     else:
-        advice = "Use more cores, or do this work once, ahead of training."
+        advice = "Use more cores, or make loading cheaper."
     return Finding("cpu", "tuned", "Loading fills the cores", f"{evidence}.", None if is_explained else gain, advice)
 
 
@@ -157,10 +166,15 @@ def _idle_cores(run: RunAnalysis, is_explained: bool) -> Finding:
     count, title = run.settings.num_workers, _IDLE_CORES[run.bottleneck]
     text = (
         f"With {format_workers(run.settings)} {describe_wait(run.measurement.data_wait)}, while "
-        f"only {run.measurement.cpu_cores:.1f} of {run.evidence.cores:g} cores are busy."
+        f"{run.measurement.cpu_cores:.1f} of {run.evidence.cores:g} cores are busy."
     )
     gain: float | None = run.gain_at(run.model.bound(run.settings))
-    if trainer := run.evidence.workload.trainer:
+    if count and run.losses.fetching > run.losses.waiting:
+        seconds, title = run.loop.sampler + run.loop.handover, "Taking each batch costs the training process time"
+        text = f"It spends {format_seconds(seconds)} on a batch that is ready, {run.losses.fetching:.0%} of its time."
+        advice = "Use larger batches or fewer tensors in each, and keep the sampler cheap."
+        gain = run.gain_at(run.rate / (1 - run.losses.fetching)) if not is_explained else None
+    elif trainer := run.evidence.workload.trainer:
         advice = f"Only {trainer} itself can give it more workers."
     elif refusal := run.ranking.policy.refusal(with_knobs(run.settings, num_workers=count + 1)):
         advice = refusal.reason
@@ -169,8 +183,7 @@ def _idle_cores(run: RunAnalysis, is_explained: bool) -> Finding:
     elif run.wants_more_workers and not run.evidence.has_ceiling:  # a search has tried them
         title, advice = "Too few workers", "Give it more."
     else:
-        seconds = run.costs.handover if count else run.measurement.data_wait * run.period
-        text += f" The training process itself spends {format_seconds(seconds)} on getting each batch."
-        advice = "Use larger batches or fewer tensors in each, and keep the sampler cheap."
+        advice = ""
+        text += " More workers were no faster." if run.evidence.has_ceiling else ""
         gain = run.gain_at(math.inf) if run.step_wall > _NO_STEP and not is_explained else None
     return Finding(run.bottleneck, "tuned", title, text, gain, advice)

@@ -1,4 +1,4 @@
-"""Findings about the user's own code, each with the place, its usual fix and what that would gain."""
+"""Findings about the user's own code, each with the place, the cost, the gain and any fix that is supported."""
 
 import collections
 import dataclasses
@@ -29,14 +29,9 @@ _TINY_SAMPLE, _MANY_ROWS = 3e-5, 128  # seconds and samples, where the cost is P
 _IN_THREADS = 0.3  # of loading's CPU time
 _OVERREAD = 4  # bytes that are read for each that is used, and likewise for those that are handed over
 _SLOW_FIRST = 10  # times a later sample
-_CHUNKS = "Write the array again with one sample in each chunk, or without compression."
-_FIXES = {
-    "pandas": "Take the columns out once, with to_numpy() in __init__, and index those arrays.",
-    "h5py": _CHUNKS,
-    "netCDF4": _CHUNKS,
-    "zarr": _CHUNKS,
-}
-_AHEAD = "Do it once, in __init__ or ahead of training, and keep the result."
+_CHUNKED = ("h5py", "netCDF4", "zarr")
+_IMAGES = ("PIL", "cv2", "imageio", "simplejpeg", "torchvision", "turbojpeg")
+_OPENS = ("__init__", "open", "connect")  # and names that begin so
 
 
 def loop_findings(run: RunAnalysis) -> Iterator[Finding]:
@@ -90,7 +85,7 @@ def start_findings(run: RunAnalysis) -> Iterator[Finding]:
         advice = "Search for longer, to confirm" if is_offered else "Make the workers' start cheaper, or allow"
         advice = refusal.reason if refusal else f"{advice} persistent_workers."
     else:
-        cause, advice = "its first batch to load", "Make epochs longer, for example by repeating the sampler."
+        cause, advice = "its first batch to load", ""
     share = saved / loop.whole
     text = f"Each epoch waits {format_seconds(seconds)} for {cause}{format_place(place)}: {share:.0%} of its time."
     gain = run.gain_at(run.rate * loop.whole / (loop.whole - saved))
@@ -108,13 +103,15 @@ def loading_findings(run: RunAnalysis) -> Iterator[Finding]:
     is_of_rows = load.cpu / run.measurement.batch_samples < _TINY_SAMPLE and run.measurement.batch_samples >= _MANY_ROWS
     if is_of_rows and "indexing" not in dict(run.settings.boosts) and sum(each.cpu for each in plain) > load.cpu / 2:
         advice = "Index the tensors with a whole batch at once: return that from __getitems__, and skip collating."
+        if run.evidence.workload.stream:
+            advice = "Let the stream yield whole batches, and give the loader batch_size=None."
         title = "Rows are fetched one by one"
         yield _finding(run, "rows", title, "Fetching and stacking them", merge_hotspots(plain), advice)
         return
-    # READING is the catch-all stage. So it is split by source line, or by package where one fix covers a package.
+    # READING is the catch-all stage. So it is split by source line, but pandas is slow in all lines alike.
     lines = collections.defaultdict(list)
     for hotspot in stages.pop(READING, []):
-        lines[_FIXES.get(hotspot.package) or hotspot.place or hotspot.package].append(hotspot)
+        lines[hotspot.place if hotspot.place and hotspot.package != "pandas" else hotspot.package].append(hotspot)
     for group in (*stages.values(), *lines.values()):
         hotspot = merge_hotspots(group)
         if hotspot.cpu > _MIN_SHARE * (load.cpu + load.blocked) and (
@@ -124,11 +121,11 @@ def loading_findings(run: RunAnalysis) -> Iterator[Finding]:
 
 
 def _hotspot_finding(run: RunAnalysis, hotspot: Hotspot, breakdown: LoadingProfile) -> Finding | None:
-    """Make the finding for one hotspot, with the fix that is usual for its stage. None if there is no advice."""
+    """Make the finding for one hotspot, or return None if the user can do nothing about it."""
     if hotspot.stage == COLLATE:
         if not hotspot.place and hotspot.package in ("torch", ""):
             return None  # torch's own stacking, which costs what the batch's bytes do
-        advice = "Make each field of the batch with one call, not in a Python loop."
+        advice = ""
         if hotspot.call in ("tensor", "as_tensor"):
             advice = "A tensor is slow to build from a list of arrays: use torch.from_numpy(np.stack(arrays))."
         return _finding(run, "collate", "The collate function is slow", "Collating", hotspot, advice)
@@ -137,24 +134,35 @@ def _hotspot_finding(run: RunAnalysis, hotspot: Hotspot, breakdown: LoadingProfi
         advice = "Give it one thread where it is opened, as with thread_count=1 or num_threads=1."
         title = f"{hotspot.package or 'Loading'} starts a pool of threads in each worker"
         return _finding(run, "threads", title, hotspot.name or hotspot.stage.title(), hotspot, advice, more)
+    more, advice = _supported_fix(run, hotspot)
     if hotspot.stage == DECODING:
-        advice = "Store the files at the size that training uses, or decoded; or compare decoders with search.choices."
-        return _finding(run, "decoding", "Decoding is slow", "Decoding", hotspot, advice)
+        return _finding(run, "decoding", "Decoding is slow", "Decoding", hotspot, advice, more)
     if hotspot.stage == TRANSFORM:
-        advice = _FIXES.get(hotspot.package, "Run it after cropping, on the batch on the device, or ahead of training.")
-        return _finding(run, "transform", f"One step of loading is slow: {hotspot.name}", hotspot.name, hotspot, advice)
+        title = f"One step of loading is slow: {hotspot.name}"
+        return _finding(run, "transform", title, hotspot.name, hotspot, advice, more)
     if not (hotspot.place or hotspot.package):
         return None
-    sample_costs, more, advice = run.evidence.sample_costs, "", _AHEAD
-    if sample_costs and sample_costs.read_bytes > max(2**16, _OVERREAD * sample_costs.sample_bytes):
-        read, size = format_bytes(sample_costs.read_bytes), format_bytes(sample_costs.sample_bytes)
-        more = f" It reads {read} for each sample of {size}."
-        advice = "Store the data so that one sample can be read alone, as with an index or smaller files."
-    if hotspot.package in _FIXES:
-        title = f"Reading from {hotspot.package} is slow"
-        return _finding(run, "reading", title, "It", hotspot, _FIXES[hotspot.package], more)
     title = "One line of the dataset is slow" if hotspot.place else "Reading a sample is slow"
     return _finding(run, "reading", title, "It", hotspot, advice, more)
+
+
+def _supported_fix(run: RunAnalysis, hotspot: Hotspot) -> tuple[str, str]:
+    """Return what else was measured about a hotspot, and the fix that follows from that. Both may be empty."""
+    if hotspot.stage != TRANSFORM and hotspot.entry.lower().startswith(_OPENS):
+        advice = "If it is the same for many samples, make it once in each worker, on first use, and keep it."
+        return f" Most of that goes to opening or building something, in {hotspot.entry}().", advice
+    if hotspot.package == "pandas" and hotspot.entry in ("__getitem__", "__getattr__"):
+        return "", "Take the columns out once, with to_numpy() in __init__, and index those arrays."
+    costs = run.evidence.sample_costs
+    reads_more = costs and costs.read_bytes > max(2**16, _OVERREAD * costs.sample_bytes)
+    if costs and reads_more and hotspot.stage != TRANSFORM:
+        more = f" Loading reads {format_bytes(costs.read_bytes)} for each sample of {format_bytes(costs.sample_bytes)}."
+        if hotspot.package in _CHUNKED:
+            return more, "Write the array again with one sample in each chunk."
+        return more, "Read only the part that the sample needs, or store the data at that size."
+    if hotspot.stage == DECODING and hotspot.package in _IMAGES:
+        return "", "Store the images decoded, or compare decoders with search.choices."
+    return "", ""
 
 
 def _finding(

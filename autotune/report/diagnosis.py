@@ -12,6 +12,7 @@ from autotune.report.bottlenecks import bottleneck_findings
 from autotune.report.code_findings import WORTH_ADVICE, loading_findings, loop_findings, start_findings
 from autotune.report.doubts import fewer_cpus
 from autotune.report.findings import Finding, format_duration
+from autotune.report.script_findings import memory_findings, skipping_finding
 from autotune.search.epoch import WholeEpoch
 
 _EXPLAINS = 1.2  # a cause whose fix gains this much is said before the cores that it fills
@@ -31,13 +32,17 @@ def diagnose(run: RunAnalysis, epoch: WholeEpoch | None, *, has_step: bool) -> l
     if any(each.kind == "views" for each in own):
         general = [each for each in general if each.kind != "transfer"]
     if run.bottleneck == "cpu" and run.waits:
-        general += fewer_cpus(run.ranking, run.settings, run.measurement)
+        general += fewer_cpus(run)
     findings = [*own, *start_findings(run), *general]
     if epoch:
         share = epoch.parts[0].after.total / epoch.seconds("after")
         findings = [dataclasses.replace(each, gain=each.gain and overall_gain(each.gain, share)) for each in findings]
         findings += _validation(epoch)
-    return sorted(findings, key=lambda each: (not each.next_step, -(each.gain or 0)))
+    findings.sort(key=lambda each: (each.next_step is None, -(each.gain or 0)))
+    if group := run.evidence.workload.loader_group:  # these come first, although they do not show in the rate
+        batches = (run.evidence.epoch_samples or 0) / run.measurement.batch_samples
+        return [*memory_findings(group.use, batches), *filter(None, [skipping_finding(group.use)]), *findings]
+    return findings
 
 
 def _validation(epoch: WholeEpoch) -> Iterator[Finding]:

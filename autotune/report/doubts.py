@@ -3,16 +3,16 @@
 import statistics
 from collections.abc import Iterator
 
-from autotune.config.settings import Settings
-from autotune.measure.records import Measurement
+from autotune.report.analysis import RunAnalysis
 from autotune.report.findings import Finding, format_bytes
 from autotune.search.cost_model import WAITING_SHARE
-from autotune.search.ranking import Ranking
+
+_BURSTS = 0.1  # of the cores, by which other programs' load must vary to be called so
 
 
-def fewer_cpus(ranking: Ranking, settings: Settings, found: Measurement) -> Iterator[Finding]:
+def fewer_cpus(run: RunAnalysis) -> Iterator[Finding]:
     """Yield a finding if a quota, SLURM or an affinity mask leaves the job fewer CPUs than the machine has."""
-    node = ranking.evidence.workload.resources
+    node = run.evidence.workload.resources
     usable = node.cpus_per_rank * node.ranks
     possible: float = node.installed_cpus
     if node.cpu_quota and node.cpu_quota < node.allowed_cpus:
@@ -29,8 +29,8 @@ def fewer_cpus(ranking: Ranking, settings: Settings, found: Measurement) -> Iter
         advice = "Check taskset, numactl, --cpuset-cpus and SLURM's --cpus-per-task."
     else:
         return
-    model = ranking.model
-    gain = model.bound(settings, cores=possible / node.ranks) / model.bound(settings)
+    with_all = run.model.bound(run.settings, cores=possible / node.ranks)
+    gain = run.gain_at(run.rate * with_all / run.model.bound(run.settings))
     yield Finding("cpus", "tuned", "Fewer CPUs than it seems", text, gain, advice)
 
 
@@ -38,16 +38,16 @@ CUT_SHORT = Finding(
     "doubt",
     "measurement",
     "The search was cut short",
-    "The findings are of the best settings that it had tried, in few runs. Others may yet cure some of them.",
+    "The findings rest on few runs, and other settings may yet cure some of them.",
     None,
     "Search again with a larger --budget.",
 )
 
 
-def doubts(ranking: Ranking, settings: Settings, tuned: list[Measurement]) -> Iterator[Finding]:
+def doubts(run: RunAnalysis) -> Iterator[Finding]:
     """Yield the reasons to distrust a search's figures, and a finding if its workers were pinned to one core."""
-    evidence = ranking.evidence
-    node, measurement = evidence.workload.resources, tuned[-1]
+    evidence, settings, measurement = run.evidence, run.settings, run.measurement
+    node = evidence.workload.resources
     workers_on = measurement.loads.allowed_cpus if measurement.loads else 0
     if (
         workers_on == 1 < node.allowed_cpus
@@ -60,21 +60,24 @@ def doubts(ranking: Ranking, settings: Settings, tuned: list[Measurement]) -> It
             "Workers are pinned to one core",
             f"A worker may run on 1 of the {node.allowed_cpus} CPUs, and all together kept "
             f"{measurement.cpu_cores - measurement.host_cores:.1f} busy.",
-            max(1.0, ranking.model.bound(settings) / measurement.samples_per_sec),
+            run.gain_at(run.model.bound(settings)),
             "Unset OMP_PROC_BIND, GOMP_CPU_AFFINITY and KMP_AFFINITY, or widen the affinity in worker_init_fn.",
         )
 
     def doubt(title: str, text: str, advice: str) -> Finding:
         return Finding("doubt", "measurement", title, text, None, advice)
 
-    if others := statistics.median_low(evidence.cores_taken(each) for _, each in evidence.trials):
-        text = f"Other programs used {others:.1f} of {evidence.cores:g} cores during the trials."
+    taken = [evidence.cores_taken(each) for _, each in evidence.trials]
+    has_bursts = evidence.load_swing > _BURSTS * evidence.cores
+    if statistics.median_low(taken) or has_bursts:
+        amount = f"up to {max(taken):.1f}" if has_bursts else f"{statistics.median_low(taken):.1f}"
+        text = f"Other programs used {amount} of {evidence.cores:g} cores during the trials."
         yield doubt("The machine was busy", text, "Search again when it is as busy as it will be in training.")
     if (busy := max((each.gpu_busy_before or 0 for _, each in evidence.probes), default=0)) > 0.2:
         text = f"The GPU read {busy:.0%} busy before the first step."
         yield doubt("The GPU was in use", text, "Search again on a GPU that nothing else uses.")
     rates = [each.samples_per_sec for each in evidence.runs(settings)]
-    if len(rates) >= 3 and max(rates[-2:]) < rates[0] * (0.85 - 3 * max(each.error for each in tuned)):
+    if len(rates) >= 3 and max(rates[-2:]) < rates[0] * (0.85 - 3 * measurement.error):
         text = f"The same settings ran at {rates[0]:,.0f} samples/s at first, and at {rates[-1]:,.0f} at the end."
         yield doubt(
             "The rate fell during the search",

@@ -18,23 +18,23 @@ class Finding:
     title: str
     evidence: str  # the measurement behind it, in words
     gain: float | None  # the most that fixing it could give, as a multiple of the rate
-    next_step: str | None  # None: there is nothing to do
+    next_step: str | None  # None if there is nothing to do, and empty if the measurement supports no particular fix
     place: str = ""  # the user's file and line
 
 
 def next_steps(findings: Sequence[Finding]) -> list[Finding]:
     """Select what to show: the best few findings to act on, or else what limits the run; and all options and doubts."""
     left = [each for each in findings if each.about == "tuned"]
-    steps = [each for each in left if each.next_step][:_MAX_STEPS] or left[:1]
+    steps = [each for each in left if each.next_step is not None][:_MAX_STEPS] or left[:1]
     return [*steps, *(each for each in findings if each.about in ("option", "measurement"))]
 
 
 def describe_next_step(finding: Finding) -> str:
     """Return a finding's gain and next step. The baseline's findings have none, as the headline gives the gain."""
-    if finding.about == "baseline" or not finding.next_step:
+    if finding.about == "baseline" or finding.next_step is None:
         return ""
     gain = finding.gain or 0
-    return f"Up to {gain:.1f}x to gain. {finding.next_step}" if gain >= NOTABLE else finding.next_step
+    return f"Up to {gain:.1f}x to gain. {finding.next_step}".strip() if gain >= NOTABLE else finding.next_step
 
 
 def in_a_line(finding: Finding) -> str:

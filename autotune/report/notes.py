@@ -9,22 +9,29 @@ from autotune.config.settings import Settings, describe_knobs, has_other_workers
 from autotune.config.train_config import Config
 from autotune.measure.evidence import Evidence
 from autotune.measure.records import DataCheck, mean_rate
+from autotune.profiles.identity import LoaderId
 from autotune.report.trainer_flags import worker_flag
 from autotune.safety.policy import OTHER_COUNTS, PINNING, UNPROVEN_COUNTS, SafetyPolicy
 from autotune.search.epoch import RestOfEpoch
 from autotune.search.result import SearchResult
 
 
-def notes_on(result: SearchResult) -> Iterator[str]:
-    """Yield all notes, in the order in which they are shown."""
-    if result.config.command:
-        yield from _on_the_epoch(result.rest)
+def warnings_on(result: SearchResult) -> Iterator[str]:
+    """Yield the notes that the user should act on, or that change what training does. The terminal always has them."""
     yield from _on_the_budget(result)
     yield from _on_the_workload(result)
-    yield from _on_the_data(result)
+    yield from _on_changes_to_the_data(result)
+    yield from result.notes
+
+
+def notes_on(result: SearchResult) -> Iterator[str]:
+    """Yield all notes, the warnings first."""
+    yield from warnings_on(result)
+    if result.config.command:
+        yield from _on_the_epoch(result.rest)
+    yield from _on_the_checks(result)
     yield from _on_unsearched_knobs(result.config, result.knobs.evidence)
     yield from _on_the_choices(result)
-    yield from result.notes
 
 
 def _on_the_epoch(rest: RestOfEpoch | None) -> Iterator[str]:
@@ -34,7 +41,8 @@ def _on_the_epoch(rest: RestOfEpoch | None) -> Iterator[str]:
     elif not (rest and rest.survey and rest.survey.complete):
         yield "The end of an epoch was not reached, so the rate leaves out validation and what else comes there."
     else:
-        yield from (f"The rate leaves out '{name}': no pass over it could be timed." for name in rest.survey.unmeasured)
+        for name in rest.survey.unmeasured:
+            yield f"The rate leaves out the loader over {LoaderId.parse(name).label}: no pass over it could be timed."
 
 
 def _on_the_budget(result: SearchResult) -> Iterator[str]:
@@ -46,9 +54,9 @@ def _on_the_budget(result: SearchResult) -> Iterator[str]:
             rate = mean_rate(knobs.runs(finalist))
             yield f"Not confirmed, and not used: {rate:,.0f} samples/s with {describe_knobs(knob_values(finalist))}."
     elif knobs.is_hurried and dataclasses.replace(knobs, is_hurried=False).next() is not None:
-        yield "The budget ended the search before all its trials, so there may be more to gain. Raise --budget."
+        yield "Some trials were left out, to keep enough time for confirming the best. Raise --budget for them."
     elif result.boosts.is_cut_short and not result.best.settings.boosts:
-        yield "The budget left no time to confirm boosts, so there may be more to gain. Raise --budget."
+        yield "Too little of the budget was left to try boosts and confirm them. Raise --budget."
 
 
 def _on_the_workload(result: SearchResult) -> Iterator[str]:
@@ -69,19 +77,23 @@ def _on_the_workload(result: SearchResult) -> Iterator[str]:
         )
     elif workload.machine.gpu and config.step_kind not in ("sleep", "none") and not any(p.on_gpu for p in probes):
         yield "The step did not use the GPU. If it does in training, search with the command that training uses."
+    if (costs := result.knobs.evidence.sample_costs) and costs.memoized is not None and not workload.trainer:
+        keeps = "The dataset keeps what it has read" + (f", in {costs.growing}" if costs.growing else "")
+        if result.knobs.evidence.keeps_memo(result.best.settings):
+            yield f"{keeps}. So the rate is that of later epochs, projected as if all samples stay in memory."
+        else:
+            yield f"{keeps}. That helps little here, as each worker has only what it has read itself."
     before, after = workload.baseline.batch_size, result.best.settings.batch_size
     if before != after:
         yield f"The batch size changed from {before} to {after}: the learning rate may need to change with it."
 
 
-def _on_the_data(result: SearchResult) -> Iterator[str]:
-    """Say what the data checks covered, and what the recommended settings change about the data."""
+def _on_changes_to_the_data(result: SearchResult) -> Iterator[str]:
+    """Say what the recommended settings change about the data, and whether a sample may be bad."""
     evidence, policy = result.knobs.evidence, result.knobs.ranking.policy
     baseline, settings, check = evidence.baseline, result.best.settings, result.best.check
     is_changed = has_other_workers(baseline, settings)
-    if check:
-        yield _what_was_checked(evidence, check, settings)
-    elif settings.num_workers:
+    if settings.num_workers and not check:
         yield "The samples that these workers deliver could not be checked."
     if check and check.reseed:
         remedy = "autotune reseeds them in training; `export` cannot." if is_changed else "They do so already."
@@ -96,20 +108,22 @@ def _on_the_data(result: SearchResult) -> Iterator[str]:
             "" if baseline.num_workers and settings.num_workers else ", and perhaps another order from its second epoch"
         )
         yield f"A seeded run gets other random augmentations with these workers{order}."
-    if evidence.keeps_memo(baseline):
-        yield (
-            "The dataset keeps what it has read, which other workers would lose. So the baseline's rate is that of "
-            "later epochs, projected as if all samples stay cached."
-        )
-    if any(each.against in (OTHER_COUNTS, UNPROVEN_COUNTS) for each in policy.constraints):
-        flag = worker_flag(result.config.command or ())
-        place = flag and f"{flag[0].rstrip(' =')} in the command"
-        yield f"For another worker count, change {place or 'it where the loader is built'}, and search again."
     for request, failure in evidence.failures:
         may_be_the_data = request.settings in (baseline, settings) or (failure.kind == "error" and failure.midway)
         if may_be_the_data and not policy.baseline_fault:
             yield f"One run failed and a later one did not. A sample may be bad: {failure.message}\n{failure.details}"
             break
+
+
+def _on_the_checks(result: SearchResult) -> Iterator[str]:
+    """Say what the data checks covered, and how to get a worker count that they could not allow."""
+    evidence, best = result.knobs.evidence, result.best
+    if best.check:
+        yield _what_was_checked(evidence, best.check, best.settings)
+    if any(each.against in (OTHER_COUNTS, UNPROVEN_COUNTS) for each in result.knobs.ranking.policy.constraints):
+        flag = worker_flag(result.config.command or ())
+        place = flag and f"{flag[0].rstrip(' =')} in the command"
+        yield f"For another worker count, change {place or 'it where the loader is built'}, and search again."
 
 
 def _what_was_checked(evidence: Evidence, check: DataCheck, settings: Settings) -> str:

@@ -19,13 +19,17 @@ from autotune.report.cache import cache_fields, wider_cache_findings
 from autotune.report.diagnosis import diagnose
 from autotune.report.doubts import CUT_SHORT, doubts
 from autotune.report.findings import Finding, in_a_line, next_steps
-from autotune.report.notes import notes_on
+from autotune.report.notes import notes_on, warnings_on
 from autotune.report.time_breakdown import TimeBreakdown, break_down_time
 from autotune.report.trainer_flags import worker_count_findings
-from autotune.search.comparison import Estimate, estimate_rate, noisy_rates
+from autotune.safety.policy import OTHER_COUNTS, UNPROVEN_COUNTS
+from autotune.search.comparison import Estimate, NoisyRate, estimate_rate, noisy_rates
 from autotune.search.decision import Recommendation
 from autotune.search.epoch import EpochPart, WholeEpoch
+from autotune.search.ranking import CHANCE
 from autotune.search.result import SearchResult
+
+_OPEN_GAIN = 1.12  # pairs of runs on a quiet machine rule out as much
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +62,8 @@ class Outcome:
     time_breakdown: TimeBreakdown | None = None
     chosen: tuple[str, ...] = ()  # the user's choices that it changed, in words
     tried: dict[str, float | None] = dataclasses.field(default_factory=dict)  # each combination's first rate
+    open_gain: float | None = None  # if the baseline stays only because noise hid the answer: the most it may hide
+    warnings: tuple[str, ...] = ()  # the notes that must not be missed
 
 
 def conclude(result: SearchResult) -> Outcome:
@@ -67,18 +73,19 @@ def conclude(result: SearchResult) -> Outcome:
     if epoch and config.combination:
         epoch = epoch.without_before()
     others = epoch.parts[1:] if epoch else ()
-    ceiling = evidence.probe(best.settings.batch_size) if config.step_kind != "none" else None
-    runs = {"baseline": best.baseline_runs, "tuned": best.runs, "ceiling": [ceiling] if ceiling else []}
+    run, findings = _diagnose(result, epoch)
+    runs = {"baseline": best.baseline_runs, "tuned": best.runs}
     rates = {name: estimate_rate(noisy_rates(evidence, each)) for name, each in runs.items() if each}
+    if config.step_kind != "none" and (probe := evidence.probe(best.settings.batch_size)):
+        rates["ceiling"] = estimate_rate([NoisyRate(run.ceiling, evidence.noise(probe))])
     gain = best.gain
     if epoch and not config.combination and any(part.trains for part in others):
         rates, gain = _over_all_training([part for part in epoch.parts if part.trains], rates)
-    run, findings = _diagnose(result, epoch)
     tuned, shortage = best.settings, evidence.workload.shortage
     if shortage:  # each trial that needed the pooled hand-over had it, the baseline's too
         tuned, gain = with_knobs(tuned, handover=BOOSTS["handover"].on), None
         rates.pop("baseline", None)
-    measured = _measured(result, rates, gain, run.bottleneck, epoch)
+    measured = _measured(result, rates, gain, run, epoch)
     profile = build_profile(
         config,
         evidence.workload.machine,
@@ -92,7 +99,8 @@ def conclude(result: SearchResult) -> Outcome:
     )
     committed = result.committed
     is_beaten = not result.knobs.keeps_committed or bool(result.boosts.faults)
-    kept = committed if committed and not is_beaten and _says_no_more(profile, committed) else None
+    open_gain = _open_gain(result, run) if measured.verdict == "unchanged" else None
+    kept = committed if committed and not is_beaten and (open_gain or _says_no_more(profile, committed)) else None
     fault = result.first_knobs.ranking.policy.baseline_fault
     other_faults = result.rest.baseline_faults if result.rest else []
     return Outcome(
@@ -112,18 +120,29 @@ def conclude(result: SearchResult) -> Outcome:
         time_breakdown=break_down_time(run, epoch),
         chosen=tuple(_describe_changed_choices(config)),
         tried=result.choices.rates if result.choices else {},
+        open_gain=open_gain,
+        warnings=tuple(dict.fromkeys(warnings_on(result))),
     )
 
 
+def _open_gain(result: SearchResult, run: RunAnalysis) -> float | None:
+    """Return the gain that noise may have hidden from a search that found none, or None if it is too small."""
+    confirmations = (result.knobs.confirmation, result.boosts.confirmation)
+    gains = [each.gain.high for each in confirmations if each and each.gain]
+    gains.append(1 + CHANCE * result.knobs.evidence.load_swing / run.evidence.cores)
+    gain = run.gain_at(run.rate * max(gains))
+    return gain if gain > _OPEN_GAIN and run.bottleneck != "step" else None
+
+
 def _measured(
-    result: SearchResult, rates: dict[str, Estimate], gain: Estimate | None, bottleneck: str, epoch: WholeEpoch | None
+    result: SearchResult, rates: dict[str, Estimate], gain: Estimate | None, run: RunAnalysis, epoch: WholeEpoch | None
 ) -> Measured:
     """Round the search's figures for the `measured` section of the profile."""
     best, evidence = result.best, result.knobs.evidence
     verdicts = {best.verdict, *(part.verdict for part in (epoch.parts[1:] if epoch else ()))}
     if evidence.workload.shortage:
         verdicts.add("repaired")
-    busy = [run.gpu_busy for run in best.runs if run.gpu_busy is not None]
+    busy = [each.gpu_busy for each in best.runs if each.gpu_busy is not None]
     shown = {name: rounded(rate.value) for name, rate in rates.items()}
     first_epoch = result.boosts.first_epoch_rate(best)
     return Measured(
@@ -133,8 +152,8 @@ def _measured(
         ceiling_samples_per_sec=shown.get("ceiling"),
         speedup_interval=(round(gain.low, 2), round(gain.high, 2)) if gain else None,
         gpu_busy=round(statistics.fmean(busy), 2) if busy else None,
-        data_wait=round(statistics.fmean(evidence.lost_share(run, best.settings.batch_size) for run in best.runs), 2),
-        bottleneck=bottleneck,
+        data_wait=round(run.measurement.data_wait, 2),
+        bottleneck=run.bottleneck,
         step=result.config.step_kind,
         cut_short=result.knobs.is_final or bool(result.choices and result.choices.untried),
         epoch_seconds=rounded(epoch.seconds("after")) if epoch else None,
@@ -149,10 +168,9 @@ def _measured(
 def _diagnose(result: SearchResult, epoch: WholeEpoch | None) -> tuple[RunAnalysis, list[Finding]]:
     """Return the analysis of the tuned run, and the findings: on what is left, on the baseline, and the doubts."""
     knobs, first = result.knobs, result.first_knobs
-    settings, runs = result.best.settings, result.best.runs
-    if knobs.is_final and result.best.verdict == "unchanged" and knobs.finalist:
-        settings, runs = knobs.finalist, knobs.runs(knobs.finalist)  # it may have cured what limits the baseline
-    run = RunAnalysis(result.boosts.ranking_for(settings), settings, runs)
+    settings, size = result.best.settings, result.best.settings.batch_size
+    ceiling = result.boosts.evidence.ceiling(size) if knobs.evidence.probe(size) else 0.0
+    run = RunAnalysis(result.boosts.ranking_for(settings), settings, result.best.runs, ceiling)
     findings = diagnose(run, epoch, has_step=result.config.step_kind != "none")
     findings += wider_cache_findings(run, result.boosts.cache_costs, result.config)
     if result.counts:
@@ -162,7 +180,7 @@ def _diagnose(result: SearchResult, epoch: WholeEpoch | None) -> tuple[RunAnalys
     if plain.baseline_runs and plain.settings != first.evidence.baseline and result.best.verdict != "unchanged":
         baseline = RunAnalysis(first.ranking, first.evidence.baseline, plain.baseline_runs)
         findings += baseline_findings(baseline, RunAnalysis(first.ranking, plain.settings, plain.runs))
-    findings += doubts(run.ranking, settings, runs)
+    findings += doubts(run)
     if knobs.is_final:
         findings.append(CUT_SHORT)
     return run, findings
@@ -203,7 +221,10 @@ def _loader_entries(evidence: Evidence, best: Recommendation, others: tuple[Epoc
     shapes = {run.shape for each, run in evidence.trials if each.batch_size == size}
     shape = (shapes.pop() or None) if len(shapes) == 1 else None
     rate = rounded(mean_rate(best.runs))
-    entries[0] = dataclasses.replace(entries[0], batch_size=size, shape=shape, samples_per_sec=rate, tuned=True)
+    threads = evidence.baseline.intra_op_threads
+    entries[0] = dataclasses.replace(
+        entries[0], batch_size=size, intra_op_threads=threads, shape=shape, samples_per_sec=rate, tuned=True
+    )
     for part in others:
         knobs = (
             {knob: getattr(part.settings, knob) for knob in part.searched} if part.settings != part.baseline else None
@@ -252,6 +273,7 @@ def _exclusions(result: SearchResult) -> Iterator[Exclusion]:
         wanted = ranking.prediction(result.best.plain, lambda s: not any(policy.rules_out(each, s) for each in named))
         if wanted and (refusal := policy.refusal(wanted)):
             constraints.append(refusal)
-    yield from {each.against: Exclusion(each.against, each.reason) for each in constraints if each.against}.values()
+    reasons = {each.against.replace(UNPROVEN_COUNTS, OTHER_COUNTS): each.reason for each in constraints if each.against}
+    yield from itertools.starmap(Exclusion, reasons.items())
     for settings, why in result.boosts.faults.items():
         yield Exclusion(describe_knobs(dict(settings.boosts)), f"{why.rstrip('.')}.")

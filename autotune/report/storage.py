@@ -39,6 +39,7 @@ def save_outcome(outcome: Outcome, node: NodeState) -> Outcome:
         profile=profile,
         kept=is_kept,
         notes=(*node.guard_notes, *outcome.notes),
+        warnings=(*node.guard_notes, *outcome.warnings),
         seconds=time.monotonic() - node.began,
         log=display_path(node.folder.log),
     )
@@ -79,6 +80,11 @@ def latest_result(config: Config) -> Outcome | RunHistory:
         newest = newest or result
     if newest is None:
         raise ProfileError(
-            f"There are no records of a finished search here. Run: autotune search {config.display_path}"
+            "Nothing has been recorded here: no search has finished, and no run has seen a loader. "
+            + (
+                f"Run: autotune search {config.display_path}"
+                if config.path.exists()
+                else "Run: autotune run --watch -- CMD"
+            )
         )
     return newest

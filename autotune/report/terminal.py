@@ -42,7 +42,7 @@ def _activity(request: Request) -> str:
     if request.kind == "check":
         return f"checking the data with {format_workers(settings)}"
     if request.kind == "probe":
-        return f"ceiling at batch {settings.batch_size}, threads {settings.intra_op_threads}"
+        return f"timing the step alone: batch {settings.batch_size}, threads {settings.intra_op_threads}"
     cells = zip(wording.SETTING_HEADINGS, wording.setting_cells(settings), strict=True)
     words = [f"{name} {value}" for name, value in (*cells, *settings.boosts) if value != "-"]
     return f"{request.purpose}: {', '.join(words)}"
@@ -106,8 +106,11 @@ class TerminalProgress(Progress):
             self.say(f"{_activity(record.request)}: {result} ({record.seconds:.1f} s)")
 
 
-def print_findings(outcome: Outcome) -> None:
-    """Print the verdict, the stages and the best next steps. The trials and the other findings are on the page."""
+def print_findings(outcome: Outcome, *, is_verbose: bool) -> None:
+    """Print the verdict, what changed, the stages, the next steps and the warnings.
+
+    With `is_verbose`, also what was wrong with the baseline, the settings that were ruled out, and the other notes.
+    """
     out, measured = console(), outcome.measured
     styles = {"repaired": "bold yellow", "faster": "bold green"}
     out.print(wording.headline(outcome), style=styles.get(measured.verdict or "", "bold"))
@@ -121,7 +124,7 @@ def print_findings(outcome: Outcome) -> None:
         if line:
             out.print(line)
     for finding in outcome.findings:
-        if finding.about == "baseline":
+        if finding.about == "baseline" and is_verbose:
             print_paragraph(out, wording.finding_title(finding), finding.evidence)
     if outcome.tried:
         out.print()
@@ -132,28 +135,34 @@ def print_findings(outcome: Outcome) -> None:
         print_stages(out, outcome.time_breakdown)
     out.print()
     for number, finding in enumerate(next_steps(outcome.findings), 1):
-        is_step = finding.about == "tuned" and finding.next_step
+        is_step = finding.about == "tuned" and finding.next_step is not None
         title = f"{number}. {finding.title}." if is_step else wording.finding_title(finding)
         print_paragraph(out, title, f"{finding.evidence} {describe_next_step(finding)}".strip())
-    for exclusion in outcome.excluded:
+    for exclusion in outcome.excluded if is_verbose else ():
         print_paragraph(out, f"Excluded: {exclusion.scope}.", exclusion.reason)
+    for note in outcome.notes if is_verbose else outcome.warnings:
+        out.print(f"Note: {note}")
+
+
+def print_outcome(config: Config, outcome: Outcome, *, is_verbose: bool) -> None:
+    """Print the result of `autotune search`, and the command to go on with."""
+    print_findings(outcome, is_verbose=is_verbose)
+    out, path = console(), display_path(outcome.profile.path)
+    is_open = outcome.measured.cut_short or bool(outcome.open_gain)
     out.print()
-    for note in outcome.notes:
-        out.print(note, style="dim")
-
-
-def print_outcome(config: Config, outcome: Outcome) -> None:
-    """Print the result of `autotune search`, and how to train with it."""
-    print_findings(outcome)
-    out, measured, path = console(), outcome.measured, display_path(outcome.profile.path)
+    if not is_verbose:
+        out.print("'autotune report' has the trials, the settings that were ruled out, and all caveats.", style="dim")
     if outcome.kept:
-        out.print(f"\nKept {path}: no other settings were confirmed better than its own.", soft_wrap=True)
+        out.print(f"Kept {path}: no other settings were confirmed better than its own.", soft_wrap=True)
         if (kept := with_knobs(outcome.profile.settings, **outcome.profile.boost)) != outcome.settings:
             out.print(f"  It has {describe_knobs(knob_values(kept) | dict(kept.boosts))}")
     else:
-        then = "Search again before you commit it." if measured.cut_short else "Commit it."
-        out.print(f"\nWrote {path} in {outcome.seconds:.0f} s. {then}", soft_wrap=True)
-    if config.command:
+        then = "Search again before you commit it" if is_open else "Commit it"
+        out.print(f"Wrote {path} in {outcome.seconds:.0f} s. {then}.", soft_wrap=True)
+    if is_open and not outcome.kept and outcome.measured.verdict == "unchanged":
+        budget = f" --budget {max(4 * outcome.seconds, 60):.0f}s" if outcome.measured.cut_short else ""
+        out.print(f"  autotune search {shlex.quote(config.display_path)}{budget}", soft_wrap=True)
+    elif config.command:
         out.print("Train with:")
         words = [word.replace("{scratch}", "OUTPUT_FOLDER") for word in config.command]
         tail = f" -- {shlex.join(words)}" if config.has_placeholder("scratch") else ""
@@ -171,13 +180,13 @@ def print_outcome(config: Config, outcome: Outcome) -> None:
 
 
 def print_in_process_outcome(outcome: Outcome, workers: int, remark: str) -> None:
-    """Print the result of `tune_loader()`, which has no config and no flags. `remark` is that of the safeguards."""
+    """Print the result of `tune_loader()`, which has no config, flags or report. `remark` is the safeguards'."""
     notes = tuple(note.replace("--budget", "the budget") for note in outcome.notes if "'search:'" not in note)
     advice = f'Pass cache="all". {VOUCH_FOR_CODE}'
     findings = (
         dataclasses.replace(each, next_step=advice) if each.kind == "cache" else each for each in outcome.findings
     )
-    print_findings(dataclasses.replace(outcome, notes=notes, findings=tuple(findings)))
+    print_findings(dataclasses.replace(outcome, notes=notes, findings=tuple(findings)), is_verbose=True)
     if remark:
         print(f"\nIt keeps num_workers={workers} after all: {remark}")
     which = "the same" if outcome.settings == outcome.evidence.baseline else "these"
@@ -208,6 +217,7 @@ def outcome_document(outcome: Outcome) -> dict[str, Any]:
         "baseline": knob_values(evidence.baseline),
         "baseline_fault": outcome.baseline_fault,
         "speedup": outcome.speedup,
+        "inconclusive": bool(outcome.open_gain),
         "epoch": epoch and {"speedup": epoch.speedup, "baseline": epoch.split("before"), "tuned": epoch.split("after")},
         "findings": [dataclasses.asdict(finding) for finding in outcome.findings],
         "stages": outcome.time_breakdown and dataclasses.asdict(outcome.time_breakdown),

@@ -13,7 +13,7 @@ from autotune.report.findings import Finding, format_seconds
 from autotune.report.outcome import Outcome
 from autotune.search.epoch import WholeEpoch
 
-SETTING_HEADINGS = (*(KNOBS[knob].heading for knob in LOADER_KNOBS), KNOBS["intra_op_threads"].heading)
+SETTING_HEADINGS = (*(KNOBS[knob].heading for knob in LOADER_KNOBS), "threads", "worker threads")
 TRIAL_HEADINGS = ("#", "purpose", *SETTING_HEADINGS, "samples/s", "wait", "GPU")
 _SUBJECTS = {"baseline": "Baseline", "tuned": "Now", "measurement": "Doubt", "option": "Option"}
 
@@ -37,9 +37,9 @@ def rate(value: float | None) -> str:
 
 
 def setting_cells(settings: Settings) -> list[str]:
-    """Return the cells under `SETTING_HEADINGS`. Threads are the training process's, then each worker's."""
-    threads = f"{cell(settings.intra_op_threads)}/{cell(settings.worker_threads if settings.num_workers else None)}"
-    return [*(cell(getattr(settings, knob)) for knob in LOADER_KNOBS), threads]
+    """Return the cells under `SETTING_HEADINGS`."""
+    threads = settings.intra_op_threads, settings.worker_threads if settings.num_workers else None
+    return [*(cell(getattr(settings, knob)) for knob in LOADER_KNOBS), *map(cell, threads)]
 
 
 def trial_cells(number: int, record: Record) -> list[str]:
@@ -78,11 +78,16 @@ def headline(outcome: Outcome) -> str:
     if measured.verdict in ("faster", "leaner") and outcome.speedup is None:
         return f"{measured.verdict.title()} outside training, which stays at {now} samples/s."
     if measured.verdict == "faster":
-        return f"Faster: {outcome.speedup:.2f}x ({limits}), from {before} to {now} samples/s."
+        return f"Faster: {outcome.speedup:.2f}x (95% interval: {limits}), from {before} to {now} samples/s."
     if measured.verdict == "leaner":
-        return f"Leaner: as fast as the baseline on less ({limits}), {now} against {before} samples/s."
+        return f"Leaner: as fast as your settings ({limits}) with fewer resources, {now} against {before} samples/s."
     if measured.cut_short:
         return f"Unchanged, at {now} samples/s: the budget ran out before anything was confirmed. Raise --budget."
+    if outcome.open_gain:
+        return (
+            f"Inconclusive: the rates varied too much to confirm a gain, or to rule out one of "
+            f"{outcome.open_gain:.1f}x. Your settings stay, at {now} samples/s."
+        )
     return f"Unchanged: nothing was confirmed faster than the baseline's {now} samples/s."
 
 
@@ -90,10 +95,10 @@ def ceiling_line(measured: Measured) -> str | None:
     """Say how close the result is to the ceiling, or return None if that was not measured."""
     if not measured.ceiling_samples_per_sec or not measured.samples_per_sec:
         return None
-    reached = min(1.0, measured.samples_per_sec / measured.ceiling_samples_per_sec)
+    reached = measured.samples_per_sec / measured.ceiling_samples_per_sec
     return (
-        f"That is {reached:.0%} of the ceiling: the {rate(measured.ceiling_samples_per_sec)} samples/s of the "
-        "step alone."
+        f"That is {reached:.0%} of the ceiling: the {rate(measured.ceiling_samples_per_sec)} samples/s that training "
+        "reaches if every batch is ready."
     )
 
 

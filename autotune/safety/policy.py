@@ -93,6 +93,7 @@ class SafetyPolicy:
             *self._from_gpu_memory(),
             *self._from_ignored_batch_sizes(),
             *self._from_growth(),
+            *self._from_kept_draws(),
         ]
         if self.baseline_fault:  # its data is wrong or its workers crash, so it cannot be the one to stay
             self.constraints = [each for each in self.constraints if each.against not in (ANY_CHANGE, LONGER_QUEUE)]
@@ -288,6 +289,13 @@ class SafetyPolicy:
                 "Look for a cache or a list in the dataset that is never emptied."
             )
             yield Constraint(MORE_WORKERS, reason, is_memory=True)
+
+    def _from_kept_draws(self) -> Iterator[Constraint]:
+        """Keep workers restarting if only that makes the dataset draw its random samples anew in each epoch."""
+        costs = self._evidence.sample_costs
+        if costs and costs.memoized is not None and costs.keeps_draws and restarts_workers(self._evidence.baseline):
+            reason = "The dataset keeps samples that may be random, so every epoch would repeat the first one's."
+            yield from (Constraint(against, reason) for against in (NO_WORKERS, PERSISTENCE))
 
     def _from_gpu_memory(self) -> Iterator[Constraint]:
         """Rule out each larger batch size whose step nearly fills the GPU, and those above it."""

@@ -12,12 +12,13 @@ from autotune.config.knobs import THREAD_KNOBS
 from autotune.config.settings import Settings
 from autotune.measure.evidence import Evidence
 from autotune.measure.records import Measurement, Request
-from autotune.search.comparison import AS_FAST, CLEAR_GAIN, Estimate, NoisyRate, compare
+from autotune.search.comparison import AS_FAST, CLEAR_GAIN, CROWDED_OUT, Estimate, NoisyRate, compare
 from autotune.search.plan import trial_request
 from autotune.search.ranking import Ranking
 
 MIN_PAIRS = 2  # unless the gain is obvious
 USUAL_PAIRS = 3
+_BUSY_PAIRS = 4  # beside other programs, unless the gain is more than they could explain
 _MAX_PAIRS = 6  # twice as many for a large gain
 CONFIRM_SECONDS = 0.6  # the shortest window
 _OBVIOUS_GAIN = 1.2  # one pair is enough if the interval lies above this. Set with `python -m benchmarks calibration`
@@ -57,20 +58,20 @@ class Confirmation:
         records = [record for record in evidence.records[since:] if record.request.purpose == self.purpose]
         return [record.measurement for record in records if record.measurement and record.settings == settings]
 
-    def _counted_runs(self, settings: Settings | None) -> list[Measurement]:
+    def counted_runs(self, settings: Settings | None) -> list[Measurement]:
         """Like `runs`, but if the budget left a side none, the search's last trial stands in."""
         return self.runs(settings) or (self.ranking.evidence.runs(settings)[-1:] if self.is_final else [])
 
     @functools.cached_property
     def pairs(self) -> list[tuple[Measurement, Measurement]]:
-        return list(zip(self._counted_runs(self.candidate), self._counted_runs(self.reference), strict=False))
+        return list(zip(self.counted_runs(self.candidate), self.counted_runs(self.reference), strict=False))
 
     def _rates(self, settings: Settings) -> list[NoisyRate]:
         """Return one side's rates. A run that met no stall only looks precise, so the model may raise its noise."""
         evidence, model = self.ranking.evidence, self.ranking.model
         return [
             NoisyRate(run.samples_per_sec, max(evidence.noise(run), model.stall_noise(settings, run.seconds)))
-            for run in self._counted_runs(settings)
+            for run in self.counted_runs(settings)
         ]
 
     @functools.cached_property
@@ -85,9 +86,16 @@ class Confirmation:
         """Whether the candidate's gain is confirmed. With few pairs of runs, only a large gain counts."""
         if not self.gain:
             return False
+        if self._is_busy and len(self.pairs) < _BUSY_PAIRS:
+            return self.gain.low > CROWDED_OUT
         if len(self.pairs) >= MIN_PAIRS:
             return self.gain.low > CLEAR_GAIN
         return (self.is_final or self._is_obvious) and self.gain.low > _OBVIOUS_GAIN
+
+    @property
+    def _is_busy(self) -> bool:
+        """Whether other programs took cores during these runs. They may have met one side more than the other."""
+        return any(self.ranking.evidence.cores_taken(run) for pair in self.pairs for run in pair)
 
     @property
     def _is_obvious(self) -> bool:
@@ -117,7 +125,7 @@ class Confirmation:
     @property
     def is_as_fast(self) -> bool:
         """Whether the two are equal within the noise, and the candidate is at worst a little slower."""
-        if not (gain := self.gain) or len(self.pairs) < MIN_PAIRS:
+        if not (gain := self.gain) or len(self.pairs) < (_BUSY_PAIRS if self._is_busy else MIN_PAIRS):
             return False
         if self._is_against_a_crowd:
             return gain.high > 1 and gain.value > (_AT_WORST if self._matches_the_crowd else _AS_FAST_AS_A_CROWD)
@@ -130,7 +138,7 @@ class Confirmation:
     def _is_decided(self) -> bool:
         """Whether more pairs would not change the verdict."""
         gain, count = self.gain, len(self.pairs)
-        if not gain or count < MIN_PAIRS:
+        if not gain or count < (_BUSY_PAIRS if self._is_busy else MIN_PAIRS):
             return self.is_faster
         if self.is_faster or count >= self.max_pairs * (2 if gain.value > _LARGE_GAIN else 1):
             return True

@@ -150,6 +150,7 @@ class CostModel:
         self._evidence = evidence
         self.costs = functools.cache(self._costs)
         self.predict = functools.cache(self._predict)
+        self._probe = functools.cache(evidence.probe)
         self._padded_loads = functools.cache(self._pad_loads)
         runs = [
             _Run(each, measurement, measurement.loads)
@@ -216,7 +217,7 @@ class CostModel:
 
     def step(self, settings: Settings) -> tuple[float, float]:
         """Return the wall and the CPU seconds of one step with these settings' batch size and threads."""
-        probe = self._evidence.probe(settings.batch_size, settings.intra_op_threads or 1)
+        probe = self._probe(settings.batch_size, settings.intra_op_threads or 1)
         if probe is None:
             return 0.0, 0.0
         return probe.step_seconds, probe.step_seconds * probe.host_cores
@@ -313,7 +314,7 @@ class CostModel:
             costs.samples / self.storage_rate,
             1e-7,
         )
-        burst = probe.burst if (probe := evidence.probe(settings.batch_size)) else 1
+        burst = probe.burst if (probe := self._probe(settings.batch_size)) else 1
         if not even and (burst > 1 or costs.worst > (1 + EQUAL) * costs.load):
             loads, worst = self._padded_loads(settings.batch_size, headroom)
             depth = settings.prefetch_factor or DEFAULT_PREFETCH

@@ -13,6 +13,8 @@ from autotune.search.plan import Propose, TrialPlan, trial_request
 from autotune.search.ranking import Ranking
 
 _NEW_STALL = 0.1  # seconds by which confirmation must lengthen the known stall to reopen the search
+_BEATEN = 1.15  # a trial whose step is this much faster than the probe's shows that the probe was disturbed
+_REPROBE, _MAX_REPROBES = "beaten ceiling", 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +78,8 @@ class Decision:
     def next(self, sample: Propose = lambda around, may_run: None) -> Request | None:
         """Return the next request, or None once the search is over. `sample` asks Optuna's sampler for settings."""
         baseline, allows = self.evidence.baseline, self.ranking.policy.allows
+        if request := self._probe_again():
+            return request
         if not (self.is_hurried and self.ranking.eligible):
             if request := TrialPlan(self._choosing_ranking, sample).next():
                 return request
@@ -90,9 +94,20 @@ class Decision:
             return request
         return self._rematch.next() if self._rematch else None
 
+    def _probe_again(self) -> Request | None:
+        """Return a new probe if a trial has just ended and the ceiling is beaten. All predictions rest on that."""
+        evidence, probes = self.evidence, self.evidence.of_kind("probe")
+        if not evidence.records or (last := evidence.records[-1].request).kind != "trial":
+            return None
+        size, count = last.settings.batch_size, sum(each.request.purpose == _REPROBE for each in probes)
+        best = evidence.probe(size)
+        if not best or count >= _MAX_REPROBES or evidence.ceiling(size) < _BEATEN * best.samples_per_sec:
+            return None
+        return dataclasses.replace(next(each.request for each in probes if each.measurement is best), purpose=_REPROBE)
+
     def runs(self, settings: Settings) -> list[Measurement]:
         """Return the runs to report for these settings: confirmation's, or the search's own if there are none."""
-        return (self.confirmation.runs(settings) if self.confirmation else []) or self.evidence.runs(settings)
+        return (self.confirmation.counted_runs(settings) if self.confirmation else []) or self.evidence.runs(settings)
 
     def _needs_check(self, settings: Settings) -> bool:
         """Whether these settings have workers whose data has not been checked yet."""

@@ -215,11 +215,11 @@ class EpochSearch:
 
     def _search(self, group: LoaderGroup, share: float) -> EpochPart | None:
         """Search one group's knobs, in about `share` of the time that is left."""
-        name, session = group.loaders[0].name, self._session
+        name, session = f"The loader over {group.loaders[0].id.label}", self._session
         spared = tuple(each.name for each in self._group.loaders) if group.nested or self._needs_whole_epochs else ()
         workload = self._runner.select(SelectLoaders(group, dict(self._settled), spared), self._until())
         if isinstance(workload, Failure):
-            self._rest.notes.append(f"'{name}' was not searched: {workload.message.rstrip('.')}.")
+            self._rest.notes.append(f"{name} was not searched: {workload.message.rstrip('.')}.")
             return None
         # The process has one count of threads, which the training loader's search has chosen.
         threads = self._best.settings.intra_op_threads
@@ -230,7 +230,7 @@ class EpochSearch:
         session.progress.ready(workload)
         decision = session.for_other_loaders(evidence, share).search_knobs(evidence)
         if decision.settings is None:
-            self._rest.notes.append(f"'{name}' was not tuned: the budget ran out. Raise --budget.")
+            self._rest.notes.append(f"{name} was not tuned: the budget ran out. Raise --budget.")
             return None
         best = decision.recommendation
         self._settled |= _settings_by_name(group, evidence, best)

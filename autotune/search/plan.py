@@ -326,7 +326,12 @@ class TrialPlan:
         for request in self._predicted(start, purpose):
             if not best or not tried or self._improves(request.settings, best.settings):
                 yield request
-        if not best or self._evidence.starved_share(best.last) < 2 * EQUAL or self._evidence.cores_full(best.last):
+        if not best or self._evidence.starved_share(best.last) < 2 * EQUAL:
+            return
+        if self._evidence.cores_full(best.last):
+            if self._evidence.cores_taken(best.last):  # the cores are shared out by process
+                count = self._space.nearest("num_workers", 2 * best.settings.num_workers)
+                yield self._trial(with_knobs(self._space.snap(best.settings), num_workers=count), "more workers")
             return
         # The loop still waits and cores are idle, whatever the model says.
         settings, measurement = best.settings, best.last
@@ -390,7 +395,8 @@ class TrialPlan:
                 pin = self._space.nearest("pin_memory", self._baseline.pin_memory)
                 start = with_knobs(start, worker_threads=self._baseline.worker_threads, pin_memory=pin)
                 best = self._ranking.best()
-                if not best or self._model.best_without_workers(start) > best.last.samples_per_sec * (1 - EQUAL):
+                hoped = math.inf if self._evidence.keeps_memo(start) else self._model.best_without_workers(start)
+                if not best or hoped > best.last.samples_per_sec * (1 - EQUAL):
                     yield self._trial(start, "no workers")
                 # The dataset's own tensor operations now run on the step's threads.
                 if (

@@ -34,15 +34,14 @@ class Ranking:
     def prediction(self, start: Settings, allows: Callable[[Settings], bool] | None = None) -> Settings | None:
         """Return `start` with the workers and the prefetch that the cost model finds best among the allowed ones."""
         options = self.evidence.space.options
-        queues = _queues(start, options["num_workers"], options["prefetch_factor"])
-        return self.model.best(sorted(queues, key=self.leanness), allows or self.policy.allows)
+        queues = _queues(start, options["num_workers"], options["prefetch_factor"], self.evidence.baseline)
+        return self.model.best(queues, allows or self.policy.allows)
 
     def leanness(self, settings: Settings) -> tuple[float, ...]:
         """Return a sort key for equally fast settings. The lowest uses the least, and wins."""
         baseline = self.evidence.baseline
         smallest = "batch_size" in self.evidence.space.open_ended
-        costs = (row.cost(getattr(settings, row.name), getattr(baseline, row.name)) for row in _BY_RANK)
-        return (not smallest and settings.batch_size != baseline.batch_size, *costs)
+        return (not smallest and settings.batch_size != baseline.batch_size, *_knob_costs(settings, baseline))
 
     @functools.cached_property
     def eligible(self) -> list[Candidate]:
@@ -114,8 +113,13 @@ class Ranking:
         return min(filter(equal, ranked), key=order)
 
 
+def _knob_costs(settings: Settings, baseline: Settings) -> list[float]:
+    return [row.cost(getattr(settings, row.name), getattr(baseline, row.name)) for row in _BY_RANK]
+
+
 @functools.lru_cache(maxsize=64)
-def _queues(start: Settings, counts: tuple[int, ...], depths: tuple[int, ...]) -> list[Settings]:
-    """Return `start` with every combination of worker count and prefetch."""
+def _queues(start: Settings, counts: tuple[int, ...], depths: tuple[int, ...], baseline: Settings) -> list[Settings]:
+    """Return `start` with every combination of worker count and prefetch, the leanest first."""
     pairs = itertools.product(filter(None, counts), depths)
-    return [with_knobs(start, num_workers=count, prefetch_factor=depth) for count, depth in pairs]
+    queues = (with_knobs(start, num_workers=count, prefetch_factor=depth) for count, depth in pairs)
+    return sorted(queues, key=lambda each: _knob_costs(each, baseline))

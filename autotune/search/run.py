@@ -18,7 +18,7 @@ from autotune.config import values
 from autotune.config.choices import Combination
 from autotune.config.errors import CURES, ConfigError, ProfileError, WorkloadError, workload_error
 from autotune.config.files import display_path
-from autotune.config.settings import Settings, with_knobs
+from autotune.config.settings import Settings, knob_values, with_knobs
 from autotune.config.train_config import Config
 from autotune.guard.planner import are_files_safe, is_guard_off
 from autotune.hosts.runner import HostManager, HostRunner
@@ -30,9 +30,11 @@ from autotune.profiles.machine import Machine
 from autotune.profiles.storage import (
     NewerProfile,
     Profile,
+    changed_by_user,
     picked_choices,
     profile_loaders,
     read_profile,
+    recorded_baseline,
     stale_keys,
     tuned_knobs,
 )
@@ -184,6 +186,8 @@ def _fresh_profile(config: Config, workload: Workload, backups: Path, progress: 
         now = workload.loader_group.loaders[0]
         size = None if "batch_size" in profile.searched else now.batch_size
         if recorded[0].changes(name=now.name, items=now.items, loader_class=now.loader_class, batch_size=size):
+            return None
+        if changed_by_user(recorded_baseline(profile, recorded[0]), vars(now), knob_values(profile.settings)):
             return None
     return profile
 

@@ -33,6 +33,7 @@ class Loop:
     cores: int = 16
     ranks: int = 1
     others: float = 0.0  # cores that other programs keep busy
+    step_cpu: float = 0.0  # the share of the step that computes
     noise: float = 0.01
     first: Move | None = None
 
@@ -87,7 +88,9 @@ class Loop:
             loads["cpu"], loads["total"], loads["blocked"] = cpu / count, cpu / count, blocked
             place = {"loads": loads, "late": wait} if workers else {"wait_cpu": cpu, "host_cpu": cpu}
             self.now += wall
-            place["machine_cpu"] = cpu + self.others * wall
+            computing = self.step_cpu * (wall - wait)
+            place["host_cpu"] = place.get("host_cpu", 0) + computing
+            place["machine_cpu"] = cpu + computing + self.others * wall
             self.tuner.see(settings, IntervalStats(count, wait, steps=count, step=wall - wait, wall=wall, **place))
         return self
 

@@ -22,7 +22,7 @@ from autotune.config.settings import WorkerInit
 from autotune.loading.batches import batch_size_in_bytes, length_of, rows_of
 from autotune.loading.building import settings_of
 from autotune.loading.fingerprints import fingerprint, object_snapshot
-from autotune.loading.objects import walk_objects
+from autotune.loading.objects import CONTAINERS, as_written, walk_objects
 from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.profiler import BatchRecipe, Stacks, main_hotspot, profile_loading, sample_stacks
 from autotune.measure.records import LoadingProfile, SampleCosts
@@ -53,6 +53,8 @@ class ReadResult:
     sample_bytes: int = 0
     breakdown: LoadingProfile | None = None
     memoized: float | None = None
+    keeps_draws: bool = False
+    growing: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +76,7 @@ class ReadJob:
         read, stopwatch = ReadResult(), Stopwatch()
         items, began, first_bytes = self._items(dataset, read), time.perf_counter(), 0
         costs, before, starting, first_seconds = list[float](), None, Stacks(), 0.0
+        draws, lengths = list[object](), dict[str, int]()
         for number in itertools.count():
             elapsed = time.perf_counter() - began
             if len(read.samples) >= self.max_samples or (elapsed > self.seconds and number >= self.min_samples):
@@ -98,17 +101,26 @@ class ReadJob:
             read.samples += map(digest, rows)
             if number:
                 costs.append(cpu + blocked)
+                draws.append(_next_draws() if self.again and self.indices is not None else None)
                 read.timed += len(rows)
                 read.cpu += cpu
                 read.blocked += blocked
             else:
-                before = object_snapshot(dataset, code=True) if self.again else None
+                if self.again:
+                    before, lengths = object_snapshot(dataset, code=True), _container_lengths(dataset)
                 began, first_bytes, first_seconds = time.perf_counter(), bytes_read(), cpu + blocked
                 read.sample_bytes = batch_size_in_bytes(item).batch_bytes // max(1, len(rows))
             heartbeat.beat()
         read.seconds, read.read_bytes = time.perf_counter() - began, bytes_read() - first_bytes
         if self.again and costs and before != object_snapshot(dataset, code=True) and not has_bounded_cache(dataset):
-            share = _share_when_read_again(self._items(dataset, ReadResult()), costs[:_READ_AGAIN])
+            grown = (
+                path
+                for path, now in _container_lengths(dataset).items()
+                if now - lengths.get(path, now) > read.timed / 2
+            )
+            read.growing = as_written(next(grown, ""))
+            share, later_draws = _read_again(self._items(dataset, ReadResult()), costs[:_READ_AGAIN])
+            read.keeps_draws = later_draws != draws[:_READ_AGAIN]
             read.memoized = share * (read.cpu + read.blocked) / read.timed if share < CACHED_SHARE else None
         if self.recipe and costs and statistics.fmean(costs) < _SLOWEST_PROFILED:
             try:
@@ -141,15 +153,27 @@ def fetch_one(dataset: Any, key: Any, batched: bool) -> Any:
     return samples[0] if isinstance(samples, list) and len(samples) == 1 else samples
 
 
-def _share_when_read_again(items: Iterator[Any], costs: list[float]) -> float:
-    """Read the same samples again, and return the median of their times as shares of their first `costs`."""
+def _read_again(items: Iterator[Any], costs: list[float]) -> tuple[float, list[object]]:
+    """Read the same samples again. Returns the median share of their first `costs`, and `_next_draws` after each."""
     next(items)  # it has no entry in `costs`
-    shares = []
+    shares, draws = [], []
     for cost in costs:
+        seed_globals()
         began = time.perf_counter()
         next(items, None)
         shares.append((time.perf_counter() - began) / max(cost, 1e-9))
-    return statistics.median(shares)
+        draws.append(_next_draws())
+    return statistics.median(shares), draws
+
+
+def _next_draws() -> object:
+    """Draw from each global generator. Two reads that were seeded alike agree here if they drew equally often."""
+    return random.random(), np.random.random(), torch.rand(()).item()
+
+
+def _container_lengths(dataset: Any) -> dict[str, int]:
+    """Return the length of each list, dict and the like that the dataset can reach, by its path."""
+    return {path: len(value) for path, value in walk_objects(dataset, code=True) if issubclass(type(value), CONTAINERS)}
 
 
 def has_bounded_cache(dataset: Any) -> bool:
@@ -293,4 +317,6 @@ class DatasetReader:
             len(first.samples) if indices is None and first.complete else None,
             second.memoized,
             second.breakdown,
+            second.keeps_draws or self.reference.may_be_random,
+            second.growing,
         )

@@ -1,0 +1,149 @@
+"""A result cannot disagree with itself, in a thousand simulated searches and live runs."""
+
+import dataclasses
+import math
+import random
+
+import pytest
+
+from autotune.config.settings import Settings
+from autotune.config.train_config import blank_config
+from autotune.report import wording
+from autotune.report.diagnosis import diagnose
+from autotune.report.outcome import conclude
+from autotune.report.time_breakdown import break_down_time
+from autotune.search.boosts import BoostSearch
+from autotune.search.result import SearchResult
+from benchmarks.simulated import SimulatedHost, search
+from benchmarks.simulator import World, true_rate
+from tests.live_run.test_tuner import Loop
+
+WAITS = {"waiting for batches", "hand-over", "sampler", "epoch's start"}
+
+
+def random_world(draw):
+    """One in three is quiet. In the others, programs want half of the cores: steadily, or in bursts."""
+    cores, step = draw.choice((2, 2, 4)), draw.uniform(0.02, 0.08)
+    costs = draw.choice(
+        (
+            {"cpu": draw.uniform(0.0001, 0.001) * cores},
+            {"cpu": 0.0001, "latency": draw.uniform(0.0003, 0.003)},
+            {"cpu": 0.0002, "latency": 0.001, "disk_rate": draw.uniform(300, 1500)},
+            {"cpu": 0.0004, "epoch": draw.randint(600, 3000), "worker_start": draw.uniform(0.05, 0.5)},
+            {"cpu": 0.0001, "handover": draw.uniform(0.001, 0.02)},
+        )
+    )
+    others = draw.choice(({}, {"others": cores / 2}, {"others": cores / 2, "others_period": draw.uniform(1, 8)}))
+    launch = draw.choice((0.0, 0.95 * step))
+    return World(cores, step_fixed=step, launch_cpu=launch, drift=draw.uniform(0.01, 0.08), **costs, **others)
+
+
+def searched(world, workers, folder, seed=0, budget=math.inf):
+    host = SimulatedHost(world, seed)
+    decision = search(
+        host, host.workload(Settings(workers, 64, 2 if workers else None, False, False, 1, 1)), budget=budget
+    )
+    if decision.settings is None:
+        return None
+    config = dataclasses.replace(blank_config(folder / "train_cfg.yaml"), step=1000 * world.step_fixed)
+    return conclude(SearchResult(config, BoostSearch(decision, {}), decision.recommendation))
+
+
+def check_account(rate, ceiling, wait, bottleneck, table, findings, batch):
+    """What must hold for a search and for a live run alike."""
+    seconds = {each.stage: each.seconds for each in table.loop}
+    whole = sum(seconds.values())
+    assert whole == pytest.approx(batch / rate, 1e-6)
+    assert sum(seconds.get(stage, 0) for stage in WAITS) / whole == pytest.approx(wait, abs=0.0051)
+    limit = ceiling / rate
+    assert limit >= 1 / (1 - min(0.999, wait - 0.0051)) - 1e-9
+    assert all(each.gain <= limit + 1e-6 for each in findings if each.gain and each.about == "tuned")
+    losses = {
+        "startup": seconds.get("epoch's start", 0),
+        "waiting": seconds.get("waiting for batches", 0),
+        "fetching": seconds.get("hand-over", 0) + seconds.get("sampler", 0),
+        "slowed": seconds["step"] - batch / ceiling,
+    }
+    largest = max(losses, key=losses.get)
+    if bottleneck == "step":
+        assert limit < 1.25 and all(losses[each] < 0.1 * whole for each in ("startup", "waiting", "fetching"))
+        assert f"more than {limit - 1:.0%}" in next(each for each in findings if each.kind == "step").evidence
+    else:
+        assert all(each.kind != "step" for each in findings)
+        causes = {
+            "startup": {"startup"},
+            "waiting": {"cpu", "storage", "serial", "memory", "transfer"},
+            "fetching": {"cpu", "serial", "memory", "transfer"},
+            "slowed": {"cpu", "unknown"},
+        }
+        assert bottleneck in causes[largest] or (bottleneck == "cpu" and limit < 1.25)
+
+
+@pytest.mark.parametrize("first", range(0, 400, 100))
+def test_the_verdict_the_table_the_findings_and_the_profile_of_a_search_agree(first, tmp_path):
+    for seed in range(first, first + 100):
+        draw = random.Random(seed)
+        world, budget = random_world(draw), draw.choice((math.inf, math.inf, draw.uniform(6, 20)))
+        if not (outcome := searched(world, draw.choice((0, 1, 2, 4, 8)), tmp_path, seed, budget)):
+            continue
+        rate, ceiling, measured = outcome.rates["tuned"].value, outcome.rates["ceiling"].value, outcome.measured
+        check_account(
+            rate, ceiling, measured.data_wait, measured.bottleneck, outcome.time_breakdown, outcome.findings, 64
+        )
+        assert all(run.samples_per_sec <= ceiling * (1 + 1e-9) for _, run in outcome.evidence.trials)
+        assert outcome.time_breakdown.workers == outcome.settings.num_workers == outcome.profile.settings.num_workers
+        assert (measured.verdict == "unchanged") == (outcome.settings == outcome.evidence.baseline)
+        if outcome.speedup:
+            low, high = measured.speedup_interval
+            assert outcome.speedup == pytest.approx(rate / outcome.rates["baseline"].value)
+            assert low - 0.005 <= outcome.speedup <= high + 0.005 and not outcome.open_gain
+
+
+@pytest.mark.parametrize("first", range(0, 600, 300))
+def test_the_verdict_the_table_and_the_findings_of_a_live_run_agree(first):
+    for seed in range(first, first + 300):
+        draw = random.Random(seed)
+        costs = {"step": draw.uniform(0.005, 0.05), "cpu": draw.uniform(0.001, 0.06), "blocked": draw.choice((0, 0.02))}
+        cores, disk, step_cpu = draw.choice((2, 4)), draw.choice((0, 0, 0.03)), draw.choice((0, 1))
+        machine = {"cores": cores, "others": draw.choice((0, cores / 2)), "noise": draw.uniform(0.01, 0.1)}
+        loop = Loop(draw.choice((0, 1, 2, 8)), disk=disk, step_cpu=step_cpu, **costs, **machine).run(draw.uniform(3, 8))
+        run = loop.tuner.latest.analysis()
+        findings, table = diagnose(run, None, has_step=True), break_down_time(run, None)
+        check_account(run.rate, run.ceiling, run.measurement.data_wait, run.bottleneck, table, findings, 8)
+        assert not (step_cpu and loop.tuner.is_harmless(1e-9))
+
+
+def test_bursts_of_other_programs_are_not_taken_for_a_gain_and_leave_the_answer_open(tmp_path):
+    outcomes = []
+    for seed in range(40):
+        world = World(2, cpu=0.002, others=2, others_period=random.Random(seed).uniform(2, 9), drift=0.03)
+        outcome = searched(world, 4, tmp_path, seed)
+        outcomes.append(outcome)
+        if outcome.measured.verdict == "faster":
+            assert true_rate(world, outcome.settings) > true_rate(world, outcome.evidence.baseline)
+    open_ones = [each for each in outcomes if each.open_gain]
+    assert len(open_ones) > 10 and all(each.settings == each.evidence.baseline for each in open_ones)
+    assert wording.headline(open_ones[0]).startswith("Inconclusive")
+
+
+class DisturbedProbe(SimulatedHost):
+    """Until the first trial, its probes read a third of the true ceiling."""
+
+    slowness = 3
+
+    def _trial(self, request):
+        self.slowness = 1
+        return super()._trial(request)
+
+    def _probe(self, request):
+        probe, slowness = super()._probe(request), self.slowness
+        rate = probe.samples_per_sec / slowness
+        return dataclasses.replace(probe, samples_per_sec=rate, step_seconds=probe.step_seconds * slowness)
+
+
+@pytest.mark.parametrize("launch_cpu", [0.0, 0.019])
+def test_a_beaten_ceiling_is_measured_again_and_the_gain_behind_it_is_found(launch_cpu):
+    host = DisturbedProbe(World(8, cpu=0.0001, latency=0.002, launch_cpu=launch_cpu))
+    decision = search(host, host.workload(Settings(2, 64, 2, False, False, 1, 1)))
+    assert any(each.request.purpose == "beaten ceiling" for each in decision.evidence.records)
+    assert true_rate(host.world, decision.settings) > 0.95 * 64 / 0.02
