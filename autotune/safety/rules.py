@@ -1,8 +1,11 @@
 """Hold loading in added workers to rules, so that the script's own loading can take over where it would break one."""
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
+import multiprocessing
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +16,13 @@ from autotune.loading.fingerprints import is_shared_memory
 from autotune.loading.generators import global_generators, held_generators, state_digest
 from autotune.loading.isolation import drop_signal_handlers
 from autotune.loading.torch_internals import Fetcher, adapt_in_worker
+from autotune.safety.comparison import BatchSummary
 from autotune.safety.effects import BrokenRule, EffectWatch
 from autotune.safety.observer import worker_parts
 from autotune.safety.sharing import is_data, is_read_by_loading
 
 CHANGES = "Loading changes"  # begins the message of a rule on attributes
+_SLOTS = 4096  # for the hashes of a few dozen attributes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +58,30 @@ class RuleKeeper:
             raise BrokenRule("Its stream draws random numbers")
 
 
+class StateCheck:
+    """Loads a batch again the first time that loading changes an attribute, and requires an equal one.
+
+    A script without workers, or with persistent ones, carries such changes into later epochs, where other workers
+    would not have them. The checks before training see only the attributes that their few batches change.
+    """
+
+    def __init__(self) -> None:
+        self._is_harmless = multiprocessing.RawArray(ctypes.c_bool, _SLOTS)  # shared by all of a loader's workers
+
+    def fetch(self, attributes: AttributeWatch, fetch: Callable[[Any], Any], seeded: Any) -> Any:
+        """Fetch a seeded batch, or raise `BrokenRule` if it depends on what loading has changed."""
+        batch = fetch(seeded)
+        changed = (path for path, value in attributes.changes().items() if is_data(value))
+        slots = {path: zlib.crc32(path.encode()) % _SLOTS for path in changed}
+        if not (new := [path for path, slot in slots.items() if not self._is_harmless[slot]]):
+            return batch
+        if BatchSummary(batch).differences(BatchSummary(again := fetch(seeded))):
+            raise BrokenRule(f"{CHANGES} {new[0]}, which its next epoch reads")
+        for path in new:
+            self._is_harmless[slots[path]] = True
+        return again
+
+
 @dataclasses.dataclass(frozen=True)
 class GuardedInit:
     """A `worker_init_fn` for added workers, which holds their loading to the rules."""
@@ -60,6 +89,7 @@ class GuardedInit:
     init: Callable[[int], None]
     collate_fn: Any
     rules: WorkerRules
+    state_check: StateCheck | None = None
 
     def __call__(self, worker_id: int) -> None:
         drop_signal_handlers()  # a worker that is not forked has got them by importing the script
@@ -69,6 +99,7 @@ class GuardedInit:
         with effects:
             self.init(worker_id)
         keeper = RuleKeeper(self.rules, parts)
+        state = self.state_check and AttributeWatch(parts, is_read_by_loading(parts))
         # From here on, as torch calls a stream's `__iter__` before it shows the fetcher.
         (starting := contextlib.ExitStack()).enter_context(effects)
 
@@ -83,6 +114,8 @@ class GuardedInit:
 
         def adapt(fetcher: Fetcher) -> None:
             starting.close()
+            if self.state_check and state:
+                fetcher.fetch = functools.partial(self.state_check.fetch, state, fetcher.fetch)
             fetcher.fetch = functools.partial(fetch_by_the_rules, fetcher.fetch)
 
         adapt_in_worker(adapt)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import threading
@@ -35,7 +36,7 @@ from autotune.safety.comparison import BatchSummary
 from autotune.safety.effects import held_channel
 from autotune.safety.observer import FirstBatch, LateHandle
 from autotune.safety.policy import ANY_CHANGE, LONGER_QUEUE, NO_WORKERS, PERSISTENCE
-from autotune.safety.rules import WorkerRules
+from autotune.safety.rules import StateCheck, WorkerRules
 from autotune.safety.seeding import NO_BASE_SEEDS, SeededIndices, current_base_seeds
 from autotune.safety.sharing import names_read_by_script
 
@@ -97,6 +98,10 @@ class RunEvidence:
         self.sampler_change = ""  # that was seen during an epoch, as the reason against a longer queue
         self.is_memoized = False  # the dataset keeps what it has read
         self.seconds = 0.0  # for which checks have paused training
+
+    @functools.cached_property
+    def state_check(self) -> StateCheck:
+        return StateCheck()
 
     def _let_go(self, _: object) -> None:
         """Keep no part of a dataset that the script has dropped."""

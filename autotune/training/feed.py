@@ -79,7 +79,9 @@ class WorkerPool:
             # An epoch of a stream goes on from what the last one left, in the process that read it.
             starts_afresh = restarts_workers(feed.baseline) and restarts_workers(self.settings)
             rules = dataclasses.replace(evidence.rules, keeps_nothing=feed.is_stream and not starts_afresh)
-            watched = GuardedInit(init, loader.collate_fn, rules)
+            may_load_twice = self.is_seeded and evidence.may_read_again and not evidence.is_vouched_for
+            state_check = evidence.state_check if may_load_twice and not restarts_workers(feed.baseline) else None
+            watched = GuardedInit(init, loader.collate_fn, rules, state_check)
         elif feed.needs_first_batch:
             watched = self.observed = ObservedInit(init, loader.collate_fn)
         self.log = LoadLog(self.settings.num_workers)
