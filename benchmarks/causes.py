@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import random
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from typing import Any
 from autotune import load_tuned_loader
 from autotune.config.train_config import load_config
 from benchmarks import tuners
+from benchmarks.busy import LOADS, neighbours
 
 _FILES = {
     "": Path(__file__).with_name("slow_code.py"),
@@ -33,7 +33,6 @@ class Planted:
     has_fix: bool = True
     whole_epochs: bool = False
     flags: tuple[str, ...] = ()
-    neighbours: int = 0  # processes that each keep a core busy
 
 
 def ref(name: str, **arguments: Any) -> dict[str, Any]:
@@ -102,7 +101,6 @@ def planted(seed: int) -> list[Planted]:
         Planted("weighted", weighted, "sampler", ("Weighted", "unseen_code.py")),
         Planted("deepcopy", fixable("u.Annotated", 10, 64), "reading", ("unseen_code.py", "copy")),
         Planted("filter", fixable("u.Resampled", 10, 32), "reading", ("unseen_code.py", "numpy")),
-        Planted("busy", transform, "transform", ("Denoise",), has_fix=False, neighbours=1),
         Planted("cut-short", transform, "transform", ("Denoise",), has_fix=False, flags=("--budget", "10")),
         Planted("healthy", healthy(ref("w.Features", latency_ms=0.5), {"sleep_ms": 40}), None, has_fix=False),
         Planted("healthy-jpeg", healthy(ref("w.Jpegs", side=160), {"sleep_ms": 40}), None, has_fix=False),
@@ -136,36 +134,40 @@ def _in_a_fresh_process(folder: str, whole_epochs: bool) -> float:
     return float(tuners.timed(["python", "-m", __name__, *["--whole-epochs"] * whole_epochs], folder)[0])
 
 
-@contextlib.contextmanager
-def _busy(count: int) -> Iterator[None]:
-    started = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
-    try:
-        yield
-    finally:
-        for process in started:
-            process.kill()
-            process.wait()
+def _first_finding(each: Planted, found: dict[str, Any]) -> tuple[bool, str]:
+    """Whether the result names the planted cause first, or for a healthy workload gives no advice; and what it says."""
+    if each.kind is None:
+        advice = [f["title"] for f in found["findings"] if f["next_step"] and f["about"] == "tuned"]
+        return not advice, f"It waits {found['measured']['data_wait']:.0%}. Advice: {advice or 'none'}"
+    first = found["findings"][0]
+    text = f"{first['title']}. {first['evidence']} {first['next_step']}"
+    return first["kind"] == each.kind and all(word in text for word in each.words), text
+
+
+def busy_diagnosis(seed: int, names: list[str]) -> Iterator[str]:
+    """The same causes, beside each kind of load."""
+    for each in (each for each in planted(seed) if each.name in names or not names):
+        for load, states in LOADS.items():
+            with neighbours(max(states), load):
+                is_right, text = _first_finding(each, tuners.autotune(each.config(False), *each.flags))
+            yield f"{each.name}, {load}: " + ("right" if is_right else f"WRONG\n    {text}")
 
 
 def diagnosis(seed: int, names: list[str]) -> Iterator[str]:
     """The fixed workload is searched too, and the two profiles are timed in turn."""
     for each in (each for each in planted(seed) if each.name in names or not names):
         with contextlib.ExitStack() as stack:
-            with _busy(each.neighbours):
-                found, folder = stack.enter_context(tuners.searched(each.config(False), *each.flags))
-            first = found["findings"][0]
-            text = f"{first['title']}. {first['evidence']} {first['next_step']}"
-            if each.kind is None:
-                advice = [f["title"] for f in found["findings"] if f["next_step"] and f["about"] != "baseline"]
-                yield f"{each.name}: waits {found['measured']['data_wait']:.0%}, advice: {advice or 'none'}"
-                continue
-            is_right = first["kind"] == each.kind and all(word in text for word in each.words)
+            found, folder = stack.enter_context(tuners.searched(each.config(False), *each.flags))
+            is_right, text = _first_finding(each, found)
             doubts = [f["title"] for f in found["findings"] if f["about"] == "measurement"]
             line = f"{each.name}: {'right' if is_right else 'WRONG'}"
             if each.has_fix:
                 _, fixed = stack.enter_context(tuners.searched(each.config(True)))
                 rates = [[_in_a_fresh_process(at, each.whole_epochs) for at in (folder, fixed)] for _ in range(2)]
-                gain, predicted = statistics.geometric_mean(new / old for old, new in rates), first["gain"] or 1
+                gain, predicted = (
+                    statistics.geometric_mean(new / old for old, new in rates),
+                    found["findings"][0]["gain"] or 1,
+                )
                 line += f", predicted {predicted:.2f}x, gave {gain:.2f}x ({predicted / gain - 1:+.0%})"
             yield f"{line}\n    {text}" + f"\n    Doubts: {doubts}" * bool(doubts)
 

@@ -8,6 +8,7 @@ import os
 from benchmarks import (
     accelerator,
     boosts,
+    busy,
     cache,
     cache_peers,
     cache_runs,
@@ -37,6 +38,8 @@ _BY_CASE = {
         live.live,
         live.slowing,
         causes.diagnosis,
+        busy.busy,
+        causes.busy_diagnosis,
         choices.choices,
         queueing.queueing,
         real_libraries.libraries,

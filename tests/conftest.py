@@ -84,6 +84,7 @@ QUICK = (
     "tests/report/test_diagnosis",
     "tests/report/test_epoch",
     "tests/report/test_exports",
+    "tests/report/test_script_findings",
     "tests/live_run/test_tuner",
     "tests/live_run/test_watch",
     "tests/training/test_generated_scripts.py::test_a_few",

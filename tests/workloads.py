@@ -206,6 +206,17 @@ class GlobalCache(Slow):
         return super().__getitem__(_cached(index))
 
 
+class Memo(Slow):
+    def __init__(self, is_random=False):
+        super().__init__(4000, ms=4)
+        self.is_random, self.kept = is_random, {}
+
+    def __getitem__(self, index):
+        if index not in self.kept:
+            self.kept[index] = super().__getitem__(index)[0] + (torch.rand(2) if self.is_random else 0)
+        return self.kept[index]
+
+
 class Augmented(Slow):
     def __init__(self, how):
         super().__init__(ms=0)

@@ -44,7 +44,7 @@ def workload_error(summary: str, failure: Any) -> WorkloadError:
 @functools.cache
 def warn_once(message: str) -> None:
     """Issue an `AutotuneWarning`, unless this process has issued the same one before."""
-    warnings.warn(message, AutotuneWarning, stacklevel=2)
+    warnings.warn_explicit(message, AutotuneWarning, "autotune", 0)  # a line of our source would only distract
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

@@ -14,7 +14,7 @@ from autotune.guard.planner import is_guard_off
 from autotune.hosts.launch import expanded_command
 from autotune.hosts.messages import Finish, HostSetup, Relaunch, SelectLoaders
 from autotune.hosts.process import HostProcess
-from autotune.hosts.watchdog import HangLimits
+from autotune.hosts.watchdog import UNSEEN_LOAD_SECONDS, HangLimits
 from autotune.measure.records import Failure, Record, Request, Workload
 
 GUARD_RESTART = "guard"  # the kind of failure after which the guard wants another start. It is never recorded
@@ -191,7 +191,8 @@ class HostRunner:
 
     def expect(self, request: Request) -> None:
         """Tell the watchdog how long this request's batches may take."""
-        self.hosts.hang_limits.load_seconds = self._sample_seconds * (request.settings.batch_size or 1)
+        unseen = UNSEEN_LOAD_SECONDS if request.kind == "trial" else 0.0
+        self.hosts.hang_limits.load_seconds = self._sample_seconds * (request.settings.batch_size or 1) or unseen
         self.hosts.hang_limits.workers = max(1, request.settings.num_workers)
 
     def announce_result(self, result: Any) -> None:

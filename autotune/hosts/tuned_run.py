@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,8 @@ class _TunedRun:
         recorded = resolution.recorded
         self._has_told |= recorded is None or recorded.tuned
         self._say(apply_resolution(loader, info, resolution))
+        if loader.num_workers != info.num_workers:  # torch would advise against a count that has been measured
+            warnings.filterwarnings("ignore", f"This DataLoader will create {loader.num_workers} worker")
         iterator = real()
         if recorded and recorded.shape and resolution.is_trusted:
             on_batches(

@@ -24,6 +24,7 @@ _IDLE_SECONDS = {
     STEP: 120.0,
 }
 _WITH_STEPS = ("first step", "later step", "starting workers", "running")  # the phases in which the loop runs
+UNSEEN_LOAD_SECONDS = 4.0  # that a batch is expected to take, in a trial before any sample has been timed
 _SHORT_SILENCE = 0.5  # seconds, for which it does not matter what the host is doing
 _BUSY_FACTOR = 4  # times as long, while the CPUs or the disk are busy
 _ACTIVE_CORES = 0.05  # a host that uses fewer is idle

@@ -10,7 +10,7 @@ from typing import Any
 from autotune.config.settings import Settings, queued_batches, restarts_workers
 from autotune.loading.batches import BatchSize
 from autotune.measure.batch_timer import IntervalStats, measure_intervals
-from autotune.measure.evidence import ESTIMATED, Evidence
+from autotune.measure.evidence import Evidence, estimated_probe
 from autotune.measure.records import LoadingProfile, LoadTimes, Measurement, Record, Request
 from autotune.report.analysis import RunAnalysis
 from autotune.search.comparison import Estimate, NoisyRate, compare
@@ -76,10 +76,7 @@ class Window:
         )
         if length:
             workload = dataclasses.replace(workload, epoch_samples=length * samples)
-        records = (
-            Record(Request("probe", settings, ESTIMATED), dataclasses.replace(_step_alone(steady), burst=facts.group)),
-            Record(Request("trial", settings), measurement),
-        )
+        records = estimated_probe(settings, steady, facts.group), Record(Request("trial", settings), measurement)
         evidence = dataclasses.replace(facts.evidence, workload=workload, records=facts.evidence.records + records)
         return cls(evidence, restart, total.batches, max(each.longest_load for each in intervals), facts.spawn)
 
@@ -115,17 +112,6 @@ def _split_as_profiled(loads: LoadTimes, profile: LoadingProfile) -> LoadTimes:
     seconds = loads.cpu[0] + loads.blocked[0]
     blocked = min(loads.blocked[0], share * seconds)
     return dataclasses.replace(loads, cpu=(seconds - blocked,), blocked=(blocked,))
-
-
-def _step_alone(measurement: Measurement) -> Measurement:
-    """Estimate the ceiling. A live run cannot replay batches, so the time outside `next()` stands in for the step."""
-    assert measurement.loads
-    step = max(measurement.step_seconds, 1e-7)
-    in_next = measurement.loads.total_cpu if measurement.handover is None else measurement.handover
-    cpu = max(0.0, measurement.host_cores * measurement.batch_samples / measurement.steady_per_sec - in_next)
-    rate = measurement.batch_samples / step
-    samples, on_gpu = measurement.batch_samples, measurement.on_gpu
-    return Measurement(rate, rate, measurement.error, samples, step, host_cores=cpu / step, on_gpu=on_gpu)
 
 
 def compare_windows(ours: list[Window], theirs: list[Window]) -> Estimate:

@@ -20,7 +20,7 @@ from autotune.measure.records import Failure, Measurement, Record, Request, Samp
 CONFIRM, REMATCH, BOOST_CONFIRM = "confirm", "rematch", "confirm boosts"
 BOOSTED = "boosted"  # the purpose of a first trial with boosts
 COUNTED, COUNT_CONFIRM = "other count", "confirm count"  # of trials that only advise on a trainer's own workers
-ESTIMATED = "estimated"  # the purpose of a probe that was not run, but derived from the step's time in a real run
+ESTIMATED = "estimated"  # the purpose of a probe that was not run, but derived from the step's time in another run
 _FULL = 0.92  # of the cores. Saturated runs of the benchmark read 0.93 and more
 _BUSY_SHARE, _BUSY_CORES = 0.15, 0.4  # other programs matter once they take this share of the cores, and this many
 # How far repeats of a run differed on the benchmark: one that only sleeps, and one that fills the cores.
@@ -104,15 +104,22 @@ class Evidence:
         """Return the evidence with one more record, corrected for what is known already."""
         if measurement := record.measurement:
             ceilings = [probe for _, probe in self.probes]
-            if record.request.kind == "probe":
+            if record.request.kind == "probe" or not ceilings:
                 ceilings.append(measurement)
             if not any(ceiling.gpu_busy for ceiling in ceilings):
                 # A GPU that reads idle even at the ceiling is not the step's, or its driver cannot tell.
                 measurement = dataclasses.replace(measurement, gpu_busy=None)
-            if record.request.kind == "trial" and self.keeps_memo(record.settings):
-                measurement = self._once_memoized(record.settings, measurement)
-            record = dataclasses.replace(record, measurement=measurement)
-        return dataclasses.replace(self, records=(*self.records, record))
+            record = self._in_later_epochs(dataclasses.replace(record, measurement=measurement))
+        evidence = dataclasses.replace(self, records=(*self.records, record))
+        if record.sample_costs and not self.sample_costs:  # only now is it known whether earlier trials have a memo
+            return dataclasses.replace(self, records=tuple(map(evidence._in_later_epochs, evidence.records)))
+        return evidence
+
+    def _in_later_epochs(self, record: Record) -> Record:
+        """Return the record as it is, or projected if it is of a trial that the dataset's own cache will speed up."""
+        if not (record.measurement and record.request.kind == "trial" and self.keeps_memo(record.settings)):
+            return record
+        return dataclasses.replace(record, measurement=self._once_memoized(record.settings, record.measurement))
 
     def keeps_memo(self, settings: Settings) -> bool:
         """Whether later epochs come from the dataset's own cache: without workers, or in the baseline's own."""
@@ -184,7 +191,7 @@ class Evidence:
 
     @property
     def has_ceiling(self) -> bool:
-        """Whether the step was timed alone. A live run cannot do that."""
+        """Whether the step was timed alone. A live run cannot do that, nor a search that ends too soon."""
         return not any(record.request.purpose == ESTIMATED for record in self.records)
 
     @property
@@ -226,7 +233,7 @@ class Evidence:
         """Return one rank's seconds per batch, including each batch's share of the epoch's start."""
         return self.workload.world * measurement.batch_samples / measurement.samples_per_sec
 
-    def _others(self, measurement: Measurement) -> float:
+    def others(self, measurement: Measurement) -> float:
         """Count the cores that other programs took from this rank. Under a quota, they first use those beyond it."""
         node = self.workload.resources
         spare = max(0.0, node.allowed_cpus - node.cpu_quota) / node.ranks if node.cpu_quota else 0.0
@@ -234,11 +241,11 @@ class Evidence:
 
     def cores_full(self, measurement: Measurement) -> bool:
         """Whether the run left no core idle. Other programs count for at most half, as they would yield the rest."""
-        return measurement.cpu_cores + min(self._others(measurement), self.cores / 2) >= _FULL * self.cores
+        return measurement.cpu_cores + min(self.others(measurement), self.cores / 2) >= _FULL * self.cores
 
     def cores_taken(self, measurement: Measurement) -> float:
         """Count the cores that other programs took, or return 0 if they are too few to matter."""
-        others = self._others(measurement)
+        others = self.others(measurement)
         return others if others > max(_BUSY_CORES, _BUSY_SHARE * self.cores) else 0.0
 
     def step_may_queue(self, batch_size: int | None) -> bool:
@@ -278,7 +285,7 @@ class Evidence:
         """
         if not any(self.cores_taken(run) for _, run in self.trials):
             return 0.0
-        repeats = ([self._others(run) for run in self.runs(settings)] for settings in dict(self.trials))
+        repeats = ([self.others(run) for run in self.runs(settings)] for settings in dict(self.trials))
         variances = [statistics.variance(each) for each in repeats if len(each) > 1 for _ in each[1:]]
         return math.sqrt(statistics.fmean(variances or [0]))
 
@@ -317,3 +324,13 @@ class Evidence:
 
         found = [pair for pair in self.probes if pair[0].batch_size == batch_size]
         return min(found, key=order)[1] if found else None
+
+
+def estimated_probe(settings: Settings, run: Measurement, burst: int = 1) -> Record:
+    """Estimate the ceiling where no batches were replayed: the time outside `next()` stands in for the step."""
+    step = max(run.step_seconds, 1e-7)
+    in_next = run.loads.total_cpu if run.loads and run.handover is None else run.handover or 0.0
+    cpu = max(0.0, run.host_cores * run.batch_samples / run.steady_per_sec - in_next)
+    rate = run.batch_samples / step
+    alone = Measurement(rate, rate, run.error, run.batch_samples, step, host_cores=cpu / step, on_gpu=run.on_gpu)
+    return Record(Request("probe", settings, ESTIMATED), dataclasses.replace(alone, burst=burst))

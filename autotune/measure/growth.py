@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import psutil
 
 from autotune.loading.batches import batch_size_in_bytes, is_dense_tensor, leaves
+from autotune.measure.records import BATCHES, CYCLE, OTHER
 from autotune.profiles.limits import MB
 
-CYCLE, BATCHES, OTHER = "cycle", "batches", "other"
 _FIRST_LOOK = 8  # batches
 _NOTICEABLE = 64 * MB
 _STEADY = 3  # the factor by which the growth for each batch may vary
@@ -20,7 +20,7 @@ class Growth(NamedTuple):
     """Memory that the training process keeps."""
 
     each: float = 0.0  # bytes for each batch
-    source: str = ""  # CYCLE: `itertools.cycle` keeps the batches. BATCHES: something else does. OTHER: they are freed
+    source: str = ""  # CYCLE, BATCHES or OTHER
 
 
 class BatchMark:

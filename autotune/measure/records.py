@@ -43,6 +43,10 @@ class Request:
     twice: bool = False  # batches are read a second time, to show which parts stay random when seeded
 
 
+# What holds growing memory: `itertools.cycle` keeps the batches, something else keeps them, or they are freed.
+CYCLE, BATCHES, OTHER = "cycle", "batches", "other"
+
+
 @dataclass(frozen=True)
 class LoaderUse:
     """What a script does with a loader beside training on it."""
@@ -50,7 +54,7 @@ class LoaderUse:
     skipped_batches: int = 0  # that it took before its first step, as a resume does
     skipped_seconds: float = 0.0
     growth: float = 0.0  # bytes that the training process keeps for each batch
-    growth_source: str = ""  # as `Growth` has it
+    growth_source: str = ""  # CYCLE, BATCHES or OTHER
     idle_loaders: int = 0  # earlier builds of the loader whose workers still run
 
 

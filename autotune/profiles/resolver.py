@@ -213,7 +213,7 @@ def _left_to_user(
     keeps those that the search left as they were.
     """
     then, tuned, left = recorded_baseline(profile, recorded), knobs | boost, set[str]()
-    now = config.baseline if "loader" in stale_keys(profile, config) else {}
+    now = {knob: value for knob, value in config.baseline.items() if f"loader.{knob}" in stale_keys(profile, config)}
     if loader and not config.dataset:
         now = {knob: getattr(loader, knob) for knob in OWN_KNOBS}
         left = {knob for knob, value in knobs.items() if (knob, value) in then.items() and knob not in boost}

@@ -7,7 +7,7 @@ import statistics
 from typing import NamedTuple
 
 from autotune.config.settings import Settings, with_knobs
-from autotune.measure.evidence import Evidence
+from autotune.measure.evidence import Evidence, estimated_probe
 from autotune.measure.records import Measurement, grouped, mean_rate
 from autotune.report.findings import NOTABLE, format_seconds
 from autotune.search.cost_model import CHEAPER_IN_PLACE, STALL, WAITING_SHARE
@@ -16,6 +16,7 @@ from autotune.search.ranking import Ranking
 _LARGE_BATCH = 4 * 2**20
 # Set so that the benchmark's planted causes are named, and its healthy runs get no advice. Most are shares of the time.
 _MOST_LOST = 0.2  # to all causes together, by a run that counts as limited by its step
+_UNCONFIRMED_GAIN = 1.25  # of a single trial, which is more than its noise
 _BUSY = 0.8  # of the cores
 _COMPUTE_BOUND = 0.3  # of a load, spent waiting: at most this
 _STORAGE_BOUND = 0.4  # and at least this
@@ -92,25 +93,27 @@ class RunAnalysis:
     """The one account of some settings' `runs`, from which the verdict, the table, the findings and the profile come.
 
     `measurement` stands for all the runs, and `bottleneck` is what limits it. `ceiling` is the highest rate that the
-    step is known to allow, by these runs, the ranking's evidence or `seen_ceiling`. It is infinite without a probe.
+    step is known to allow, by these runs, the ranking's evidence or `seen_ceiling`.
     """
 
     def __init__(
         self, ranking: Ranking, settings: Settings, runs: list[Measurement], seen_ceiling: float = 0.0
     ) -> None:
+        if not ranking.evidence.probe(settings.batch_size):
+            ranking = Ranking(ranking.evidence.plus(estimated_probe(settings, runs[-1])))
         ranking, runs = _in_whole_batches(ranking, settings, runs)
         self.ranking, self.evidence, self.model = ranking, ranking.evidence, ranking.model
         self.settings, self._runs = settings, runs
         self.measurement = typical = _pooled(self.evidence, settings, runs)
         self.rate, self.costs = typical.samples_per_sec, ranking.model.costs(settings.batch_size)
-        self.ceiling = math.inf
-        if probe := self.evidence.probe(settings.batch_size):
-            own = self.rate / max(1e-9, 1 - typical.data_wait)
-            self.ceiling = max(own, seen_ceiling, self.evidence.ceiling(settings.batch_size))
+        probe = self.evidence.probe(settings.batch_size)
+        assert probe
+        own = self.rate / max(1e-9, 1 - typical.data_wait)
+        self.ceiling = max(own, seen_ceiling, self.evidence.ceiling(settings.batch_size))
         # The step at its best: threads that it gave up to the workers count against the loading.
         self.step_wall = self.evidence.period(typical) * self.rate / self.ceiling
-        self.step_cpu = self.step_wall * (probe.host_cores if probe else 0.0)
-        self._has_fewer_threads = probe is not None and self.model.step(settings)[0] > _SLOWED_STEP * probe.step_seconds
+        self.step_cpu = self.step_wall * probe.host_cores
+        self._has_fewer_threads = self.model.step(settings)[0] > _SLOWED_STEP * probe.step_seconds
         self.period = self.evidence.workload.world * self.measurement.batch_samples / self.measurement.steady_per_sec
         # The part of a batch's cost that grows with its bytes rather than with the work on its samples.
         large = self.measurement.batch_bytes >= _LARGE_BATCH
@@ -120,7 +123,7 @@ class RunAnalysis:
         missed = self.cores_taken if self.costs.blocked < (1 - _COMPUTE_BOUND) * self.costs.load else 0.0
         self.is_full = self.evidence.cores_full(dataclasses.replace(typical, cpu_cores=typical.cpu_cores + missed))
         self.waits = typical.data_wait - typical.start_share >= WAITING_SHARE  # in the middle of an epoch
-        self.pinning = probe.pinning if probe and settings.pin_memory else 0.0
+        self.pinning = probe.pinning if settings.pin_memory else 0.0
         sample_costs = self.evidence.sample_costs
         self.breakdown = typical.breakdown or (sample_costs.breakdown if sample_costs else None)
         self.collector = runs[-1].collector  # the user's line that calls for garbage collections
@@ -164,17 +167,26 @@ class RunAnalysis:
         more = with_knobs(self.settings, num_workers=self.settings.num_workers + 1)
         return not self.is_full and self.model.predict(more) > NOTABLE * self.model.predict(self.settings)
 
+    @property
+    def has_ruled_out_more_workers(self) -> bool:
+        """Whether higher counts were tried, and none that is allowed was clearly faster."""
+        more = [(each, run) for each, run in self.evidence.trials if each.num_workers > self.settings.num_workers]
+        return bool(more) and not any(
+            run.samples_per_sec > _UNCONFIRMED_GAIN * self.rate and self.ranking.policy.allows(each)
+            for each, run in more
+        )
+
     @functools.cached_property
     def losses(self) -> Losses:
-        """The gap to the ceiling, by its causes. Without a probe, the step is taken to be at its best."""
+        """The gap to the ceiling, by its causes."""
         loop = self.loop
-        slowed = max(0.0, self.measurement.step_seconds - self.step_wall) if self.ceiling < math.inf else 0.0
+        slowed = max(0.0, self.measurement.step_seconds - self.step_wall)
         return Losses(*(each / loop.whole for each in (loop.start, loop.waiting, loop.sampler + loop.handover, slowed)))
 
     @property
     def loading_competes(self) -> bool:
-        """Whether loading takes enough CPU time to matter beside the step's."""
-        return self.costs.worker_cpu > _COMPETING * self.step_cpu
+        """Whether loading takes enough CPU time to matter beside the step."""
+        return self.costs.worker_cpu > _COMPETING * max(self.step_cpu, self.step_wall)
 
     def _bottleneck(self) -> str:
         """Name the cause of the largest loss: startup, memory, serial, transfer, cpu, storage or unknown.
@@ -186,7 +198,8 @@ class RunAnalysis:
         explained = losses if is_slowed_by_cpu else losses._replace(slowed_step=0.0)
         if max(explained) < WAITING_SHARE and sum(losses) < _MOST_LOST:
             # Without a measured ceiling, it is not known how much workers on full cores slow the step.
-            competes = self.is_full and costs.worker_cpu > _COMPETING * (costs.worker_cpu + self.step_cpu)
+            whole = max(costs.worker_cpu + self.step_cpu, self.step_wall)
+            competes = self.is_full and costs.worker_cpu > _COMPETING * whole
             return "cpu" if competes and self.settings.num_workers and not self.evidence.has_ceiling else "step"
         if max(losses) == losses.start:
             return "startup"

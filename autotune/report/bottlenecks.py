@@ -49,9 +49,9 @@ def bottleneck_findings(run: RunAnalysis, *, has_step: bool, is_explained: bool)
     elif run.bottleneck == "unknown":
         evidence = (
             f"It took {format_seconds(measurement.step_seconds)}, and {format_seconds(run.step_wall)} at its best. "
-            "Loading does not explain that, so the machine's speed may have changed."
+            "Loading's CPU time does not explain that."
         )
-        yield Finding("unknown", "tuned", "The step's time varies", evidence, None, "Search again.")
+        yield Finding("unknown", "tuned", "The step is slower than at its best", evidence, None, None)
     elif run.bottleneck == "cpu" and run.cores_taken and not run.loading_competes:
         evidence = f"They took {run.cores_taken:.1f} of {run.evidence.cores:g}."
         yield Finding("cpu", "tuned", "Other programs take the cores", evidence, run.gain_at(math.inf), "Free them.")
@@ -111,13 +111,16 @@ def _storage(run: RunAnalysis) -> Finding:
     costs, sample_costs, evidence = run.costs, run.evidence.sample_costs, run.evidence
     per_sample = sample_costs.read_bytes if sample_costs else 0.0
     flow = f" at {per_sample * run.rate / 1e6:,.1f} MB/s" if per_sample * run.rate > 1e5 else ""
+    more = with_knobs(run.settings, num_workers=run.settings.num_workers + 1)
+    may_have_more = more.num_workers <= max(evidence.space.options["num_workers"]) and run.ranking.policy.allows(more)
+    lacks_workers = may_have_more and run.wants_more_workers and not run.has_ruled_out_more_workers
     if run.model.storage_rate < math.inf:
         title = "Storage bandwidth is the limit"
         text = f"Reads level off{flow}: more workers only made each wait longer, as a saturated disk or a lock does."
     else:
         title = "Storage latency is the limit"
         text = f"Loading waits {format_seconds(costs.blocked / costs.samples)} for each sample{flow}."
-        if evidence.has_ceiling:
+        if evidence.has_ceiling and not lacks_workers:
             text += f" More workers help with that, and {run.settings.num_workers} is as far as this search could go."
     now, spared = batch_times(run), 0.0
     cached = sample_costs is not None and sample_costs.cached_blocked < 0.5 * sample_costs.blocked
@@ -129,7 +132,9 @@ def _storage(run: RunAnalysis) -> Finding:
     elif sample_costs:
         text += " Reading the same samples again was no faster, so nothing caches them."
     advice = "Move the data to a local SSD."
-    if flow and (total := per_sample * (evidence.epoch_samples or 0) * evidence.workload.world):
+    if lacks_workers:
+        advice = "Give it more workers, whose waits overlap."
+    elif flow and (total := per_sample * (evidence.epoch_samples or 0) * evidence.workload.world):
         fits = total < evidence.workload.resources.memory_free
         advice += f" Its {format_bytes(total)} would " + (
             "fit in memory: preload it, or use a RAM disk." if fits else "not fit in memory."
@@ -180,10 +185,10 @@ def _idle_cores(run: RunAnalysis, is_explained: bool) -> Finding:
         advice = refusal.reason
     elif count >= max(run.evidence.space.options["num_workers"]):
         advice = "The config or the script fixes num_workers: allow more."
-    elif run.wants_more_workers and not run.evidence.has_ceiling:  # a search has tried them
+    elif (run.wants_more_workers or not count) and not run.has_ruled_out_more_workers:
         title, advice = "Too few workers", "Give it more."
     else:
         advice = ""
-        text += " More workers were no faster." if run.evidence.has_ceiling else ""
+        text += " More workers were no faster." if run.has_ruled_out_more_workers else ""
         gain = run.gain_at(math.inf) if run.step_wall > _NO_STEP and not is_explained else None
     return Finding(run.bottleneck, "tuned", title, text, gain, advice)

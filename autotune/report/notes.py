@@ -11,7 +11,7 @@ from autotune.measure.evidence import Evidence
 from autotune.measure.records import DataCheck, mean_rate
 from autotune.profiles.identity import LoaderId
 from autotune.report.trainer_flags import worker_flag
-from autotune.safety.policy import OTHER_COUNTS, PINNING, UNPROVEN_COUNTS, SafetyPolicy
+from autotune.safety.policy import ANY_CHANGE, OTHER_COUNTS, PINNING, UNPROVEN_COUNTS, SafetyPolicy
 from autotune.search.epoch import RestOfEpoch
 from autotune.search.result import SearchResult
 
@@ -49,7 +49,6 @@ def _on_the_budget(result: SearchResult) -> Iterator[str]:
     """Say what the budget cut short."""
     knobs = result.knobs
     if knobs.is_final:
-        yield "The budget cut confirmation short, so there may be more to gain. Raise --budget."
         if (finalist := knobs.finalist) and finalist != knobs.settings:
             rate = mean_rate(knobs.runs(finalist))
             yield f"Not confirmed, and not used: {rate:,.0f} samples/s with {describe_knobs(knob_values(finalist))}."
@@ -62,7 +61,8 @@ def _on_the_budget(result: SearchResult) -> Iterator[str]:
 def _on_the_workload(result: SearchResult) -> Iterator[str]:
     """Point out what the user should act on: threads that would pay, a doubtful loader, a new batch size."""
     config, workload = result.config, result.knobs.evidence.workload
-    if config.boost and "fetch_threads" not in config.named_boosts and result.boosts.threads_would_pay:
+    may_change = all(each.against != ANY_CHANGE for each in result.knobs.ranking.policy.constraints)
+    if config.boost and "fetch_threads" not in config.named_boosts and may_change and result.boosts.threads_would_pay:
         yield (
             "Loading mostly waits, so threads would do the same with far fewer workers. If the dataset's __getitem__ "
             "is thread-safe, put 'fetch_threads: auto' under 'search:'."
@@ -93,7 +93,7 @@ def _on_changes_to_the_data(result: SearchResult) -> Iterator[str]:
     evidence, policy = result.knobs.evidence, result.knobs.ranking.policy
     baseline, settings, check = evidence.baseline, result.best.settings, result.best.check
     is_changed = has_other_workers(baseline, settings)
-    if settings.num_workers and not check:
+    if settings.num_workers and not check and (is_changed or not result.knobs.is_final):
         yield "The samples that these workers deliver could not be checked."
     if check and check.reseed:
         remedy = "autotune reseeds them in training; `export` cannot." if is_changed else "They do so already."
@@ -107,7 +107,7 @@ def _on_changes_to_the_data(result: SearchResult) -> Iterator[str]:
         order = (
             "" if baseline.num_workers and settings.num_workers else ", and perhaps another order from its second epoch"
         )
-        yield f"A seeded run gets other random augmentations with these workers{order}."
+        yield f"If loading draws random numbers, a seeded run now gets other random augmentations{order}."
     for request, failure in evidence.failures:
         may_be_the_data = request.settings in (baseline, settings) or (failure.kind == "error" and failure.midway)
         if may_be_the_data and not policy.baseline_fault:

@@ -127,6 +127,8 @@ def conclude(result: SearchResult) -> Outcome:
 
 def _open_gain(result: SearchResult, run: RunAnalysis) -> float | None:
     """Return the gain that noise may have hidden from a search that found none, or None if it is too small."""
+    if all(settings == run.settings for settings, _ in result.boosts.evidence.trials):
+        return None  # no other settings were allowed
     confirmations = (result.knobs.confirmation, result.boosts.confirmation)
     gains = [each.gain.high for each in confirmations if each and each.gain]
     gains.append(1 + CHANCE * result.knobs.evidence.load_swing / run.evidence.cores)

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from autotune.measure.growth import BATCHES, CYCLE, OTHER
-from autotune.measure.records import LoaderUse
+from autotune.measure.records import BATCHES, CYCLE, OTHER, LoaderUse
 from autotune.report.findings import Finding, format_bytes, format_duration
 
 _FEW_BATCHES, _FEW_SECONDS = 16, 1.0  # a script may take as much for a look at its data, or to read ahead

@@ -144,7 +144,7 @@ def print_findings(outcome: Outcome, *, is_verbose: bool) -> None:
         out.print(f"Note: {note}")
 
 
-def print_outcome(config: Config, outcome: Outcome, *, is_verbose: bool) -> None:
+def print_outcome(config: Config, outcome: Outcome, *, is_verbose: bool = False) -> None:
     """Print the result of `autotune search`, and the command to go on with."""
     print_findings(outcome, is_verbose=is_verbose)
     out, path = console(), display_path(outcome.profile.path)
@@ -160,7 +160,7 @@ def print_outcome(config: Config, outcome: Outcome, *, is_verbose: bool) -> None
         then = "Search again before you commit it" if is_open else "Commit it"
         out.print(f"Wrote {path} in {outcome.seconds:.0f} s. {then}.", soft_wrap=True)
     if is_open and not outcome.kept and outcome.measured.verdict == "unchanged":
-        budget = f" --budget {max(4 * outcome.seconds, 60):.0f}s" if outcome.measured.cut_short else ""
+        budget = f" --budget {max(1, round(outcome.seconds / 15))}m" if outcome.measured.cut_short else ""
         out.print(f"  autotune search {shlex.quote(config.display_path)}{budget}", soft_wrap=True)
     elif config.command:
         out.print("Train with:")

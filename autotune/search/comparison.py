@@ -14,7 +14,7 @@ from autotune.measure.records import Measurement
 # Both were set with `python -m benchmarks calibration`.
 CLEAR_GAIN = 1.015  # a gain is confirmed once its interval lies above this
 _PRIOR_PAIRS = 4  # the weight of the runs' own noise estimates, against the spread that the pairs show
-CROWDED_OUT = 1.6  # about the most that programs which take half of the cores slow a run by
+CROWDED_OUT = 2.0  # about the most that a burst of other programs on all the cores slows a run by
 AS_FAST = 0.97  # settings that are leaner may be this much slower
 
 

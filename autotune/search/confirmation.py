@@ -89,13 +89,24 @@ class Confirmation:
         if self._is_busy and len(self.pairs) < _BUSY_PAIRS:
             return self.gain.low > CROWDED_OUT
         if len(self.pairs) >= MIN_PAIRS:
-            return self.gain.low > CLEAR_GAIN
+            return self.gain.low > CLEAR_GAIN * self._luck
         return (self.is_final or self._is_obvious) and self.gain.low > _OBVIOUS_GAIN
 
     @property
     def _is_busy(self) -> bool:
         """Whether other programs took cores during these runs. They may have met one side more than the other."""
         return any(self.ranking.evidence.cores_taken(run) for pair in self.pairs for run in pair)
+
+    @property
+    def _luck(self) -> float:
+        """How many times as much CPU other programs left to the candidate. With more workers, it has earned that."""
+        evidence = self.ranking.evidence
+        if not (self.reference and self._is_busy) or self.candidate.num_workers > self.reference.num_workers:
+            return 1.0
+        ours, theirs = (
+            sum(evidence.cores - evidence.others(run) for run in side) for side in zip(*self.pairs, strict=True)
+        )
+        return min(CROWDED_OUT, max(1.0, ours / max(theirs, 1e-9)))
 
     @property
     def _is_obvious(self) -> bool:

@@ -15,11 +15,14 @@ from autotune.safety.policy import SafetyPolicy
 from autotune.search.boosts import BoostSearch
 from autotune.search.confirmation import confirmation_seconds, trial_seconds
 from autotune.search.decision import Decision
+from autotune.search.plan import trial_request
 
 if TYPE_CHECKING:  # importing Optuna takes a while, which a search spends while its host starts
     from autotune.search.study import Study
 
 _WORTH_STARTING = 0.6  # of a trial's expected time. One that cannot finish only delays the result
+_SHORT_SECONDS = 45  # of budget, which checking samples that take seconds each could use up
+_EARLY_LOADS = 12  # the probe, the predicted trial and the baseline's take as long as loading this many batches in turn
 _BOOST_TRIALS = 6  # trying, checking and confirming boosts takes at least as long as this many trials
 
 
@@ -96,14 +99,15 @@ class Session:
 
     def search_knobs(self, evidence: Evidence, committed: Settings | None = None) -> Decision:
         """Search the knobs to a verdict. `committed` are the settings of a fresh profile, which must be beaten."""
-        is_hurried = False
+        is_hurried, began = False, self.clock()
         while True:
             decision, now = Decision(evidence, committed, is_hurried), self.clock()
-            if not is_hurried and (best := decision.ranking.best()) and not decision.is_confirming:
+            has_rival = any(each.settings != evidence.baseline for each in decision.ranking.eligible)
+            if not is_hurried and has_rival and (best := decision.ranking.best()) and not decision.is_confirming:
                 is_hurried = self.aim - now < trial_seconds(evidence) + confirmation_seconds(evidence, best.settings)
                 if is_hurried:
                     continue
-            if not (request := decision.next(self.study.propose)):
+            if not (request := self._overdue_baseline(decision, began) or decision.next(self.study.propose)):
                 return decision
             is_late = self.limit - now < _WORTH_STARTING * trial_seconds(evidence, request.settings)
             if is_late and request.kind == "trial" and decision.out_of_time().settings:
@@ -117,6 +121,19 @@ class Session:
                 raise workload_error(summary, fault)
             if failure and failure.where == "setup":
                 raise workload_error("The workload could not be set up again", failure)
+
+    def _overdue_baseline(self, decision: Decision, began: float) -> Request | None:
+        """Return the baseline's trial if the probes and checks ahead of it could use up the budget.
+
+        A search that has measured only the baseline can still say why training is slow.
+        """
+        evidence, left = decision.evidence, self.limit - self.clock()
+        if evidence.of_kind("trial") or not decision.ranking.policy.allows(evidence.baseline):
+            return None
+        costs = evidence.sample_costs
+        load = (costs.cpu + costs.blocked) * (evidence.baseline.batch_size or 1) if costs else 0.0
+        is_short = left < max(_SHORT_SECONDS, _EARLY_LOADS * load, self.clock() - began)
+        return trial_request(decision.ranking, evidence.baseline, "baseline") if is_short else None
 
     def try_prediction(self, evidence: Evidence) -> Evidence:
         """Search only until the cost model's own settings have run. That is enough to rank one choice among others."""

@@ -73,7 +73,7 @@ def test_a_default_device_is_no_obstacle(runs):
     torch.set_default_device(name := device().NAME)
     loaders = [DataLoader(Rows(40), 4, shuffle=True, generator=torch.Generator(name).manual_seed(1)) for _ in "ab"]
     plain, live = ([labels.tolist() for _, labels in each] for each in (loaders[0], autotune.live(loaders[1])))
-    assert live == plain and not runs[0]._has_failed
+    assert live == plain and not runs[0].has_failed
 
 
 @pytest.fixture

@@ -5,9 +5,15 @@ import json
 import textwrap
 
 import pytest
+from torch.utils.data import DataLoader
 
 from autotune import WorkloadError
+from autotune.hosts.script_loaders import ScriptLoaders
+from autotune.measure.feed import FeedContext
+from autotune.measure.heartbeat import Deadline
+from autotune.measure.timeline import Meter
 from tests.conftest import ROOT
+from tests.workloads import Slow
 
 HEAD = """
 import itertools, sys, time, torch
@@ -160,6 +166,18 @@ def test_a_new_iterator_for_every_batch_is_named_as_the_mistake(project, script)
         pass
 
 
+def test_passes_that_end_after_one_batch_are_not_taken_for_that_mistake():
+    """A slow machine makes the search cut each pass short like this."""
+    loader, meter = DataLoader(Slow(40, ms=0), 4), Meter()
+    for is_ended in (True, False):
+        loaders, accused = ScriptLoaders(FeedContext(meter, Deadline(60)), watch_loading_state=False), False
+        for _ in range(20):
+            accused |= loaders.restarts_for_each_batch(feed := loaders.feed_of(loader, {}))
+            next(loaders.begin(feed))
+            meter.backwards, feed.ends = meter.backwards + 1, feed.ends + is_ended
+        assert accused != is_ended
+
+
 def test_a_crash_of_the_script_is_reported_with_its_traceback(project, script):
     script("""
         for number, batch in enumerate(DataLoader(Slow(ms=1), 4, shuffle=True)):
@@ -301,9 +319,9 @@ def test_run_says_what_it_changed_and_staleness_follows_the_loader(project, scri
     assert same.count("autotune: ") == 1 and "num_workers=4 (was 1)" in same and "stale" not in same
     assert "batch size went from 4 to 200" in run(project, "200", "1", "2").stderr
     assert "shape went from (2,) to (5,)" in run(project, "4", "1", "5").stderr
-    assert (
-        "changed nothing for Slow, shuffled: the script now asks for no workers" in run(project, "4", "0", "2").stderr
-    )
+    for workers in ("0", "6"):
+        said = run(project, "4", workers, "2").stderr
+        assert f"Keeping your num_workers={workers}" in said and "num_workers=4" not in said
     project.configure(command="python train.py 50 4 1 2", search=FRESH, loader={})
     assert "is fresh" in project.run("check").stdout
     project.configure(command="python train.py 50 200 1 2", search=FRESH, loader={})

@@ -112,7 +112,7 @@ def test_the_config_can_choose_the_loader(project):
     with project.host(command="python train.py", train_loader=1, search=FEW) as host:
         assert host.workload.baseline.batch_size == 2
     with (
-        pytest.raises(ConfigError, match="It has 1: Slow, in order"),
+        pytest.raises(ConfigError, match="It has 1: Slow; 2: Slow, shuffled"),
         project.host(command="python train.py", train_loader="Other", search=FEW),
     ):
         pass

@@ -36,7 +36,7 @@ def test_a_profile_edited_and_renamed_by_a_person_works(project):
     ("old", "new", "cause"),
     [
         ("settings:", "<<<<<<< HEAD\nsettings:", "merge conflict"),
-        ("format: 2", "format: 4", "newer"),
+        ("format: 3", "format: 4", "newer"),
         ("num_workers: 2", "num_workers: lots", "settings.num_workers"),
         ("num_workers: 2", "num_wrokers: 2", "Did you mean"),
         ("machine:", "machine: [", "not valid YAML"),

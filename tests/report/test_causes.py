@@ -9,11 +9,12 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autotune.loading.objects import package_of
 from autotune.report.analysis import overall_gain
 from autotune.report.time_breakdown import StageTime, largest_stages
 
 DATA = """
-    import collections, gc, io, json, time
+    import collections, gc, io, json, time, zipfile
     import numpy as np, torch
     from PIL import Image, ImageFilter
 
@@ -41,6 +42,10 @@ DATA = """
             self.kind, self.length, self.chain = kind, length, Chain(Cheap(), Chain(Dear()), Cheap())
             Image.effect_noise((600, 600), 60).convert("RGB").save(file := io.BytesIO(), "JPEG")
             self.file, self.text = file.getvalue(), json.dumps(list(range(20_000))).encode()
+            with zipfile.ZipFile(archive := io.BytesIO(), "w") as members:
+                for number in range(600):
+                    members.writestr(str(number), "")
+            self.archive = archive.getvalue()
 
         def __len__(self):
             return self.length
@@ -52,6 +57,8 @@ DATA = """
                 Image.open(io.BytesIO(self.file)).convert("L")  # decodes
             if self.kind == "json":
                 json.loads(self.text.decode())  # parses
+            if self.kind == "opens":
+                zipfile.ZipFile(io.BytesIO(self.archive)).read("0")
             if self.kind == "tuples":
                 list(map(Pair, range(3000), range(3000)))  # pairs
             if self.kind == "wait":
@@ -138,6 +145,21 @@ def test_memory_behind_views_is_counted(project):
     assert breakdown(project, "view", "as_list").hidden_bytes == 2**20 - 32
 
 
+def test_a_library_outside_site_packages_is_not_the_users_code(project, monkeypatch):
+    project.write("libs/reader-1.0.dist-info/RECORD", "reader/__init__.py,,\n")
+    files = project.write("libs/reader/__init__.py", ""), project.write("libs/mine.py", "")
+    monkeypatch.syspath_prepend(project.folder / "libs")
+    assert [package_of(str(file)) for file in files] == ["reader", None]
+
+
+@pytest.mark.parametrize(("kind", "fix"), [("opens", "make it once in each worker"), ("json", ""), ("chain", "")])
+def test_a_fix_is_given_only_where_the_measurement_supports_it(project, kind, fix):
+    with project.local(**configure(project, kind)) as host:
+        first = host.search_knobs().findings[0]
+    assert first.place.startswith("data.py:") and first.gain > 1
+    assert fix in first.next_step if fix else first.next_step == ""
+
+
 def test_a_dear_transform_leads_the_findings_and_reaches_a_teammate(project):
     project.configure(**configure(project, "chain"))
     found = project.search()
@@ -145,8 +167,8 @@ def test_a_dear_transform_leads_the_findings_and_reaches_a_teammate(project):
     assert (first["kind"], first["place"]) == ("transform", line_of("dear")) and first["gain"] > 1
     assert "Dear" in first["title"] and "ecod" not in json.dumps(found["findings"])
     assert stages["loading"][0]["stage"] == "Dear" and stages["loading"][0]["package"] == "PIL"
-    rates = [16 / sum(each["seconds"] for each in stages["loop"]) / each["samples_per_sec"] for each in found["trials"]]
-    assert min(abs(ratio - 1) for ratio in rates) < 1e-6
+    rate = 16 / sum(each["seconds"] for each in stages["loop"])
+    assert rate == pytest.approx(found["measured"]["samples_per_sec"], 0.01)
     profile = yaml.safe_load(project.profiles()[0].read_text())
     assert str(project.folder) not in str(profile) and line_of("dear") in profile["findings"][0]
     assert line_of("dear") in project.run("show", env={"AUTOTUNE_RANKS": "2"}).stdout
@@ -158,7 +180,7 @@ def test_a_collection_in_every_step_is_named_in_a_short_result(project):
     project.configure(**configure(project, "plain", step="data.py:collecting"))
     printed = project.run("search").stdout
     assert "1. Garbage collection slows the step" in printed and line_of("collects") in printed
-    assert "2. " not in printed and len(printed.splitlines()) < 35
+    assert "3. " not in printed and len(printed.splitlines()) < 30  # a second step may be about other programs
 
 
 def test_a_slow_sampler_is_named_and_counts_in_the_rate_of_a_long_epoch(project):

@@ -75,18 +75,26 @@ def test_cores_that_other_programs_took_are_blamed_on_them(outcome):
     assert "Other programs took 3.0" in limit.evidence and "Free those" in limit.next_step
 
 
+@pytest.mark.parametrize("budget", [15, 20, 30])
+def test_a_short_budget_goes_to_the_baseline_first_and_still_gives_a_diagnosis(outcome, budget):
+    found = outcome(World(cpu=0.0002, latency=0.05), budget=budget)
+    assert found.evidence.records[0].request.purpose == "baseline" and found.measured.cut_short
+    limit = finding(found, "storage")
+    assert "more workers" in limit.next_step and limit.gain <= 1.01 / (1 - found.measured.data_wait - 0.005)
+
+
 def test_slow_storage_is_not_blamed_on_other_programs(outcome):
     host = Altered(world := dataclasses.replace(DISK, cores=4), lambda found: {"other_cores": 3.8})
     assert outcome(world, host=host).measured.bottleneck == "storage"
 
 
-def test_a_search_that_was_cut_short_names_its_candidate_and_diagnoses_that_with_a_doubt(project):
+def test_a_search_that_was_cut_short_names_its_candidate_and_diagnoses_what_it_keeps(project):
     evidence = run(World(cpu=0.0002, latency=0.0005)).evidence
     records = tuple(record for record in evidence.records if record.request.purpose != "confirm")
     cut = Decision(dataclasses.replace(evidence, records=records), is_final=True)
     found = outcome_of(project.configure(), cut)
-    assert found.settings == BASELINE and [each.kind for each in found.findings] == ["step", "doubt"]
-    assert "cut short" in found.findings[-1].title and found.time_breakdown.workers == cut.finalist.num_workers
+    assert found.settings == BASELINE and [each.kind for each in found.findings] == ["storage", "doubt"]
+    assert "cut short" in found.findings[-1].title and found.time_breakdown.workers == BASELINE.num_workers
     assert f"num_workers={cut.finalist.num_workers}" in " ".join(found.notes)
 
 

@@ -36,7 +36,7 @@ def test_a_search_replaces_a_stale_profile_with_one_that_training_uses_and_a_sec
     written = profile.path.read_text()
     assert str(project.folder) not in written and written != stale
 
-    again = project.run("search")
+    again = project.run("search", "--verbose")
     assert profile.path.read_text() == written
     for words in ("Faster:", "num_workers: 0 -> 4", "of the ceiling", "stands in", "batch_size: auto", "Kept tuned/"):
         assert words in again.stdout
@@ -50,6 +50,15 @@ def test_a_repeating_stream_is_repaired_and_that_is_said_first(project, capsys):
         print_outcome(host.config, outcome := host.search_knobs())
     out = capsys.readouterr().out
     assert out.startswith("Repaired:") and "get_worker_info" in out and outcome.profile.settings.num_workers == 1
+
+
+@pytest.mark.parametrize("is_random", [False, True])
+def test_a_memo_that_restarting_workers_lose_is_named_and_used_unless_it_is_random(project, is_random):
+    loader, search = {"batch_size": 16, "num_workers": 2}, FEW_KNOBS | {"num_workers": [0, 2, 4]}
+    with project.local(ref("Memo", is_random=is_random), step={"sleep_ms": 3}, loader=loader, search=search) as host:
+        outcome = host.search_knobs()
+    assert outcome.settings.num_workers == (2 if is_random else 0) and not outcome.open_gain
+    assert "keeps what it has read, in kept" in " ".join(outcome.warnings)
 
 
 def test_a_lazily_opened_file_costs_one_more_build_at_most(project):
