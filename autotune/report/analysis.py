@@ -11,6 +11,7 @@ from autotune.measure.evidence import Evidence, estimated_probe
 from autotune.measure.records import Measurement, grouped, mean_rate
 from autotune.report.findings import NOTABLE, format_seconds
 from autotune.search.cost_model import CHEAPER_IN_PLACE, STALL, WAITING_SHARE
+from autotune.search.plan import MORE_WORKERS_FACTOR
 from autotune.search.ranking import Ranking
 
 _LARGE_BATCH = 4 * 2**20
@@ -164,7 +165,7 @@ class RunAnalysis:
     @property
     def wants_more_workers(self) -> bool:
         """Whether cores are idle, and the cost model expects a gain from another worker."""
-        more = with_knobs(self.settings, num_workers=self.settings.num_workers + 1)
+        more = with_knobs(self.settings, num_workers=math.ceil(MORE_WORKERS_FACTOR * self.settings.num_workers) or 1)
         return not self.is_full and self.model.predict(more) > NOTABLE * self.model.predict(self.settings)
 
     @property
