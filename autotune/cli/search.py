@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from autotune.api import search_and_save
+from autotune.api.searches import search_and_save
 from autotune.cli.init import save_command
 from autotune.config.errors import ConfigError
 from autotune.config.knobs import KNOBS

@@ -29,6 +29,7 @@ from autotune.config.values import Invalid, under
 from autotune.config.yaml_files import read_yaml
 
 DEFAULT_NAME = "train_cfg.yaml"
+ConfigPath = str | os.PathLike[str] | None  # None is $AUTOTUNE_CONFIG, or else the default name
 HASH_VERSION = 1
 
 _WORKLOAD_KEYS = ("dataset", "step", "command", "count_samples", "train_loader")
@@ -196,7 +197,7 @@ class Config:
                     references.check_exists(target, self.folder)
 
 
-def find_config(given: str | os.PathLike[str] | None) -> Path:
+def find_config(given: ConfigPath) -> Path:
     """Return the config's path: the `given` one, `$AUTOTUNE_CONFIG`, or the default name here or by the script."""
     if named := given or os.environ.get("AUTOTUNE_CONFIG"):
         places = [Path(named).expanduser()]
@@ -211,7 +212,7 @@ def find_config(given: str | os.PathLike[str] | None) -> Path:
     raise ConfigError(f"{places[0]}: no such config. Check the path, or write one with: autotune init")
 
 
-def load_config(given: str | os.PathLike[str] | None) -> Config:
+def load_config(given: ConfigPath) -> Config:
     """Find, read and validate a config. Raises ConfigError if it is missing or bad."""
     path = find_config(given)
     with _as_config_error(path):
@@ -230,7 +231,7 @@ def config_or_blank(path: Path) -> Config:
     return load_config(path) if path.exists() else blank_config(path)
 
 
-def optional_config(given: str | os.PathLike[str] | None) -> Config:
+def optional_config(given: ConfigPath) -> Config:
     """Like `load_config`, but a missing config is an error only if the user named it."""
     try:
         path = find_config(given)

@@ -53,7 +53,10 @@ def start_supervisor(task: SupervisorTask, plan: GuardPlan | None, report: IO[by
         [sys.executable, __file__, file],
         stdin=subprocess.PIPE,
         stdout=report,
-        start_new_session=True,  # Ctrl-C is the driver's to handle
+        # Ctrl-C is the driver's to handle. But Linux may share the CPUs out by session, so in a new one the trials
+        # would not compete with the shell's other programs as training does.
+        start_new_session=sys.platform != "linux",
+        preexec_fn=os.setpgrp if sys.platform == "linux" else None,
     )
 
 
@@ -143,6 +146,11 @@ def main(file: str) -> int:
     if sys.platform == "linux":
         # Orphans then stay our descendants, even torchrun's ranks, which start sessions of their own.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        import fcntl
+        import termios
+
+        with contextlib.suppress(OSError), open("/dev/tty") as terminal:
+            fcntl.ioctl(terminal, termios.TIOCNOTTY)  # a prompt then fails, where it would stop this process too
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())

@@ -24,7 +24,7 @@ from autotune.config.files import write_atomically
 from autotune.config.knobs import ONLY_ON_LINUX
 from autotune.config.run_folders import create_run_folder
 from autotune.config.settings import Settings, WorkerInit, with_knobs
-from autotune.config.train_config import DEFAULT_NAME, Config, config_or_blank, optional_config
+from autotune.config.train_config import DEFAULT_NAME, Config, ConfigPath, config_or_blank, optional_config
 from autotune.live_run.live_loader import LiveLoader
 from autotune.live_run.profiles import ProfileWriter
 from autotune.live_run.steps import StepWatch
@@ -301,7 +301,7 @@ class _LiveInit(WorkerInit):
         install_live_run()
 
 
-def mark_as_live(loader: Any, config: str | os.PathLike[str] | None, *, exact: bool, cache: str | None) -> None:
+def mark_as_live(loader: Any, config: ConfigPath, *, exact: bool, cache: str | None) -> None:
     """Make one loader tune itself, for `autotune.live()`."""
     if (inner := inner_loader(loader)) is None:
         raise ConfigError(

@@ -16,7 +16,7 @@ from autotune.config.errors import ProfileError, warn_once
 from autotune.config.files import display_path, write_atomically
 from autotune.config.knobs import BOOSTS, CACHE_FILES, CACHE_OFF, DEFAULT_PREFETCH, KNOBS
 from autotune.config.settings import Settings, knob_values, parse_knob
-from autotune.config.train_config import HASH_VERSION, Config, load_config, optional_config
+from autotune.config.train_config import HASH_VERSION, Config, ConfigPath, load_config, optional_config
 from autotune.config.values import Invalid, under
 from autotune.config.yaml_files import EXPONENT, read_yaml
 from autotune.profiles.identity import OWN_KNOBS, LoaderInfo, command_terms, without_none
@@ -294,7 +294,7 @@ def all_profiles(config: Config) -> tuple[list[Profile], dict[Path, ProfileError
     return profiles, broken
 
 
-def config_of_profiles(given: str | os.PathLike[str] | None) -> Config:
+def config_of_profiles(given: ConfigPath) -> Config:
     """Load the config. It may be missing only if a live run has written a profile without one."""
     config = optional_config(given)
     if config.path.exists() or any(not profile.workload["hashes"] for profile in all_profiles(config)[0]):

@@ -164,7 +164,7 @@ class RunAnalysis:
 
     @property
     def wants_more_workers(self) -> bool:
-        """Whether cores are idle, and the cost model expects a gain from another worker."""
+        """Whether cores are idle, and the cost model expects a gain from more workers."""
         more = with_knobs(self.settings, num_workers=math.ceil(MORE_WORKERS_FACTOR * self.settings.num_workers) or 1)
         return not self.is_full and self.model.predict(more) > NOTABLE * self.model.predict(self.settings)
 

@@ -113,7 +113,7 @@ def _queue_period(loads: tuple[float, ...], workers: int, depth: int, fed_period
     `fed_period`.
     """
     window, count = workers * depth, len(loads)
-    finished, taken, last = [0.0] * workers, [0.0] * window, 0.0
+    finished, taken, last = [0.0 for _ in range(workers)], [0.0 for _ in range(window)], 0.0
     start = 2 * workers
     total = start + math.ceil(max(count, 4 * window) / count) * count
     total += -(total - start) % workers

@@ -83,7 +83,8 @@ class EpochIndices:
 
     def expect_delivery(self) -> None:
         """Draw one more item, as torch does for its workers whenever it hands a batch to the loop."""
-        self._advance_due(self.delivered + 1 + self._queue_length)
+        if self._queue_length:
+            self._advance_due(self.delivered + 1 + self._queue_length)
 
     def deliver(self) -> Any:
         """Return the item of the batch that the loop now gets."""

@@ -136,8 +136,10 @@ class MapIterator(LiveIterator):
         Returns whether the loader had one, and so goes back to the script's own settings.
         """
         feed, indices, watch = self._feed, self._indices, self._sampler_watch
+        if not watch:
+            return False
         has_longer_queue = queued_batches(feed.wanted) > queued_batches(feed.baseline) or indices.is_ahead
-        if not watch or not (has_longer_queue or feed.batches < _WATCHED_BATCHES) or indices.is_near(feed.length):
+        if not (has_longer_queue or feed.batches < _WATCHED_BATCHES) or indices.is_near(feed.length):
             return False
         if not (paths := self._carefully(lambda: list(watch.changes()), list[str]())):
             return False

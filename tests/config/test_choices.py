@@ -45,7 +45,7 @@ def test_a_reference_gets_todays_value_and_then_the_profiles_with_its_type(confi
 
 
 def test_a_dataset_that_is_passed_in_is_told_of_the_pick(configured, monkeypatch):
-    monkeypatch.setattr("autotune.api._has_read_choices", False)
+    monkeypatch.setattr("autotune.api.loaders._has_read_choices", False)
     picking(configured, kind="fast")
     with pytest.warns(AutotuneWarning, match="kind=fast, which cannot reach"):
         load_tuned_loader([0])

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from autotune import ConfigError
@@ -113,3 +115,10 @@ def test_ranks_run_in_step_on_their_own_shards_and_ones_failure_ends_the_trial_f
     assert found.samples_per_sec == pytest.approx(2 * 4 / period, rel=0.2)
     reads = [tuple(map(int, line.split())) for line in project.marks("reads")]
     assert {(rank, index % 2) for rank, index in reads} == {(0, 0), (1, 1)}
+
+
+@linux_only
+def test_trials_share_the_cpus_with_the_shells_other_programs_and_miss_its_ctrl_c(project):
+    with project.host():
+        (pid,) = map(int, project.marks("builds"))
+        assert os.getsid(pid) == os.getsid(0) and os.getpgid(pid) != os.getpgid(0)

@@ -36,16 +36,16 @@ def _chain_attribute(kind: type) -> tuple[str, str] | None:
     names, of_globals = set(names_in(method.__code__)) - _CHAIN_BUILTINS, set(globals_in(method.__code__))
     if len(names) != 1 or names & of_globals or not of_globals.isdisjoint(method.__globals__):
         return None
-    count = max(1, method.__code__.co_argcount - 1)
+    texts = ["" for _ in range(max(1, method.__code__.co_argcount - 1))]  # one for each of its arguments
 
     def marking(mark: str) -> Callable[..., Any]:
-        return lambda *texts: texts[0] + mark if count == 1 else tuple(text + mark for text in texts)
+        return lambda *given: given[0] + mark if len(texts) == 1 else tuple(text + mark for text in given)
 
     try:
-        result = method(types.SimpleNamespace(**dict.fromkeys(names, (marking("a"), marking("b")))), *[""] * count)
+        result = method(types.SimpleNamespace(**dict.fromkeys(names, (marking("a"), marking("b")))), *texts)
     except Exception:
         return None
-    return (name, names.pop()) if type(result) in (str, tuple) and result == marking("ab")(*[""] * count) else None
+    return (name, names.pop()) if type(result) in (str, tuple) and result == marking("ab")(*texts) else None
 
 
 def _with_links(chain: Any, attribute: str, links: list[Any]) -> Any:

@@ -1,16 +1,12 @@
-"""The public functions.
-
-Training imports this module. So each function imports the search, the report and torch only when it needs them.
-"""
+"""Give training the settings of this machine's profile."""
 
 from __future__ import annotations
 
 import dataclasses
 import logging
 import os
-import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any
 
 from autotune.config.choices import choice_values, choices_named_in, describe_choices
 from autotune.config.environment import TRIAL_VARIABLE
@@ -19,7 +15,6 @@ from autotune.config.knobs import KNOBS
 from autotune.config.settings import (
     Settings,
     WorkerInit,
-    cache_argument,
     describe_knobs,
     knob_values,
     loader_arguments,
@@ -28,19 +23,12 @@ from autotune.config.settings import (
     overridden_arguments,
     with_knobs,
 )
-from autotune.config.train_config import Config, load_config
+from autotune.config.train_config import Config, ConfigPath
 from autotune.loading.building import build_dataset, configured_loader, inner_loader, with_boosts
 from autotune.profiles.resolver import Resolution, resolve
-from autotune.profiles.storage import Profile, config_of_profiles
-
-if TYPE_CHECKING:
-    from autotune.report.outcome import Outcome
-    from autotune.search.run import SearchOptions
-    from autotune.search.session import Progress
+from autotune.profiles.storage import config_of_profiles
 
 _log = logging.getLogger("autotune")
-_Loader = TypeVar("_Loader")
-_ConfigPath = str | os.PathLike[str] | None
 
 _has_read_choices = False
 
@@ -48,7 +36,7 @@ _has_read_choices = False
 def load_tuned_loader(
     dataset: Any = None,
     *,
-    config: _ConfigPath = None,
+    config: ConfigPath = None,
     train: bool = True,
     loader_cls: Callable[..., Any] | None = None,
     strict: bool = False,
@@ -81,92 +69,11 @@ def load_tuned_loader(
     return loader
 
 
-def tuned_settings(config: _ConfigPath = None, *, strict: bool = False) -> Settings:
+def tuned_settings(config: ConfigPath = None, *, strict: bool = False) -> Settings:
     """Return this machine's tuned settings, for code that builds its own loader."""
     resolution = resolve(config_of_profiles(config), strict=strict)
     settings = with_knobs(Settings(), **resolution.config.baseline | resolution.knobs)
     return _ResolvedSettings(**knob_values(settings), _resolution=resolution)
-
-
-def live(
-    loader: _Loader, *, config: _ConfigPath = None, exact: bool = False, cache: str | bool | None = None
-) -> _Loader:
-    """Make a loader tune itself while it is used, and return it. Its samples and their order stay the same.
-
-    It may be a DataLoader or something that holds one. No config is needed. With `exact`, every batch and every random
-    number stays as it is, so that only boosts are tried. `cache` is "files", "all" or False, in place of the config's.
-    """
-    from autotune.live_run.run import mark_as_live
-
-    mark_as_live(loader, config, exact=exact, cache=cache_argument(cache))
-    return loader
-
-
-def watch(source: _Loader) -> _Loader:
-    """Time a source of batches, and say at the end why training was slow. Returns what to use in the source's place.
-
-    It may be any iterable, or a function that returns a batch. Nothing about its batches changes.
-    """
-    from autotune.live_run.sources import watched_source
-
-    return source if os.environ.get(TRIAL_VARIABLE) else cast(_Loader, watched_source(source))
-
-
-def metrics() -> dict[str, float]:
-    """Return figures of about the last ten seconds of training, for any logger. Empty where nothing is watched."""
-    if not (live_runs := sys.modules.get("autotune.live_run.run")) or not (runs := live_runs.started_runs()):
-        return {}
-    from autotune.live_run.metrics import recent_metrics
-
-    return recent_metrics(runs[0])
-
-
-def tune_loader(
-    loader: _Loader,
-    step: Callable[[Any], object] | float | None = None,
-    *,
-    budget: float | str | None = None,
-    cache: str | bool | None = None,
-) -> _Loader:
-    """Search now, in this process, print the findings, and return a tuned copy of the DataLoader.
-
-    `step` is the seconds that a step takes, or a function of a batch. A function is really called, hundreds of times
-    and also on repeated batches, so give it a model that you can throw away. `budget` is seconds, or text such as "2m".
-    `cache` is "files", "all" or False.
-    """
-    from autotune.report.outcome import conclude
-    from autotune.report.terminal import TerminalProgress, print_in_process_outcome
-    from autotune.search.in_process import search_in_process, tuned_copy
-
-    with TerminalProgress(is_script=False).showing() as progress:
-        result = search_in_process(loader, step, budget, progress, cache_argument(cache))
-    copy, remark = tuned_copy(loader, result)
-    print_in_process_outcome(conclude(result), copy.num_workers, remark)
-    return cast(_Loader, copy)
-
-
-def tune(
-    config: _ConfigPath = None, *, budget: float | str | None = None, seed: int = 0, ranks: int | None = None
-) -> Profile:
-    """Search for this machine's best settings, write its profile and return it.
-
-    `budget` is seconds, or text such as "2m". Raises ConfigError for a bad config, and WorkloadError when no setting
-    can run.
-    """
-    from autotune.search.run import SearchOptions
-    from autotune.search.session import Progress
-
-    return search_and_save(load_config(config), SearchOptions.parse(budget, seed, ranks), Progress()).profile
-
-
-def search_and_save(config: Config, options: SearchOptions, progress: Progress) -> Outcome:
-    """Run a search, diagnose its result, and write the profile and the record. `autotune search` calls it too."""
-    from autotune.report.outcome import conclude
-    from autotune.report.storage import save_outcome
-    from autotune.search.run import run_search
-
-    result, node = run_search(config, options, progress)
-    return save_outcome(conclude(result), node)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
