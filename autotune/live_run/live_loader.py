@@ -50,7 +50,7 @@ if TYPE_CHECKING:
 _NEAR_CEILING = 0.85  # of the step's own rate, from which workers are as good as a full cache
 _WORTH_TELLING = 1.05  # a gain
 _MEMO = "Its dataset keeps what it has read, and later epochs would be slower with workers that do not have that."
-_EVENT_TEXTS = {"kept": "kept", "dropped": "no gain: back to those before", "compared": "comparing again"}
+_EVENT_TEXTS = {"kept": "they stay", "dropped": "no gain: back to those before", "compared": "comparing again"}
 
 
 class _Start(NamedTuple):

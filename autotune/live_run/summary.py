@@ -129,7 +129,7 @@ def _track(loader: WatchedLoader, command: str) -> LoaderHistory:
         main = dataclasses.replace(main, evidence=f"{opening}. {main.evidence}")
     main = _with_next_step(main, loader, run, command)
     if skipping := skipping_finding(loader.use, loader.clock()):
-        if main.kind == "step":
+        if main.kind == "step" and main.gain:
             main = dataclasses.replace(main, title="Once training has begun, the step is the limit")
         main, second = sorted((main, skipping), key=lambda each: -(each.gain or 0))
         on_code.insert(0, second)
@@ -164,5 +164,6 @@ def _with_next_step(finding: Finding, loader: WatchedLoader, run: RunAnalysis, c
         advice = f"It cannot be tuned as it trains. Run: autotune search -- {command}"
         if loader.can_be_tuned:
             advice = f"To tune it as it trains: autotune run --live -- {command}"
-        return dataclasses.replace(finding, next_step=advice)
+        gain = None if run.may_crowd_the_step else run.gain_at(math.inf)  # of tuning, and not of the finding's own fix
+        return dataclasses.replace(finding, gain=gain, next_step=advice)
     return dataclasses.replace(finding, next_step=" ".join(loader.reasons) or finding.next_step)

@@ -189,6 +189,16 @@ class RunAnalysis:
         """Whether loading takes enough CPU time to matter beside the step."""
         return self.costs.worker_cpu > _COMPETING * max(self.step_cpu, self.step_wall)
 
+    @property
+    def may_crowd_the_step(self) -> bool:
+        """Whether the workers and the step's threads want more cores than there are, and nothing shows the cost."""
+        measurement = self.measurement
+        workers = measurement.cpu_cores - measurement.host_cores
+        threads = self.settings.intra_op_threads or self.evidence.cores  # torch's default, if they were not asked for
+        is_crowded = workers + threads > self.evidence.cores + _COMPETING
+        computes = not self.evidence.step_may_queue(self.settings.batch_size)
+        return is_crowded and computes and workers > _COMPETING and not self.evidence.has_ceiling
+
     def _bottleneck(self) -> str:
         """Name the cause of the largest loss: startup, memory, serial, transfer, cpu, storage or unknown.
 
@@ -285,13 +295,13 @@ def _without_workers(run: RunAnalysis, batch: BatchTimes) -> float:
 
 
 def gain_from(run: RunAnalysis, fixed: BatchTimes) -> float:
-    """Return the gain if a batch had the `fixed` times, with the better of workers and none if both are allowed."""
+    """Return the gain if a batch had the `fixed` times, with the better of workers and none if a search had both."""
     now, count = batch_times(run), run.settings.num_workers
     same, other = (_with_workers, _without_workers) if count else (_without_workers, _with_workers)
     before, after = same(run, now) - now.step, same(run, fixed) - fixed.step
     switched = with_knobs(run.settings, num_workers=int(not count))
     is_offered = switched.num_workers in run.evidence.space.options["num_workers"]
-    if is_offered and run.ranking.policy.allows(switched):
+    if is_offered and run.evidence.has_ceiling and run.ranking.policy.allows(switched):
         # The search found the other way no faster, whatever its costs say.
         found_slower = max(1.0, before / max(other(run, now) - now.step, 1e-9))
         after = min(after, found_slower * (other(run, fixed) - fixed.step))

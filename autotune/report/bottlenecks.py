@@ -36,6 +36,13 @@ def bottleneck_findings(run: RunAnalysis, *, has_step: bool, is_explained: bool)
             gain,
             "Find the slow samples, and shrink or drop them.",
         )
+    elif run.bottleneck == "step" and run.may_crowd_the_step:
+        evidence = (
+            f"Although {describe_wait(measurement.data_wait)}, the workers take "
+            f"{measurement.cpu_cores - measurement.host_cores:.1f} of the {run.evidence.cores:g} cores that the step "
+            "computes on. 'autotune search' times the step alone, and tries fewer threads."
+        )
+        yield Finding("step", "tuned", "The workers may slow the step", evidence, None, None)
     elif run.bottleneck == "step":
         gain = 1 / (1 - sum(run.losses))
         yield Finding(

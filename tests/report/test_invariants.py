@@ -6,8 +6,9 @@ import random
 
 import pytest
 
-from autotune.config.settings import Settings
+from autotune.config.settings import Settings, with_knobs
 from autotune.config.train_config import blank_config
+from autotune.live_run.tuner import LiveTuner
 from autotune.report import wording
 from autotune.report.diagnosis import diagnose
 from autotune.report.outcome import conclude
@@ -67,7 +68,8 @@ def check_account(rate, ceiling, wait, bottleneck, table, findings, batch):
     largest = max(losses, key=losses.get)
     if bottleneck == "step":
         assert limit < 1.25 and all(losses[each] < 0.1 * whole for each in ("startup", "waiting", "fetching"))
-        assert f"more than {limit - 1:.0%}" in next(each for each in findings if each.kind == "step").evidence
+        step = next(each for each in findings if each.kind == "step")
+        assert f"more than {limit - 1:.0%}" in step.evidence if step.gain else "may slow the step" in step.title
     else:
         assert all(each.kind != "step" for each in findings)
         causes = {
@@ -111,6 +113,15 @@ def test_the_verdict_the_table_and_the_findings_of_a_live_run_agree(first):
         findings, table = diagnose(run, None, has_step=True), break_down_time(run, None)
         check_account(run.rate, run.ceiling, run.measurement.data_wait, run.bottleneck, table, findings, 8)
         assert not (step_cpu and loop.tuner.is_harmless(1e-9))
+
+
+@pytest.mark.parametrize(("threads", "step_cpu", "is_sure"), [(4, 1, False), (1, 1, True), (4, 0, True)])
+def test_a_live_run_sets_no_limit_where_its_workers_may_slow_the_step(threads, step_cpu, is_sure):
+    loop = Loop(2, step=0.02, cpu=0.02, blocked=0, cores=4, step_cpu=step_cpu)
+    loop.start = with_knobs(loop.start, intra_op_threads=threads)
+    loop.tuner = LiveTuner(loop, loop.start)
+    first = diagnose(loop.run(3).tuner.latest.analysis(), None, has_step=True)[0]
+    assert first.kind == "step" and ("No loader" in first.evidence) == is_sure
 
 
 def test_bursts_of_other_programs_are_not_taken_for_a_gain_and_leave_the_answer_open(tmp_path):
