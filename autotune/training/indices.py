@@ -69,8 +69,10 @@ class EpochIndices:
 
     def _advance_due(self, count: int) -> None:
         """Make the draws that the script's own loader has made by its `count`th item, and raise their error."""
-        self._due = max(self._due, count)
-        self.has(self._due - 1)
+        if count > self._due:
+            self._due = count
+        while self._rest is not None and self._draws < self._due:
+            self._draw(self._rest)
         if self._error and self._due >= self._draws:
             error, self._error = self._error, None
             raise error

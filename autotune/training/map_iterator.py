@@ -179,7 +179,7 @@ class MapIterator(LiveIterator):
             feed.limit_shared_tensors(batch, is_short=size < (feed.baseline.batch_size or 0))
         if pool.is_seeded:
             self._audit(batch, pool)
-        return feed.pinning.deliver(batch, pool.settings)
+        return feed.pinning.deliver(batch, pool.settings) if pool.settings.pin_memory else batch
 
     def _settle_seeding(self, batch: Any, watch: FirstBatchWatch | None) -> Any:
         """Decide whether a loader that draws random numbers is seeded by the batch. Returns the batch to deliver.

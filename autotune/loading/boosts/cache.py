@@ -56,7 +56,7 @@ def adapt_first(fetcher: Fetcher, setup: CacheSetup, is_on: Callable[[], bool]) 
     cache, fetch, is_batched = setup.cache, fetcher.fetch, fetcher.auto_collation
 
     def fetch_with_cache(indices: Any) -> Any:
-        if not is_on():
+        if not is_on() or cache.skips_batch():
             return fetch(indices)
         return cache.load(lambda: fetch(indices), (length_of(indices) or 0) if is_batched else 1)
 

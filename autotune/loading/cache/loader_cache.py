@@ -113,12 +113,15 @@ class LoaderCache:
                 if wrapper := wrappers.get(id(function)):
                     yield Patch(space, name, function, wrapper)
 
+    def skips_batch(self) -> bool:
+        """Count a batch, and return whether to load it without the cache, which has had nothing to do of late."""
+        self._idle_batches += 1
+        return self._idle_batches > _IDLE_BATCHES and self._idle_batches % _LOOKS_AGAIN > 0
+
     def load(self, fetch: Callable[[], Any], samples: int) -> Any:
         """Return what `fetch()` gives, with the cache in place. It loads so many `samples`."""
         global _active
-        self._idle_batches = 0 if self.calls.called_places else self._idle_batches + 1
-        is_idle = self._idle_batches > _IDLE_BATCHES and self._idle_batches % _LOOKS_AGAIN
-        if is_idle or self.calls.has_failed or not (turn := _turn).acquire(blocking=False):
+        if self.calls.has_failed or not (turn := _turn).acquire(blocking=False):
             return fetch()
         try:
             with self.calls.surviving_errors():
@@ -158,6 +161,7 @@ class LoaderCache:
             if is_free or perf_counter() - state.read_at > _CONFIRMING_PAUSE * state.seconds:
                 state.confirm()
         for place in self.calls.called_places:
+            self._idle_batches = 0
             place.tally.samples += samples
             place.share_counts()
             has_come_round = self._length and place.tally.samples > _ENOUGH_EPOCHS * self._length
