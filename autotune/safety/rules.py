@@ -15,7 +15,7 @@ from autotune.loading.attribute_watch import AttributeWatch
 from autotune.loading.fingerprints import is_shared_memory
 from autotune.loading.generators import global_generators, held_generators, state_digest
 from autotune.loading.isolation import drop_signal_handlers
-from autotune.loading.torch_internals import Fetcher, adapt_in_worker
+from autotune.loading.torch_internals import Fetcher, adapt_in_worker, exit_with_parent
 from autotune.safety.comparison import BatchSummary
 from autotune.safety.effects import BrokenRule, EffectWatch
 from autotune.safety.observer import worker_parts
@@ -92,6 +92,7 @@ class GuardedInit:
     state_check: StateCheck | None = None
 
     def __call__(self, worker_id: int) -> None:
+        exit_with_parent()  # torch misses a parent that was killed while this worker started
         drop_signal_handlers()  # a worker that is not forked has got them by importing the script
         parts = worker_parts(self.collate_fn)
         is_stream = isinstance(parts["dataset"], IterableDataset)

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import gc
 import inspect
 import sys
 import traceback
@@ -56,7 +57,14 @@ def _loads(code: types.CodeType, *, of_self: bool) -> tuple[frozenset[str], froz
 
 def _running_frames() -> Iterator[types.FrameType]:
     """Yield the frames of the user's code on all threads' stacks."""
-    for top in sys._current_frames().values():
+    was_enabled = gc.isenabled()
+    gc.disable()  # before Python 3.12, a collection inside this call can deadlock
+    try:
+        tops = sys._current_frames()
+    finally:
+        if was_enabled:
+            gc.enable()
+    for top in tops.values():
         for frame, _ in traceback.walk_stack(top):
             if not (is_autotune_file(file := frame.f_code.co_filename) or package_of(file)):
                 yield frame

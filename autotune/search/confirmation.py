@@ -104,9 +104,10 @@ class Confirmation:
         if not (self.reference and self._is_busy) or self.candidate.num_workers > self.reference.num_workers:
             return 1.0
         ours, theirs = (
-            sum(evidence.cores - evidence.others(run) for run in side) for side in zip(*self.pairs, strict=True)
+            sum(max(evidence.cores / CROWDED_OUT, evidence.cores - evidence.others(run)) for run in side)
+            for side in zip(*self.pairs, strict=True)
         )
-        return min(CROWDED_OUT, max(1.0, ours / max(theirs, 1e-9)))
+        return max(1.0, ours / theirs)
 
     @property
     def _is_obvious(self) -> bool:

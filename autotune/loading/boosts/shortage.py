@@ -88,7 +88,8 @@ class ShortageCheck:
 
         def checked_fetch(indices: Any) -> Any:
             nonlocal is_short
-            if is_short and self.repairs:
+            # An earlier worker's finding counts too: this one sees no size while a live run tries the hand-over.
+            if self.repairs and (is_short or self.text.value):
                 return _handover().fetch_pooled(fetch, indices)
             if is_short or next(numbers).bit_count() > 1:
                 return fetch(indices)
