@@ -7,6 +7,7 @@ from autotune.report.analysis import RunAnalysis
 from autotune.report.findings import Finding, format_bytes
 from autotune.search.cost_model import WAITING_SHARE
 
+BUSY = "The machine was busy"
 _BURSTS = 0.1  # of the cores, by which other programs' load must vary to be called so
 
 
@@ -72,7 +73,7 @@ def doubts(run: RunAnalysis) -> Iterator[Finding]:
     if statistics.median_low(taken) or has_bursts:
         amount = f"up to {max(taken):.1f}" if has_bursts else f"{statistics.median_low(taken):.1f}"
         text = f"Other programs used {amount} of {evidence.cores:g} cores during the trials."
-        yield doubt("The machine was busy", text, "Search again when it is as busy as it will be in training.")
+        yield doubt(BUSY, text, "Search again when it is as busy as it will be in training.")
     if (busy := max((each.gpu_busy_before or 0 for _, each in evidence.probes), default=0)) > 0.2:
         text = f"The GPU read {busy:.0%} busy before the first step."
         yield doubt("The GPU was in use", text, "Search again on a GPU that nothing else uses.")

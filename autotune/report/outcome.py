@@ -17,7 +17,7 @@ from autotune.report.analysis import RunAnalysis
 from autotune.report.baseline_findings import baseline_findings
 from autotune.report.cache import cache_fields, wider_cache_findings
 from autotune.report.diagnosis import diagnose
-from autotune.report.doubts import CUT_SHORT, doubts
+from autotune.report.doubts import BUSY, CUT_SHORT, doubts
 from autotune.report.findings import Finding, in_a_line, next_steps
 from autotune.report.notes import notes_on, warnings_on
 from autotune.report.time_breakdown import TimeBreakdown, break_down_time
@@ -245,7 +245,8 @@ def _says_no_more(new: Profile, old: Profile) -> bool:
         return loaders | (profile.boost.keys() & BOOSTS.keys()) | scope
 
     titles = {profile.findings[0].partition(". ")[0] for profile in (new, old) if profile.findings}
-    return gains(new) <= gains(old) and len(titles) < 2
+    was_busy = any(line.startswith(BUSY) for line in (*new.findings, *old.findings))  # which may have changed it
+    return gains(new) <= gains(old) and (len(titles) < 2 or was_busy)
 
 
 def _describe_changed_choices(config: Config) -> Iterator[str]:
