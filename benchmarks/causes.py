@@ -12,6 +12,7 @@ from typing import Any
 
 from autotune import load_tuned_loader
 from autotune.config.train_config import load_config
+from autotune.report.doubts import BUSY
 from benchmarks import tuners
 from benchmarks.busy import LOADS, neighbours
 
@@ -134,10 +135,11 @@ def _in_a_fresh_process(folder: str, whole_epochs: bool) -> float:
     return float(tuners.timed(["python", "-m", __name__, *["--whole-epochs"] * whole_epochs], folder)[0])
 
 
-def _first_finding(each: Planted, found: dict[str, Any]) -> tuple[bool, str]:
+def _first_finding(each: Planted, found: dict[str, Any], *, is_busy: bool = False) -> tuple[bool, str]:
     """Whether the result names the planted cause first, or for a healthy workload gives no advice; and what it says."""
     if each.kind is None:
-        advice = [f["title"] for f in found["findings"] if f["next_step"] and f["about"] == "tuned"]
+        advice = [f["title"] for f in found["findings"] if f["next_step"] and f["about"] != "baseline"]
+        advice = [title for title in advice if not (is_busy and title == BUSY)]
         return not advice, f"It waits {found['measured']['data_wait']:.0%}. Advice: {advice or 'none'}"
     first = found["findings"][0]
     text = f"{first['title']}. {first['evidence']} {first['next_step']}"
@@ -149,7 +151,7 @@ def busy_diagnosis(seed: int, names: list[str]) -> Iterator[str]:
     for each in (each for each in planted(seed) if each.name in names or not names):
         for load, states in LOADS.items():
             with neighbours(max(states), load):
-                is_right, text = _first_finding(each, tuners.autotune(each.config(False), *each.flags))
+                is_right, text = _first_finding(each, tuners.autotune(each.config(False), *each.flags), is_busy=True)
             yield f"{each.name}, {load}: " + ("right" if is_right else f"WRONG\n    {text}")
 
 

@@ -123,7 +123,7 @@ _ROWS = (
     ),
     Knob(
         "worker_threads",
-        "threads",
+        "worker threads",
         _thread_counts,
         lambda count, _: count or math.inf,
         rank=5,

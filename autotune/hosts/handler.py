@@ -146,5 +146,7 @@ def _sum_costs(all_costs: list[SampleCosts]) -> SampleCosts:
     breakdown = dataclasses.replace(breakdowns[0], hotspots=hotspots) if breakdowns else None
     again = sum(each.cpu + each.blocked if each.memoized is None else each.memoized for each in all_costs)
     memoized = again if any(each.memoized is not None for each in all_costs) else None
-    keeps_draws = any(each.keeps_draws and each.memoized is not None for each in all_costs)
-    return dataclasses.replace(all_costs[0], breakdown=breakdown, memoized=memoized, keeps_draws=keeps_draws, **sums)
+    memo_is_random = any(each.memo_is_random and each.memoized is not None for each in all_costs)
+    return dataclasses.replace(
+        all_costs[0], breakdown=breakdown, memoized=memoized, memo_is_random=memo_is_random, **sums
+    )

@@ -34,7 +34,7 @@ from autotune.loading.hooks import Layer, in_training_process, register
 from autotune.measure.failures import failure_from
 from autotune.measure.feed import Feed, FeedContext, FeedIterator
 from autotune.measure.feed_group import FeedGroup
-from autotune.measure.growth import BatchMark
+from autotune.measure.growth import WeakBatch
 from autotune.measure.records import LoaderGroup, LoaderUse, Request
 from autotune.measure.timeline import Meter
 from autotune.profiles.resolver import asked_in_search
@@ -134,7 +134,7 @@ class _Script:
         self._server: _RequestServer | None = None
         self._last = "", _meter.clock(), 0  # the last batch's loader, its time, and the count of backwards then
         self._phase, self._between = "running", False
-        self._last_mark = BatchMark(None)  # of the last batch before the loaders were selected
+        self._last_batch = WeakBatch(None)  # of the last batch before the loaders were selected
         self._skipped: dict[str, tuple[int, float]] = {}  # each loader's batches and seconds before the first step
         self._previous_hook, sys.excepthook = sys.excepthook, self._on_exception
         atexit.register(self._on_exit)
@@ -188,7 +188,7 @@ class _Script:
                 continue
             self._last = feed.name, _meter.clock(), _meter.backwards
             if not self._selection:
-                self._last_mark = BatchMark(batch)
+                self._last_batch = WeakBatch(batch)
                 if not _meter.backwards:
                     self._skipped[feed.name] = feed.batches - 1, self._finder.seconds_since_first(feed)
             if is_selected:
@@ -222,7 +222,7 @@ class _Script:
         """Make these feeds the ones that the search is about."""
         config, lead = self._config, feeds[0]
         trains, infos = _meter.backwards > 0, tuple(self._loaders.seen[feed.name][0] for feed in feeds)
-        use = LoaderUse(*self._skipped.get(lead.name, (0, 0.0)), *self._last_mark.cycle_growth())
+        use = LoaderUse(*self._skipped.get(lead.name, (0, 0.0)), *self._last_batch.cycle_growth())
         found = LoaderGroup(infos, trains, lead.passes - 1, use=use if trains else LoaderUse())
         loader_group = self._selection.loader_group if self._selection else found
         tunable = set(KNOBS)

@@ -104,7 +104,7 @@ class CacheControl:
         if window is not self._window:
             self._window = window
             run = window.analysis()
-            is_only_fetching = run.bottleneck == "serial" and run.losses.fetching > run.losses.waiting
+            is_only_fetching = run.bottleneck == "serial" and run.losses.is_mostly_fetching
             self._fed_windows = self._fed_windows + 1 if run.bottleneck == "step" or is_only_fetching else 0
         return not self._fed_windows
 

@@ -50,7 +50,11 @@ if TYPE_CHECKING:
 _NEAR_CEILING = 0.85  # of the step's own rate, from which workers are as good as a full cache
 _WORTH_TELLING = 1.05  # a gain
 _MEMO = "Its dataset keeps what it has read, and later epochs would be slower with workers that do not have that."
-_EVENT_TEXTS = {"kept": "they stay", "dropped": "no gain: back to those before", "compared": "comparing again"}
+_EVENT_TEXTS = {
+    "kept": "these settings stay",
+    "dropped": "no gain: back to those before",
+    "compared": "comparing again",
+}
 
 
 class _Start(NamedTuple):
@@ -195,10 +199,10 @@ class LiveLoader(WatchedLoader):
         return dataclasses.replace(facts, epoch_batches=length, first_draw=first_draw, spawn=spawn)
 
     @property
-    def final(self) -> tuple[Settings, IntervalStats]:
+    def final_run(self) -> tuple[Settings, IntervalStats]:
         """The best settings and their cost, also if the run ends in a trial of others."""
         is_in_trial = self.current != self.tuner.best and self._before_trial[0] == self.tuner.best and self.is_on_course
-        return self._before_trial if is_in_trial else super().final
+        return self._before_trial if is_in_trial else super().final_run
 
     def _evidence(self) -> Evidence:
         return self.permits.evidence()

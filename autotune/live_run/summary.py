@@ -42,7 +42,7 @@ def history_of(loaders: list[WatchedLoader], here: Machine, world: int, command:
         and loaders[0].recent.gpu.ratio is None
     ):
         notes.append("A GPU works on while the loop waits, so the loss may be less. 'autotune search' measures it.")
-    if isinstance(loaders[0], LiveLoader) and loaders[0].tuner.is_harmless(loaders[0].final[1].mean_wait):
+    if isinstance(loaders[0], LiveLoader) and loaders[0].tuner.is_harmless(loaders[0].final_run[1].mean_wait):
         notes.append("A trial that ended the loop's wait gained nothing, so that wait is counted as part of the step.")
     if world > 1:
         notes.append("These are the figures of this node's first rank.")
@@ -107,7 +107,7 @@ def _headline(loaders: list[WatchedLoader]) -> str:
 
 def _track(loader: WatchedLoader, command: str) -> LoaderHistory:
     """Run a search's diagnosis on the time that a loader has had the settings that it ends on."""
-    settings, stats = loader.final
+    settings, stats = loader.final_run
     if (stats.steps < _FEW_STEPS or stats.seconds < _QUEUE_SECONDS) and settings == loader.current:
         stats = loader.timer.total
     if isinstance(loader, LiveLoader) and loader.tuner.is_harmless(stats.mean_wait):

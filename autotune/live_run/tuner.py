@@ -88,7 +88,9 @@ class Trial:
         gain, pairs, new, old = self.gain, len(self.ours), self.ours[-1], self.theirs[-1]
         # A step that has warmed up meanwhile is no gain of the move's.
         is_explained = old.waiting - new.waiting > (old.period - new.period) / 2
-        needed = USUAL_PAIRS if self._is_disturbed else 1 if is_explained else 2
+        needed = 1 if is_explained else 2
+        if self._is_disturbed:
+            needed = USUAL_PAIRS
         if gain.low > CLEAR_GAIN and pairs >= needed and self.move.kind != UNCACHED:
             return Verdict.FASTER
         if self.move.kind == UNCACHED and new.evidence.workload.resources.ranks > 1:

@@ -101,7 +101,7 @@ class WatchedLoader:
         return LoaderUse(*skipped, *self._growth.growth, self._idle_loaders)
 
     @property
-    def final(self) -> tuple[Settings, IntervalStats]:
+    def final_run(self) -> tuple[Settings, IntervalStats]:
         """The settings that it ends on, and what it has cost with them."""
         return self.current, self.recent
 

@@ -128,7 +128,9 @@ class Evidence:
         if not costs or costs.memoized is None or self.workload.trainer or restarts_workers(settings):
             return False
         fits = costs.sample_bytes * (self.epoch_samples or 0) < self.workload.resources.memory_free
-        return fits and not (has_other_workers(self.baseline, settings) and (settings.num_workers or costs.keeps_draws))
+        return fits and not (
+            has_other_workers(self.baseline, settings) and (settings.num_workers or costs.memo_is_random)
+        )
 
     def _once_memoized(self, settings: Settings, measurement: Measurement) -> Measurement:
         """Project a run of the first epoch to later ones, in which the dataset's own cache is full."""
@@ -233,7 +235,7 @@ class Evidence:
         """Return one rank's seconds per batch, including each batch's share of the epoch's start."""
         return self.workload.world * measurement.batch_samples / measurement.samples_per_sec
 
-    def others(self, measurement: Measurement) -> float:
+    def other_cores(self, measurement: Measurement) -> float:
         """Count the cores that other programs took from this rank. Under a quota, they first use those beyond it."""
         node = self.workload.resources
         spare = max(0.0, node.allowed_cpus - node.cpu_quota) / node.ranks if node.cpu_quota else 0.0
@@ -241,11 +243,11 @@ class Evidence:
 
     def cores_full(self, measurement: Measurement) -> bool:
         """Whether the run left no core idle. Other programs count for at most half, as they would yield the rest."""
-        return measurement.cpu_cores + min(self.others(measurement), self.cores / 2) >= _FULL * self.cores
+        return measurement.cpu_cores + min(self.other_cores(measurement), self.cores / 2) >= _FULL * self.cores
 
     def cores_taken(self, measurement: Measurement) -> float:
         """Count the cores that other programs took, or return 0 if they are too few to matter."""
-        others = self.others(measurement)
+        others = self.other_cores(measurement)
         return others if others > max(_BUSY_CORES, _BUSY_SHARE * self.cores) else 0.0
 
     def step_may_queue(self, batch_size: int | None) -> bool:
@@ -278,14 +280,14 @@ class Evidence:
         )
 
     @functools.cached_property
-    def load_swing(self) -> float:
+    def other_cores_stdev(self) -> float:
         """The standard deviation of the cores that other programs took, between runs of the same settings.
 
         Runs of different settings do not count, as more workers push other programs aside.
         """
         if not any(self.cores_taken(run) for _, run in self.trials):
             return 0.0
-        repeats = ([self.others(run) for run in self.runs(settings)] for settings in dict(self.trials))
+        repeats = ([self.other_cores(run) for run in self.runs(settings)] for settings in dict(self.trials))
         variances = [statistics.variance(each) for each in repeats if len(each) > 1 for _ in each[1:]]
         return math.sqrt(statistics.fmean(variances or [0]))
 
@@ -297,7 +299,7 @@ class Evidence:
         computing = min(
             1.0, max(0.0 if measurement.on_gpu else measurement.host_cores, measurement.cpu_cores / self.cores)
         )
-        crowding = computing * self.load_swing / self.cores
+        crowding = computing * self.other_cores_stdev / self.cores
         return math.hypot(measurement.error, _TIMER_NOISE, _CPU_DRIFT * computing**2, crowding)
 
     def _key(self, request: Request) -> object:

@@ -23,7 +23,7 @@ class Growth(NamedTuple):
     source: str = ""  # CYCLE, BATCHES or OTHER
 
 
-class BatchMark:
+class WeakBatch:
     """Tells later whether a batch is still in memory, without keeping it there."""
 
     def __init__(self, batch: Any) -> None:
@@ -51,16 +51,16 @@ class GrowthWatch:
     def __init__(self) -> None:
         self.growth = Growth()
         self._looks: list[tuple[int, int, int]] = []  # the batches so far, all resident bytes, and the private ones
-        self._mark: BatchMark | None = None
+        self._batch: WeakBatch | None = None
 
     def look(self, batch: Any, count: int) -> None:
         """Take a look if one is due. `batch` is the latest of `count`."""
         is_due = count >= (2 * self._looks[-1][0] if self._looks else _FIRST_LOOK)
         if not is_due or self.growth.source == CYCLE:
             return
-        memory, earlier = psutil.Process().memory_info(), self._mark
+        memory, earlier = psutil.Process().memory_info(), self._batch
         self._looks.append((count, memory.rss, memory.rss - getattr(memory, "shared", 0)))
-        self._mark = BatchMark(batch)
+        self._batch = WeakBatch(batch)
         if earlier and len(self._looks) == 2:
             self.growth = earlier.cycle_growth()
         elif earlier and len(self._looks) > 3:

@@ -265,7 +265,7 @@ class SampleCosts:
     epoch_samples: int | None = None  # of a stream that was read to its end
     memoized: float | None = None  # seconds for a sample's second read, if the dataset keeps what it has read
     breakdown: LoadingProfile | None = None
-    keeps_draws: bool = False  # what it keeps may be random, so that only a new worker would draw it again
+    memo_is_random: bool = False  # what it keeps may be random, so that only a new worker would draw it again
     growing: str = ""  # the dataset's container that gains an item for about each sample
 
 

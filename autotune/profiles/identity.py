@@ -64,7 +64,7 @@ class LoaderInfo:
     pin_memory: bool | None = None
     persistent_workers: bool | None = None
     # Only a profile has the rest.
-    intra_op_threads: int | None = None  # likewise
+    intra_op_threads: int | None = None  # as the script has it
     shape: tuple[int, ...] | None = None  # of a sample's largest tensor
     samples_per_sec: float | None = None
     tuned: bool = False  # it gets the profile's `settings`

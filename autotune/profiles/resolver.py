@@ -213,12 +213,14 @@ def _left_to_user(
     keeps those that the search left as they were.
     """
     then, tuned, left = recorded_baseline(profile, recorded), knobs | boost, set[str]()
-    now = {knob: value for knob, value in config.baseline.items() if f"loader.{knob}" in stale_keys(profile, config)}
     if loader and not config.dataset:
         now = {knob: getattr(loader, knob) for knob in OWN_KNOBS}
         left = {knob for knob, value in knobs.items() if (knob, value) in then.items() and knob not in boost}
         if "intra_op_threads" in tuned.keys() - left and not is_borrowed:
             now["intra_op_threads"] = sys.modules["torch"].get_num_threads()
+    else:
+        stale = stale_keys(profile, config)
+        now = {knob: value for knob, value in config.baseline.items() if f"loader.{knob}" in stale}
     changed = changed_by_user(then, {knob: now[knob] for knob in now if knob not in config.fixed}, tuned)
     if overruled := {knob: value for knob, value in changed.items() if tuned[knob] != then[knob]}:
         warn_once(

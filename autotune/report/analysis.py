@@ -21,6 +21,7 @@ _UNCONFIRMED_GAIN = 1.25  # of a single trial, which is more than its noise
 _BUSY = 0.8  # of the cores
 _COMPUTE_BOUND = 0.3  # of a load, spent waiting: at most this
 _STORAGE_BOUND = 0.4  # and at least this
+_FEW_CORES = 0.25  # too few to slow a step
 _COMPETING = 0.25  # loading's CPU time over the step's
 _SLOWED_STEP = 1.15
 _MAX_MISFIT = 1.5  # the factor by which a run may be slower or faster than its costs explain
@@ -56,6 +57,11 @@ class Losses(NamedTuple):
     waiting: float  # for batches that are not loaded yet
     fetching: float  # the training process's own work: the sampler and the hand-over
     slowed_step: float  # beyond the step's best time
+
+    @property
+    def is_mostly_fetching(self) -> bool:
+        """Whether taking batches that are ready costs more than waiting for those that are not."""
+        return self.fetching > self.waiting
 
 
 def _pooled(evidence: Evidence, settings: Settings, runs: list[Measurement]) -> Measurement:
@@ -195,9 +201,9 @@ class RunAnalysis:
         measurement = self.measurement
         workers = measurement.cpu_cores - measurement.host_cores
         threads = self.settings.intra_op_threads or self.evidence.cores  # torch's default, if they were not asked for
-        is_crowded = workers + threads > self.evidence.cores + _COMPETING
+        is_crowded = workers + threads > self.evidence.cores + _FEW_CORES
         computes = not self.evidence.step_may_queue(self.settings.batch_size)
-        return is_crowded and computes and workers > _COMPETING and not self.evidence.has_ceiling
+        return is_crowded and computes and workers > _FEW_CORES and not self.evidence.has_ceiling
 
     def _bottleneck(self) -> str:
         """Name the cause of the largest loss: startup, memory, serial, transfer, cpu, storage or unknown.
@@ -229,7 +235,7 @@ class RunAnalysis:
         computes = self.measurement.cpu_cores > _BUSY * cores and costs.blocked < _COMPUTE_BOUND * costs.load
         if (is_sharing or computes) and self.loading_competes:
             return "cpu"
-        if self.losses.fetching > self.losses.waiting:
+        if self.losses.is_mostly_fetching:
             return "transfer" if self.moving else "serial"
         if costs.blocked > _STORAGE_BOUND * costs.load or self.model.storage_rate < math.inf:
             return "storage"

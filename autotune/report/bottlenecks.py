@@ -181,7 +181,7 @@ def _idle_cores(run: RunAnalysis, is_explained: bool) -> Finding:
         f"{run.measurement.cpu_cores:.1f} of {run.evidence.cores:g} cores are busy."
     )
     gain: float | None = run.gain_at(run.model.bound(run.settings))
-    if count and run.losses.fetching > run.losses.waiting and not run.cores_taken:  # or it waited for a core
+    if count and run.losses.is_mostly_fetching and not run.cores_taken:  # or it waited for a core
         seconds, title = run.loop.sampler + run.loop.handover, "Taking each batch costs the training process time"
         text = f"It spends {format_seconds(seconds)} on a batch that is ready, {run.losses.fetching:.0%} of its time."
         advice = "Use larger batches or fewer tensors in each, and keep the sampler cheap."

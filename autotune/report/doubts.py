@@ -69,7 +69,7 @@ def doubts(run: RunAnalysis) -> Iterator[Finding]:
         return Finding("doubt", "measurement", title, text, None, advice)
 
     taken = [evidence.cores_taken(each) for _, each in evidence.trials]
-    has_bursts = evidence.load_swing > _BURSTS * evidence.cores
+    has_bursts = evidence.other_cores_stdev > _BURSTS * evidence.cores
     if statistics.median_low(taken) or has_bursts:
         amount = f"up to {max(taken):.1f}" if has_bursts else f"{statistics.median_low(taken):.1f}"
         text = f"Other programs used {amount} of {evidence.cores:g} cores during the trials."

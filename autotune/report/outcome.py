@@ -29,7 +29,7 @@ from autotune.search.epoch import EpochPart, WholeEpoch
 from autotune.search.ranking import CHANCE
 from autotune.search.result import SearchResult
 
-_OPEN_GAIN = 1.12  # pairs of runs on a quiet machine rule out as much
+_UNRESOLVED_GAIN = 1.12  # pairs of runs on a quiet machine rule out as much
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,9 @@ class Outcome:
     time_breakdown: TimeBreakdown | None = None
     chosen: tuple[str, ...] = ()  # the user's choices that it changed, in words
     tried: dict[str, float | None] = dataclasses.field(default_factory=dict)  # each combination's first rate
-    open_gain: float | None = None  # if the baseline stays only because noise hid the answer: the most it may hide
+    unresolved_gain: float | None = (
+        None  # if the baseline stays only because noise hid the answer: the most it may hide
+    )
     warnings: tuple[str, ...] = ()  # the notes that must not be missed
 
 
@@ -99,8 +101,8 @@ def conclude(result: SearchResult) -> Outcome:
     )
     committed = result.committed
     is_beaten = not result.knobs.keeps_committed or bool(result.boosts.faults)
-    open_gain = _open_gain(result, run) if measured.verdict == "unchanged" else None
-    kept = committed if committed and not is_beaten and (open_gain or _says_no_more(profile, committed)) else None
+    unresolved_gain = _unresolved_gain(result, run) if measured.verdict == "unchanged" else None
+    kept = committed if committed and not is_beaten and (unresolved_gain or _says_no_more(profile, committed)) else None
     fault = result.first_knobs.ranking.policy.baseline_fault
     other_faults = result.rest.baseline_faults if result.rest else []
     return Outcome(
@@ -120,20 +122,20 @@ def conclude(result: SearchResult) -> Outcome:
         time_breakdown=break_down_time(run, epoch),
         chosen=tuple(_describe_changed_choices(config)),
         tried=result.choices.rates if result.choices else {},
-        open_gain=open_gain,
+        unresolved_gain=unresolved_gain,
         warnings=tuple(dict.fromkeys(warnings_on(result))),
     )
 
 
-def _open_gain(result: SearchResult, run: RunAnalysis) -> float | None:
+def _unresolved_gain(result: SearchResult, run: RunAnalysis) -> float | None:
     """Return the gain that noise may have hidden from a search that found none, or None if it is too small."""
     if all(settings == run.settings for settings, _ in result.boosts.evidence.trials):
         return None  # no other settings were allowed
     confirmations = (result.knobs.confirmation, result.boosts.confirmation)
     gains = [each.gain.high for each in confirmations if each and each.gain]
-    gains.append(1 + CHANCE * result.knobs.evidence.load_swing / run.evidence.cores)
+    gains.append(1 + CHANCE * result.knobs.evidence.other_cores_stdev / run.evidence.cores)
     gain = run.gain_at(run.rate * max(gains))
-    return gain if gain > _OPEN_GAIN and run.bottleneck != "step" else None
+    return gain if gain > _UNRESOLVED_GAIN and run.bottleneck != "step" else None
 
 
 def _measured(

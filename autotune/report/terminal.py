@@ -148,7 +148,7 @@ def print_outcome(config: Config, outcome: Outcome, *, is_verbose: bool = False)
     """Print the result of `autotune search`, and the command to go on with."""
     print_findings(outcome, is_verbose=is_verbose)
     out, path = console(), display_path(outcome.profile.path)
-    is_open = outcome.measured.cut_short or bool(outcome.open_gain)
+    is_unsettled = outcome.measured.cut_short or bool(outcome.unresolved_gain)
     out.print()
     if not is_verbose:
         out.print("'autotune report' has the trials, the settings that were ruled out, and all caveats.", style="dim")
@@ -157,9 +157,9 @@ def print_outcome(config: Config, outcome: Outcome, *, is_verbose: bool = False)
         if (kept := with_knobs(outcome.profile.settings, **outcome.profile.boost)) != outcome.settings:
             out.print(f"  It has {describe_knobs(knob_values(kept) | dict(kept.boosts))}")
     else:
-        then = "Search again before you commit it" if is_open else "Commit it"
+        then = "Search again before you commit it" if is_unsettled else "Commit it"
         out.print(f"Wrote {path} in {outcome.seconds:.0f} s. {then}.", soft_wrap=True)
-    if is_open and not outcome.kept and outcome.measured.verdict == "unchanged":
+    if is_unsettled and not outcome.kept and outcome.measured.verdict == "unchanged":
         budget = f" --budget {max(1, round(outcome.seconds / 15))}m" if outcome.measured.cut_short else ""
         out.print(f"  autotune search {shlex.quote(config.display_path)}{budget}", soft_wrap=True)
     elif config.command:
@@ -217,7 +217,7 @@ def outcome_document(outcome: Outcome) -> dict[str, Any]:
         "baseline": knob_values(evidence.baseline),
         "baseline_fault": outcome.baseline_fault,
         "speedup": outcome.speedup,
-        "inconclusive": bool(outcome.open_gain),
+        "inconclusive": bool(outcome.unresolved_gain),
         "epoch": epoch and {"speedup": epoch.speedup, "baseline": epoch.split("before"), "tuned": epoch.split("after")},
         "findings": [dataclasses.asdict(finding) for finding in outcome.findings],
         "stages": outcome.time_breakdown and dataclasses.asdict(outcome.time_breakdown),

@@ -13,7 +13,7 @@ from autotune.report.findings import Finding, format_seconds
 from autotune.report.outcome import Outcome
 from autotune.search.epoch import WholeEpoch
 
-SETTING_HEADINGS = (*(KNOBS[knob].heading for knob in LOADER_KNOBS), "threads", "worker threads")
+SETTING_HEADINGS = tuple(KNOBS[knob].heading for knob in (*LOADER_KNOBS, "intra_op_threads", "worker_threads"))
 TRIAL_HEADINGS = ("#", "purpose", *SETTING_HEADINGS, "samples/s", "wait", "GPU")
 _SUBJECTS = {"baseline": "Baseline", "tuned": "Now", "measurement": "Doubt", "option": "Option"}
 
@@ -83,10 +83,10 @@ def headline(outcome: Outcome) -> str:
         return f"Leaner: as fast as your settings ({limits}) with fewer resources, {now} against {before} samples/s."
     if measured.cut_short:
         return f"Unchanged, at {now} samples/s: the budget ran out before anything was confirmed. Raise --budget."
-    if outcome.open_gain:
+    if outcome.unresolved_gain:
         return (
             f"Inconclusive: the rates varied too much to confirm a gain, or to rule out one of "
-            f"{outcome.open_gain:.1f}x. Your settings stay, at {now} samples/s."
+            f"{outcome.unresolved_gain:.1f}x. Your settings stay, at {now} samples/s."
         )
     return f"Unchanged: nothing was confirmed faster than the baseline's {now} samples/s."
 

@@ -93,7 +93,7 @@ class SafetyPolicy:
             *self._from_gpu_memory(),
             *self._from_ignored_batch_sizes(),
             *self._from_growth(),
-            *self._from_kept_draws(),
+            *self._from_random_memo(),
         ]
         if self.baseline_fault:  # its data is wrong or its workers crash, so it cannot be the one to stay
             self.constraints = [each for each in self.constraints if each.against not in (ANY_CHANGE, LONGER_QUEUE)]
@@ -290,10 +290,10 @@ class SafetyPolicy:
             )
             yield Constraint(MORE_WORKERS, reason, is_memory=True)
 
-    def _from_kept_draws(self) -> Iterator[Constraint]:
+    def _from_random_memo(self) -> Iterator[Constraint]:
         """Keep workers restarting if only that makes the dataset draw its random samples anew in each epoch."""
         costs = self._evidence.sample_costs
-        if costs and costs.memoized is not None and costs.keeps_draws and restarts_workers(self._evidence.baseline):
+        if costs and costs.memoized is not None and costs.memo_is_random and restarts_workers(self._evidence.baseline):
             reason = "The dataset keeps samples that may be random, so every epoch would repeat the first one's."
             yield from (Constraint(against, reason) for against in (NO_WORKERS, PERSISTENCE))
 

@@ -89,7 +89,7 @@ class Confirmation:
         if self._is_busy and len(self.pairs) < _BUSY_PAIRS:
             return self.gain.low > CROWDED_OUT
         if len(self.pairs) >= MIN_PAIRS:
-            return self.gain.low > CLEAR_GAIN * self._luck
+            return self.gain.low > CLEAR_GAIN * self._cpu_advantage
         return (self.is_final or self._is_obvious) and self.gain.low > _OBVIOUS_GAIN
 
     @property
@@ -98,13 +98,20 @@ class Confirmation:
         return any(self.ranking.evidence.cores_taken(run) for pair in self.pairs for run in pair)
 
     @property
-    def _luck(self) -> float:
-        """How many times as much CPU other programs left to the candidate. With more workers, it has earned that."""
+    def _min_pairs(self) -> int:
+        return _BUSY_PAIRS if self._is_busy else MIN_PAIRS
+
+    @property
+    def _cpu_advantage(self) -> float:
+        """The CPU that other programs left to the candidate, over what they left to the reference, and at least 1.
+
+        A gain that small may be their doing. More workers take more CPU by themselves, so for those it is 1.
+        """
         evidence = self.ranking.evidence
         if not (self.reference and self._is_busy) or self.candidate.num_workers > self.reference.num_workers:
             return 1.0
         ours, theirs = (
-            sum(max(evidence.cores / CROWDED_OUT, evidence.cores - evidence.others(run)) for run in side)
+            sum(max(evidence.cores / CROWDED_OUT, evidence.cores - evidence.other_cores(run)) for run in side)
             for side in zip(*self.pairs, strict=True)
         )
         return max(1.0, ours / theirs)
@@ -137,7 +144,7 @@ class Confirmation:
     @property
     def is_as_fast(self) -> bool:
         """Whether the two are equal within the noise, and the candidate is at worst a little slower."""
-        if not (gain := self.gain) or len(self.pairs) < (_BUSY_PAIRS if self._is_busy else MIN_PAIRS):
+        if not (gain := self.gain) or len(self.pairs) < self._min_pairs:
             return False
         if self._is_against_a_crowd:
             return gain.high > 1 and gain.value > (_AT_WORST if self._matches_the_crowd else _AS_FAST_AS_A_CROWD)
@@ -150,7 +157,7 @@ class Confirmation:
     def _is_decided(self) -> bool:
         """Whether more pairs would not change the verdict."""
         gain, count = self.gain, len(self.pairs)
-        if not gain or count < (_BUSY_PAIRS if self._is_busy else MIN_PAIRS):
+        if not gain or count < self._min_pairs:
             return self.is_faster
         if self.is_faster or count >= self.max_pairs * (2 if gain.value > _LARGE_GAIN else 1):
             return True

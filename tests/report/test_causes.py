@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune.loading.objects import package_of
+from autotune.profiles.builder import rounded
 from autotune.report.analysis import overall_gain
 from autotune.report.time_breakdown import StageTime, largest_stages
 
@@ -168,7 +169,7 @@ def test_a_dear_transform_leads_the_findings_and_reaches_a_teammate(project):
     assert "Dear" in first["title"] and "ecod" not in json.dumps(found["findings"])
     assert stages["loading"][0]["stage"] == "Dear" and stages["loading"][0]["package"] == "PIL"
     rate = 16 / sum(each["seconds"] for each in stages["loop"])
-    assert rate == pytest.approx(found["measured"]["samples_per_sec"], 0.01)
+    assert rounded(rate) == found["measured"]["samples_per_sec"]
     profile = yaml.safe_load(project.profiles()[0].read_text())
     assert str(project.folder) not in str(profile) and line_of("dear") in profile["findings"][0]
     assert line_of("dear") in project.run("show", env={"AUTOTUNE_RANKS": "2"}).stdout
@@ -180,7 +181,8 @@ def test_a_collection_in_every_step_is_named_in_a_short_result(project):
     project.configure(**configure(project, "plain", step="data.py:collecting"))
     printed = project.run("search").stdout
     assert "1. Garbage collection slows the step" in printed and line_of("collects") in printed
-    assert "3. " not in printed and len(printed.splitlines()) < 30  # a second step may be about other programs
+    assert "2. " not in printed.replace("2. Other programs take the cores", "").replace("of 2. ", "")
+    assert "\n3. " not in printed and len(printed.splitlines()) < 30
 
 
 def test_a_slow_sampler_is_named_and_counts_in_the_rate_of_a_long_epoch(project):

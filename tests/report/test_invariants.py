@@ -98,7 +98,7 @@ def test_the_verdict_the_table_the_findings_and_the_profile_of_a_search_agree(fi
         if outcome.speedup:
             low, high = measured.speedup_interval
             assert outcome.speedup == pytest.approx(rate / outcome.rates["baseline"].value)
-            assert low - 0.005 <= outcome.speedup <= high + 0.005 and not outcome.open_gain
+            assert low - 0.005 <= outcome.speedup <= high + 0.005 and not outcome.unresolved_gain
 
 
 @pytest.mark.parametrize("first", range(0, 600, 300))
@@ -132,7 +132,7 @@ def test_bursts_of_other_programs_are_not_taken_for_a_gain_and_leave_the_answer_
         outcomes.append(outcome)
         if outcome.measured.verdict == "faster":
             assert true_rate(world, outcome.settings) > true_rate(world, outcome.evidence.baseline)
-    open_ones = [each for each in outcomes if each.open_gain]
+    open_ones = [each for each in outcomes if each.unresolved_gain]
     assert len(open_ones) > 10 and all(each.settings == each.evidence.baseline for each in open_ones)
     assert wording.headline(open_ones[0]).startswith("Inconclusive")
 

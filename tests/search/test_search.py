@@ -57,7 +57,7 @@ def test_a_memo_that_restarting_workers_lose_is_named_and_used_unless_it_is_rand
     loader, search = {"batch_size": 16, "num_workers": 2}, FEW_KNOBS | {"num_workers": [0, 2, 4]}
     with project.local(ref("Memo", is_random=is_random), step={"sleep_ms": 3}, loader=loader, search=search) as host:
         outcome = host.search_knobs()
-    assert outcome.settings.num_workers == (2 if is_random else 0) and not outcome.open_gain
+    assert outcome.settings.num_workers == (2 if is_random else 0) and not outcome.unresolved_gain
     assert "keeps what it has read, in kept" in " ".join(outcome.warnings)
 
 

@@ -22,6 +22,7 @@ from autotune.config.settings import WorkerInit
 from autotune.loading.batches import batch_size_in_bytes, length_of, rows_of
 from autotune.loading.building import settings_of
 from autotune.loading.fingerprints import fingerprint, object_snapshot
+from autotune.loading.generators import global_generators, state_digest
 from autotune.loading.objects import CONTAINERS, as_written, walk_objects
 from autotune.measure.heartbeat import Heartbeat
 from autotune.measure.profiler import BatchRecipe, Stacks, main_hotspot, profile_loading, sample_stacks
@@ -53,7 +54,7 @@ class ReadResult:
     sample_bytes: int = 0
     breakdown: LoadingProfile | None = None
     memoized: float | None = None
-    keeps_draws: bool = False
+    memo_is_random: bool = False
     growing: str = ""
 
 
@@ -101,7 +102,7 @@ class ReadJob:
             read.samples += map(digest, rows)
             if number:
                 costs.append(cpu + blocked)
-                draws.append(_next_draws() if self.again and self.indices is not None else None)
+                draws.append(_generator_states() if self.again and self.indices is not None else None)
                 read.timed += len(rows)
                 read.cpu += cpu
                 read.blocked += blocked
@@ -120,7 +121,7 @@ class ReadJob:
             )
             read.growing = as_written(next(grown, ""))
             share, later_draws = _read_again(self._items(dataset, ReadResult()), costs[:_READ_AGAIN])
-            read.keeps_draws = later_draws != draws[:_READ_AGAIN]
+            read.memo_is_random = later_draws != draws[:_READ_AGAIN]
             read.memoized = share * (read.cpu + read.blocked) / read.timed if share < CACHED_SHARE else None
         if self.recipe and costs and statistics.fmean(costs) < _SLOWEST_PROFILED:
             try:
@@ -153,8 +154,8 @@ def fetch_one(dataset: Any, key: Any, batched: bool) -> Any:
     return samples[0] if isinstance(samples, list) and len(samples) == 1 else samples
 
 
-def _read_again(items: Iterator[Any], costs: list[float]) -> tuple[float, list[object]]:
-    """Read the same samples again. Returns the median share of their first `costs`, and `_next_draws` after each."""
+def _read_again(items: Iterator[Any], costs: list[float]) -> tuple[float, list[list[bytes]]]:
+    """Read the same samples again. Returns the median share of their first `costs`, and the generators after each."""
     next(items)  # it has no entry in `costs`
     shares, draws = [], []
     for cost in costs:
@@ -162,13 +163,13 @@ def _read_again(items: Iterator[Any], costs: list[float]) -> tuple[float, list[o
         began = time.perf_counter()
         next(items, None)
         shares.append((time.perf_counter() - began) / max(cost, 1e-9))
-        draws.append(_next_draws())
+        draws.append(_generator_states())
     return statistics.median(shares), draws
 
 
-def _next_draws() -> object:
-    """Draw from each global generator. Two reads that were seeded alike agree here if they drew equally often."""
-    return random.random(), np.random.random(), torch.rand(()).item()
+def _generator_states() -> list[bytes]:
+    """Hash the global generators. Two reads that were seeded alike agree here if they drew equally often."""
+    return list(map(state_digest, global_generators()))
 
 
 def _container_lengths(dataset: Any) -> dict[str, int]:
@@ -317,6 +318,6 @@ class DatasetReader:
             len(first.samples) if indices is None and first.complete else None,
             second.memoized,
             second.breakdown,
-            second.keeps_draws or self.reference.may_be_random,
+            second.memo_is_random or self.reference.may_be_random,
             second.growing,
         )

@@ -151,7 +151,7 @@ def test_an_unmodified_detection_script_is_boosted_and_has_the_same_losses(proje
     fixed = {"num_workers": 2, "prefetch_factor": 2, "persistent_workers": False, "intra_op_threads": 1, "cache": False}
     own.path.write_text(yaml.safe_dump({"command": "python train.py --epochs 90 --images 1280", "search": fixed}))
     found = own.search(prefix=PREFIXES["docker"])
-    assert found["verdict"] == "faster" and found["boost"]["handover"] == "pooled"
+    assert found["verdict"] == "faster" and found["boost"]["handover"] == "pooled" and found["format"] == 3
     assert found["measured"]["samples_per_sec"] > found["measured"]["plain_samples_per_sec"]
     assert not any("guard" in note for note in found["notes"])
     words = ["train.py", "--images", "1280", "--epochs", "1"]

@@ -77,5 +77,9 @@ def test_a_search_repairs_it_and_keeps_its_workers(script, kind):
 def test_a_search_without_boosts_names_the_cure(script, kind):
     script.configure(command=f"python train.py {kind} 900 3 100", search={"boost": False})
     # The script crashes in its first batches, unless the search gets to it first and drops its workers.
-    said = " ".join("".join(script.start("search", prefix=LIMITS[kind]).communicate()).split())
-    assert CURES[kind] in said or (said.startswith("Repaired") and "--shm-size" in said)
+    process = script.start("search", prefix=LIMITS[kind])
+    out, err = process.communicate()
+    if kind == "large" and out.startswith("Repaired"):
+        assert process.returncode == 0 and "--shm-size" in out and "num_workers: 2 -> 0" in out
+    else:
+        assert process.returncode == 1 and CURES[kind] in err

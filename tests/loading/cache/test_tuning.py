@@ -60,7 +60,7 @@ def test_a_search_says_what_all_would_gain_and_with_the_flag_a_profile_gives_it(
     found = project.search()
     (option,) = (each for each in found["findings"] if each["kind"] == "cache")
     assert "--cache all" in option["next_step"] and "Repeating.load" in option["evidence"] and option["gain"] > 1.5
-    assert "cache" not in found.get("boost", {})
+    assert "cache" not in found.get("boost", {}) and found["format"] == 3
 
     found = project.search("--cache", "all")
     measured = found["measured"]
