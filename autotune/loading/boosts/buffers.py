@@ -187,10 +187,14 @@ class BufferReceiver:
 
 def _mapped(handle: BufferHandle) -> _MemoryMap:
     """Map a worker's buffer into this process."""
-    descriptor = reopen(handle.path)
+    gone = f"A DataLoader worker ended before its batch was taken from {handle.path}."
     try:
-        if os.fstat(descriptor).st_ino != handle.inode:
-            raise FileNotFoundError(f"The worker that had {handle.path} is gone.")
+        descriptor = reopen(handle.path)
+    except (FileNotFoundError, ProcessLookupError, PermissionError) as error:  # which one depends on how far it has got
+        raise FileNotFoundError(gone) from error
+    try:
+        if os.fstat(descriptor).st_ino != handle.inode:  # another process has its id by now
+            raise FileNotFoundError(gone)
         return _MemoryMap(descriptor, handle.length)
     finally:
         os.close(descriptor)

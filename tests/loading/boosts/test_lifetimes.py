@@ -15,6 +15,7 @@ import torch
 
 from autotune.loading.boosts import buffers
 from autotune.loading.boosts.buffers import _LOST, Buffer, BufferReceiver
+from autotune.loading.torch_internals import ignore_worker_deaths
 from tests.conftest import ROOT, linux_only
 from tests.guard.layers import needs
 from tests.loading.boosts.batches import LARGE, Growing, Images, boosted
@@ -117,10 +118,25 @@ def test_abandoned_epochs_and_two_loaders_at_once(persistent):
 
 def test_a_killed_worker_is_reported_as_ever_and_its_batches_stay_good():
     kept = []
-    with pytest.raises((RuntimeError, FileNotFoundError), match=r"worker|buffer"):
-        kept.extend(boosted(Images(kills=20)))
+    with pytest.raises((RuntimeError, FileNotFoundError), match="DataLoader worker"):
+        batches = iter(boosted(Images(kills=20)))
+        try:
+            kept.extend(batches)
+        finally:  # or a late signal of its death would raise in the middle of pytest
+            ignore_worker_deaths(batches)
     assert len(kept) > 5 and all(is_intact(*batch) for batch in kept)
     kept.clear()
+
+
+def test_a_batch_whose_worker_has_ended_names_that_cause():
+    buffer = Buffer(8)
+    buffer.use(8)
+    handle = buffer.lend()
+    with subprocess.Popen(["true"]) as ended:
+        pass
+    for stale in (handle._replace(path=f"/proc/{ended.pid}/fd/0"), handle._replace(inode=handle.inode + 1)):
+        with pytest.raises(FileNotFoundError, match="A DataLoader worker ended"):
+            BufferReceiver().take(stale)
 
 
 def test_workers_with_a_full_pipe_end_with_a_killed_training_process():
