@@ -18,7 +18,7 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,8 @@ from torch.utils.data import Dataset, Sampler, Subset
 
 from autotune.config.files import AUTOTUNE_FOLDER
 
-SCALARS = (int, float, str, bytes, type(None), np.generic)
+# Values that cannot change. A path is not looked into, since it fills in its text and its hash only when they are used.
+SCALARS = (int, float, str, bytes, type(None), np.generic, PurePath)
 SHARED_VALUES = (multiprocessing.sharedctypes.SynchronizedBase,)
 _LEAVES = (*SCALARS, *SHARED_VALUES, np.ndarray, torch.Tensor, types.ModuleType, logging.Logger, io.IOBase)
 MAX_OBJECTS = 20_000

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -149,3 +150,13 @@ def test_a_loops_variable_is_not_taken_for_the_datasets_attribute(monkeypatch):
     before = fingerprint(loader := DataLoader(Holding()))
     monkeypatch.setitem(globals(), "data", torch.ones(1))
     assert fingerprint(loader) == before
+
+
+@pytest.mark.parametrize("count", [3, 500])
+def test_using_a_path_is_no_change_to_the_dataset_but_replacing_one_is(count):
+    (dataset := Numbered()).files = [Path("photos") / f"{number}.jpg" for number in range(count)]
+    before = fingerprint(loader := DataLoader(dataset))
+    assert len({*dataset.files, *map(str, dataset.files)}) == 2 * count
+    assert fingerprint(loader) == before
+    dataset.files[1] = Path("other.jpg")
+    assert fingerprint(loader) != before
