@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import pickle
 import random
+import re
 import time
 
 import pytest
@@ -19,7 +20,8 @@ from autotune.live_run.run import _runs
 from autotune.profiles import limits
 from autotune.profiles.machine import Machine
 from autotune.profiles.storage import all_profiles
-from tests.live_run.loaders import Episodes, Fragile, Numbered, draws, seed_all, telling
+from tests.conftest import linux_only
+from tests.live_run.loaders import Episodes, Fragile, Numbered, Tracing, draws, seed_all, telling
 from tests.safety import datasets
 from tests.workloads import crowd
 
@@ -282,3 +284,25 @@ def test_a_stream_that_can_be_read_only_once_gets_no_deeper_prefetch(project, tu
         tuned().permits.permit(with_knobs(own, prefetch_factor=8), own) is None
         and "dataset.source" in tuned().reasons[0]
     )
+
+
+class OneAtATime(Tracing):
+    """Reads from a disk that serves one read at a time, so that more workers gain nothing."""
+
+    def __getitem__(self, index):
+        import fcntl  # which Windows lacks
+
+        with open("disk", "rb") as disk:
+            fcntl.flock(disk, fcntl.LOCK_EX)
+            return super().__getitem__(index)
+
+
+@linux_only
+def test_a_run_that_ends_in_a_trial_reports_the_workers_that_it_keeps(project, monkeypatch, capsys, runs, tuned):
+    monkeypatch.setenv("AUTOTUNE_BOOST", "0")
+    project.write("disk", "")
+    loader = autotune.live(telling(OneAtATime(40_000, ms=5), 4, num_workers=2))
+    until(loader, lambda batch: batch[1][0] > 2 and tuned().current.num_workers > 2)
+    runs[0].report()
+    said = capsys.readouterr().err.partition("No gain was confirmed")[2]
+    assert set(re.findall(r"[Ww]ith (\d+) workers", said)) == {"2"}

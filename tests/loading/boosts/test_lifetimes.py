@@ -139,12 +139,23 @@ def test_a_batch_whose_worker_has_ended_names_that_cause():
             BufferReceiver().take(stale)
 
 
-def test_workers_with_a_full_pipe_end_with_a_killed_training_process():
-    program = (
-        "import time; from tests.loading.boosts.batches import *\n"
-        "batches = iter(boosted(Images(200, 3000), 2, prefetch_factor=8, multiprocessing_context='fork'))\n"
-        "next(batches); time.sleep(0.5); print(*(each.pid for each in batches._workers), flush=True); time.sleep(60)"
-    )
+BOOSTED_WITH_FULL_PIPES = """
+import time; from tests.loading.boosts.batches import *
+batches = iter(boosted(Images(200, 3000), 2, prefetch_factor=8, multiprocessing_context='fork'))
+next(batches); time.sleep(0.5); print(*(each.pid for each in batches._workers), flush=True); time.sleep(60)
+"""
+ADDED_AND_STILL_STARTING = """
+import multiprocessing; from tests.live_run.loaders import *
+multiprocessing.set_start_method('fork')
+def start_slowly(worker):
+    print(os.getpid(), flush=True); time.sleep(60)
+steered = ByHand(DataLoader(Numbered(), worker_init_fn=start_slowly))
+steered.want(num_workers=1); list(steered)
+"""
+
+
+@pytest.mark.parametrize("program", [BOOSTED_WITH_FULL_PIPES, ADDED_AND_STILL_STARTING], ids=["boosted", "added"])
+def test_workers_end_with_a_killed_training_process(program):
     with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, stdout=subprocess.PIPE) as training:
         workers = [psutil.Process(int(pid)) for pid in training.stdout.readline().split()]
         training.kill()

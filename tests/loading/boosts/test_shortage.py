@@ -1,10 +1,15 @@
 """Scripts whose workers crash for want of shared memory or of open files."""
 
+import ctypes
+import math
+import multiprocessing
 import subprocess
 import sys
+import types
 
 import pytest
 
+from autotune.loading.boosts.shortage import ShortageCheck
 from tests.conftest import linux_only
 from tests.guard.layers import needs
 
@@ -83,3 +88,13 @@ def test_a_search_without_boosts_names_the_cure(script, kind):
         assert process.returncode == 0 and "--shm-size" in out and "num_workers: 2 -> 0" in out
     else:
         assert process.returncode == 1 and CURES[kind] in err
+
+
+def test_a_new_worker_repairs_what_an_earlier_one_found_although_its_own_batches_look_small(monkeypatch):
+    monkeypatch.setattr("autotune.loading.boosts.handover.fetch_pooled", lambda fetch, indices: "pooled")
+    check = ShortageCheck(4, 100, math.inf, True, False, multiprocessing.RawArray(ctypes.c_char, 512))
+    check.adapt(fetcher := types.SimpleNamespace(fetch=lambda indices: "plain"))
+    assert fetcher.fetch([0]) == "plain"
+    assert check.is_short(1000, 1)
+    check.adapt(fetcher := types.SimpleNamespace(fetch=lambda indices: "plain"))
+    assert fetcher.fetch([0]) == "pooled"
