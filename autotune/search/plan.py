@@ -31,7 +31,7 @@ _PROBE_SECONDS = 0.25
 _STALLS_IN_WINDOW = 4
 _LONGEST_WINDOW = 3.0  # seconds
 # Storage may not scale, and finding that out with hundreds of workers is slow. So a trial may have this many workers or
-# two for each core, and beyond that only `REACH` times the most that have run.
+# two for each core, and beyond that only `REACH` times the most that have brought a gain.
 FIRST_REACH = 16
 REACH = 4
 # Fitted to the benchmark's workloads and the simulator's.
@@ -223,11 +223,18 @@ class TrialPlan:
         probed = {s.intra_op_threads for s, _ in self._evidence.probes if s.batch_size == size}
         return sorted(probed, key=lambda count: count or 0)
 
+    @functools.cached_property
+    def _most_workers(self) -> float:
+        """The most workers that are worth a trial now: not far more than have brought a gain."""
+        trials = self._evidence.trials
+        top = max((measurement.steady_per_sec for _, measurement in trials), default=0) * (1 - WORTHWHILE)
+        useful = min((each.num_workers for each, measurement in trials if measurement.steady_per_sec >= top), default=0)
+        return max(FIRST_REACH, 2 * self._evidence.cores, REACH * useful, min(self._options["num_workers"]))
+
     def _predicted(self, start: Settings, purpose: str) -> Requests:
-        """Try the cost model's workers and prefetch, but not far more workers than have run so far."""
-        tried = max((settings.num_workers for settings, _ in self._evidence.trials), default=0)
-        reach = max(FIRST_REACH, 2 * self._evidence.cores, REACH * tried, min(self._options["num_workers"]))
-        settings = self._ranking.prediction(start, lambda each: each.num_workers <= reach and self._policy.allows(each))
+        """Try the cost model's workers and prefetch."""
+        most = self._most_workers
+        settings = self._ranking.prediction(start, lambda each: each.num_workers <= most and self._policy.allows(each))
         if settings := settings or self._ranking.prediction(start):
             yield self._trial(settings, purpose)
 
@@ -340,7 +347,8 @@ class TrialPlan:
         ):
             return
         wider = with_more_workers(self._space, self._space.snap(settings))
-        if self._model.storage_slowdown < _SATURATED and all(s.num_workers < wider.num_workers for s in tried):
+        is_next = max((each.num_workers for each in tried), default=0) < wider.num_workers <= self._most_workers
+        if is_next and self._model.storage_slowdown < _SATURATED:
             yield self._trial(wider, "more workers")
         deeper = with_deeper_queue(self._space, self._space.snap(settings))
         depth = deeper.prefetch_factor or 0

@@ -70,6 +70,22 @@ def test_a_probe_that_waited_unusually_little_is_no_sign_of_a_full_disk(stalls):
     assert true_rate(world, run(world, host=Lucky(world)).settings) > 0.9 * best_rate(world, False)
 
 
+def test_workers_are_not_multiplied_further_once_more_of_them_have_gained_nothing():
+    class Unfair(SimulatedHost):
+        """A disk that serves some reads at once and starves the others, so that the usual wait shows no queue."""
+
+        def answer(self, request):
+            record = super().answer(request)
+            if not ((found := record.measurement) and found.loads):
+                return record
+            loads = dataclasses.replace(found.loads, blocked=tuple(0.2 for _ in found.loads.blocked))
+            return dataclasses.replace(record, measurement=dataclasses.replace(found, loads=loads))
+
+    world = World(cpu=0.00001, disk_rate=320, step_fixed=0.001)
+    tried = run(world, host=Unfair(world)).evidence.trials
+    assert max(each.num_workers for each, _ in tried) <= 2 * world.cores
+
+
 def test_a_worker_is_left_time_to_hand_its_batch_over():
     world = World(cpu=0.00028, jitter=0.01, handover=0.004)  # 18 ms to load, and 24 ms to take it and step
     assert run(world, with_knobs(BASELINE, num_workers=0)).settings.num_workers == 2
