@@ -62,6 +62,7 @@ FEW_KNOBS = {
     "worker_threads": 1,
     "boost": False,
 }
+HEARS_CTRL_C = ("env", "--default-signal=INT")  # a prefix: tests that run in the background inherit ignoring it
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 UNGUARDED = "this kernel cannot give the file guard's layer"
 # `-m quick`: the tests whose id has one of these parts. They start few processes, or show that the parts fit together.

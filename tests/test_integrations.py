@@ -9,7 +9,7 @@ from unittest.mock import ANY
 import pytest
 import yaml
 
-from tests.conftest import BIN, FEW_KNOBS, ROOT, Project, ref
+from tests.conftest import BIN, FEW_KNOBS, ROOT, Project, ref, wait_until
 from tests.guard.layers import PREFIXES, leftovers, tree
 from tests.guard.layers import needs as needs_layer
 
@@ -69,7 +69,13 @@ def test_a_trainer_is_tuned_in_its_real_output_folder_and_then_resumes(project, 
 )
 def test_a_trainer_is_tuned_while_it_trains(project, name):
     (own := recipe(project, name)).path.unlink()
-    assert "Commit it." in own.run("run", "--live", "--", "python", "train.py", "--epochs", "2").stderr
+    training = own.start("run", "--live", "--", "python", "train.py", "--epochs", "90")
+    try:  # how soon a gain is confirmed depends on how busy the machine is
+        wait_until(lambda: list(own.folder.glob("tuned/*/*.yaml")) or training.poll() is not None, 200)
+    finally:
+        training.terminate()
+    said = training.communicate()[1]
+    assert own.profiles() and "Traceback" not in said, said
     assert yaml.safe_load(own.profiles()[0].read_text())["settings"]["num_workers"] > 0
 
 

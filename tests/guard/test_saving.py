@@ -14,7 +14,7 @@ from unittest.mock import ANY
 import pytest
 import yaml
 
-from tests.conftest import FEW_KNOBS, Project, wait_until
+from tests.conftest import FEW_KNOBS, HEARS_CTRL_C, Project, wait_until
 from tests.guard.layers import PREFIXES, fill, layers, leftovers, tree
 
 HEAD = """
@@ -97,7 +97,7 @@ print("saved", flush=True)
 time.sleep(200)
 """
     before = prepare(project, code, command="python train.py {scratch}")
-    driver = project.start("search", prefix=PREFIXES[layer])
+    driver = project.start("search", prefix=[*HEARS_CTRL_C, *PREFIXES[layer]])
     wait_until(lambda: "saved" in project.log())
     assert tree(project.folder) == before
     # On ext4 this file would get the number of the one that the script has deleted.

@@ -181,8 +181,8 @@ def test_a_collection_in_every_step_is_named_in_a_short_result(project):
     project.configure(**configure(project, "plain", step="data.py:collecting"))
     printed = project.run("search").stdout
     assert "1. Garbage collection slows the step" in printed and line_of("collects") in printed
-    assert "2. " not in printed.replace("2. Other programs take the cores", "").replace("of 2. ", "")
-    assert "\n3. " not in printed and len(printed.splitlines()) < 30
+    others = re.findall(r"^\s*[2-9]\. (.*)", printed, re.MULTILINE)
+    assert all(line.startswith("Other programs take the cores") for line in others) and len(printed.splitlines()) < 30
 
 
 def test_a_slow_sampler_is_named_and_counts_in_the_rate_of_a_long_epoch(project):

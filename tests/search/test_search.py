@@ -15,7 +15,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import autotune
 from autotune.report.terminal import print_outcome
-from tests.conftest import FEW_KNOBS, FORK, ROOT, linux_only, ref, wait_until
+from tests.conftest import FEW_KNOBS, FORK, HEARS_CTRL_C, ROOT, linux_only, ref, wait_until
 
 
 def test_a_search_replaces_a_stale_profile_with_one_that_training_uses_and_a_second_keeps_it(project):
@@ -120,7 +120,7 @@ def test_an_ended_driver_leaves_nothing_and_the_search_resumes(project, number, 
     search = FEW_KNOBS | {"num_workers": [2, 4]}
     project.configure(ref("Slow", width=100_000), loader={"batch_size": 4, "num_workers": 2}, search=search)
     (temporary := Path(f"/tmp/t{os.getpid()}-{number}")).mkdir()
-    driver = project.start("search", env={"TMPDIR": str(temporary)}, prefix=["env", "--default-signal=INT"])
+    driver = project.start("search", env={"TMPDIR": str(temporary)}, prefix=HEARS_CTRL_C)
     wait_until(lambda: trials_so_far(project) and len(started := project.processes()) > 4 and started)
     ids = [process.pid for process in project.processes()]
     driver.send_signal(number)
