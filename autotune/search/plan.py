@@ -231,11 +231,12 @@ class TrialPlan:
         useful = min((each.num_workers for each, measurement in trials if measurement.steady_per_sec >= top), default=0)
         return max(FIRST_REACH, 2 * self._evidence.cores, REACH * useful, min(self._options["num_workers"]))
 
+    def _may_try(self, settings: Settings) -> bool:
+        return settings.num_workers <= self._most_workers and self._policy.allows(settings)
+
     def _predicted(self, start: Settings, purpose: str) -> Requests:
         """Try the cost model's workers and prefetch."""
-        most = self._most_workers
-        settings = self._ranking.prediction(start, lambda each: each.num_workers <= most and self._policy.allows(each))
-        if settings := settings or self._ranking.prediction(start):
+        if settings := self._ranking.prediction(start, self._may_try) or self._ranking.prediction(start):
             yield self._trial(settings, purpose)
 
     def _attainable(self, start: Settings) -> float:
@@ -347,8 +348,8 @@ class TrialPlan:
         ):
             return
         wider = with_more_workers(self._space, self._space.snap(settings))
-        is_next = max((each.num_workers for each in tried), default=0) < wider.num_workers <= self._most_workers
-        if is_next and self._model.storage_slowdown < _SATURATED:
+        is_new = all(each.num_workers < wider.num_workers for each in tried)
+        if is_new and self._may_try(wider) and self._model.storage_slowdown < _SATURATED:
             yield self._trial(wider, "more workers")
         deeper = with_deeper_queue(self._space, self._space.snap(settings))
         depth = deeper.prefetch_factor or 0
@@ -385,7 +386,7 @@ class TrialPlan:
         if misses < _MAX_MISSES and is_its_turn and self._is_unexplained(best):
 
             def may_run(settings: Settings) -> bool:
-                return not self._evidence.times_asked(Request("trial", settings)) and self._policy.allows(settings)
+                return not self._evidence.times_asked(Request("trial", settings)) and self._may_try(settings)
 
             if settings := self._sample(self._space.snap(best.settings), may_run):
                 yield self._trial(settings, SAMPLED)
