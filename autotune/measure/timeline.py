@@ -129,6 +129,7 @@ class Timeline:
         self.samples: list[int] = []
         self.epoch_ends: list[tuple[int, float]] = []  # the batches so far, and the time
         self.broken = False  # a pass ended that was not whole
+        self.whole_passes = 0  # before that one
         self.spawning = 0.0  # starting and stopping the workers of the first pass
         self._time, self._seen = 0.0, 0.0  # its own time at the last event, and the clock's
         self._counting = False  # the time since the last event counts towards these loaders
@@ -179,7 +180,7 @@ class Timeline:
 
     def truncate(self, count: int) -> None:
         """Forget everything after the first `count` batches."""
-        del self.got[count:], self.done[count:], self.samples[count:], self.epoch_ends[:]
+        del self.got[count:], self.done[count:], self.samples[count:], self.epoch_ends[self.whole_passes :]
         del self.lags[count:], self._gaps[count:], self._shifts[count:]
 
     def lengthen_step(self, seconds: float) -> None:
@@ -243,6 +244,7 @@ class Timeline:
         self.broken |= not whole
         if len(self.got) > (self.epoch_ends[-1][0] if self.epoch_ends else 0):
             self.epoch_ends.append((len(self.got), self._time + self._shift))
+            self.whole_passes += not self.broken
             self._trailing = True
 
     def step_seconds(self, first: int, last: int) -> float:

@@ -107,8 +107,11 @@ class TrialWindow:
         return ahead
 
     def salvage(self) -> bool:
-        """Cut the timeline back to its last whole round, after a pass has broken off. False if too little is left."""
+        """Cut the timeline back to its last whole pass or round, after one broke off. False if too little is left."""
         timeline, first = self._timeline, self._first()
+        if timeline.whole_passes:  # a script may break one off after each epoch, as Keras does
+            timeline.truncate(timeline.epoch_ends[timeline.whole_passes - 1][0])
+            return True
         if (timeline.epoch_ends and timeline.epoch_ends[0][0] < len(timeline.done)) or len(timeline.done) < 2:
             return False
         ends = (last for last in range(len(timeline.done), first, -1) if self._is_whole(last - first))

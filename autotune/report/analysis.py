@@ -147,8 +147,11 @@ class RunAnalysis:
         sampler_start = (
             measurement.sampler.first * measurement.batch_samples / samples if measurement.sampler and samples else 0.0
         )
+        handover = measurement.handover or 0.0
+        if self.is_full:  # the rest of it waits for a core, and loading is the cause of that
+            handover = min(handover, self.costs.handover)
         # torch draws the next indices while it hands a batch over.
-        handover = min(wait - sampler, max(0.0, (measurement.handover or 0) - sampler))
+        handover = min(wait - sampler, max(0.0, handover - sampler))
         # One full collection that Python started in a short run would pass for a habit.
         collecting = min(measurement.step_seconds, *(each.collecting for each in self._runs))
         return LoopTimes(

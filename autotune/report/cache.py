@@ -50,6 +50,8 @@ def wider_cache_findings(run: RunAnalysis, costs: Mapping[str, CacheCosts], conf
     """Yield a finding if `cache: all` would gain, and the user has not allowed it."""
     if config.cache == CACHE_ALL or not (wider := costs.get(CACHE_ALL)):
         return
+    if set(wider.use.places) <= set(costs[CACHE_FILES].use.places):  # nothing that the user must vouch for
+        return
     saved_now = costs[CACHE_FILES].saved_share if cache_scope(run.settings) else 0.0
     left, now = min(1.0, (1 - wider.saved_share) / max(1e-9, 1 - saved_now)), batch_times(run)
     collate = run.load.collate or 0.0

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import textwrap
+import time
 
 import pytest
 from torch.utils.data import DataLoader
@@ -11,6 +12,7 @@ from autotune import WorkloadError
 from autotune.hosts.script_loaders import ScriptLoaders
 from autotune.measure.feed import FeedContext
 from autotune.measure.heartbeat import Deadline
+from autotune.measure.records import Request
 from autotune.measure.timeline import Meter
 from tests.conftest import ROOT
 from tests.workloads import Slow
@@ -326,3 +328,18 @@ def test_run_says_what_it_changed_and_staleness_follows_the_loader(project, scri
     assert "is fresh" in project.run("check").stdout
     project.configure(command="python train.py 50 200 1 2", search=FRESH, loader={})
     assert "stale: command" in project.run("check", status=1).stdout
+
+
+@pytest.mark.parametrize("habit", ["iter(loader)", "next(iter(loader))"], ids=["as in Keras", "a look at a batch"])
+def test_short_epochs_are_timed_although_the_script_opens_another_pass_after_each(project, script, habit):
+    script(f"""
+        loader = DataLoader(Slow(16, 1), 4, shuffle=True)
+        for epoch in range(EPOCHS):
+            for batch in loader:
+                step(batch)
+            {habit}
+    """)
+    with host(project) as running:
+        request = Request("trial", running.workload.baseline, seconds=2)
+        found = running.runner.run(request, time.monotonic() + 30).measurement
+    assert len(found.timeline) == 4 and found.batch_samples == 4

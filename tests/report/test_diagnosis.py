@@ -4,7 +4,9 @@ import pytest
 
 from autotune.config.settings import with_knobs
 from autotune.config.train_config import load_config
-from autotune.measure.records import DataCheck, Failure
+from autotune.measure.records import CacheCosts, CacheUse, DataCheck, Failure
+from autotune.report.analysis import RunAnalysis
+from autotune.report.cache import wider_cache_findings
 from autotune.report.page import render
 from autotune.search.decision import Decision
 from benchmarks.simulated import SimulatedHost
@@ -42,6 +44,20 @@ class Altered(SimulatedHost):
         record = super().answer(request)
         found = record.measurement
         return dataclasses.replace(record, measurement=found and dataclasses.replace(found, **self._alter(found)))
+
+
+def test_waiting_for_a_core_is_not_shown_as_the_hand_over(outcome):
+    found = outcome(CPU, host=Altered(CPU, lambda each: {"handover": 0.03} if each.cpu_cores > 3.5 else {}))
+    assert found.measured.bottleneck == "cpu" and found.time_breakdown.loop[0].stage == "waiting for batches"
+
+
+@pytest.mark.parametrize(("place", "is_advised"), [("Pillow", False), ("Photos.thumbnail", True)])
+def test_cache_all_is_advised_only_for_what_the_default_cache_cannot_keep(project, place, is_advised):
+    decision = run(CPU)
+    analysis = RunAnalysis(decision.ranking, decision.settings, decision.evidence.runs(decision.settings))
+    places = {"files": "Pillow", "all": place}
+    costs = {scope: CacheCosts(scope, CacheUse((each,), MB, 1.0), 0.003, 0.001, 0.0) for scope, each in places.items()}
+    assert any(wider_cache_findings(analysis, costs, project.configure())) == is_advised
 
 
 def test_a_healthy_run_gets_no_advice(outcome):
