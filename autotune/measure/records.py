@@ -348,6 +348,20 @@ def mean_rate(runs: Iterable[Measurement]) -> float:
     return statistics.geometric_mean(run.samples_per_sec for run in runs)
 
 
+def at_rate(runs: list[Measurement], rate: float) -> list[Measurement]:
+    """Return the runs with their rates and epochs as on a machine whose speed gives them this mean samples/s."""
+    factor = rate / mean_rate(runs)
+    return [
+        dataclasses.replace(
+            run,
+            samples_per_sec=run.samples_per_sec * factor,
+            steady_per_sec=run.steady_per_sec * factor,
+            epoch_seconds=run.epoch_seconds and run.epoch_seconds / factor,
+        )
+        for run in runs
+    ]
+
+
 def grouped(measurement: Measurement, count: int) -> Measurement:
     """Return the same run as if each `count` of its batches had been one."""
 

@@ -10,8 +10,7 @@ from typing import Any
 from autotune.config.knobs import BOOSTS, CACHE_FILES, FIRST_EPOCH_COST, WORKER_BOOSTS
 from autotune.config.settings import Settings, cache_scope, with_knobs
 from autotune.measure.evidence import BOOST_CONFIRM, BOOSTED, Candidate, Evidence
-from autotune.measure.records import CacheCosts, Measurement, Record, Request, mean_rate
-from autotune.search.comparison import Estimate
+from autotune.measure.records import CacheCosts, Measurement, Record, Request, at_rate, mean_rate
 from autotune.search.confirmation import USUAL_PAIRS, Confirmation
 from autotune.search.cost_model import EQUAL, WAITING_SHARE, BatchCosts
 from autotune.search.decision import Decision, Recommendation
@@ -268,15 +267,14 @@ class BoostSearch:
             checked=tuple(part for each in checks for part in each.checked),
             unchecked=tuple(part for each in checks for part in each.unchecked),
         )
-        verdict, gain = before.verdict, None
+        verdict, gain, baseline_runs = before.verdict, None, before.baseline_runs
         if verdict != "repaired":
             # The two gains are multiplied, as the machine may have drifted between their runs.
             gain = confirmation.gain.times(before.gain) if before.gain else confirmation.gain
             verdict = "faster" if verdict == "faster" or (confirmation.is_faster and gain.low > 1) else "leaner"
-            shown = mean_rate(runs) / mean_rate(before.baseline_runs)  # must agree with the rates that are reported
-            gain = Estimate(shown, min(gain.low, shown), max(gain.high, shown))
+            baseline_runs = at_rate(baseline_runs, mean_rate(runs) / gain.value)
         plain_rate = mean_rate(runs) / confirmation.gain.value
-        return Recommendation(settings, before.plain, verdict, runs, before.baseline_runs, gain, check, plain_rate)
+        return Recommendation(settings, before.plain, verdict, runs, baseline_runs, gain, check, plain_rate)
 
     def ranking_for(self, settings: Settings) -> Ranking:
         """Return a ranking whose cost model describes these settings. With boosts, it knows only their own trials."""

@@ -7,7 +7,7 @@ import pytest
 
 from autotune.config.knobs import BOOSTS
 from autotune.config.settings import with_knobs
-from autotune.measure.records import DataCheck, Failure, Record
+from autotune.measure.records import DataCheck, Failure, Record, mean_rate
 from autotune.safety.memory import MemoryBudget
 from benchmarks.simulated import SimulatedHost, session_on
 from benchmarks.simulator import World
@@ -45,6 +45,15 @@ def test_a_confirmed_gain_is_kept_beside_the_plain_settings():
     assert dict(best.settings.boosts)["handover"] == "pooled" and not best.plain.boosts
     assert best.verdict == "faster" and best.gain.low < 2 < best.gain.high
     assert best.runs[0].samples_per_sec > 1.7 * best.plain_rate
+
+
+def test_a_machine_that_speeds_up_between_the_two_confirmations_adds_nothing_to_the_gain():
+    host = BoostedHost(BUSY, 0.5)
+    plain = run(BUSY, host=host, facts={"boosts": tuple(BOOSTS.keys() - {"indexing"})})
+    host._plain = dataclasses.replace(BUSY, cpu=BUSY.cpu / 1.4)
+    best = session_on(host, plain.evidence, math.inf).search_boosts(plain, UNASKED).recommendation
+    assert best.gain.value == pytest.approx(2, 0.1)
+    assert mean_rate(best.runs) / mean_rate(best.baseline_runs) == pytest.approx(best.gain.value)
 
 
 def test_boosts_that_gain_nothing_are_not_kept():
