@@ -36,10 +36,11 @@ class Job(NamedTuple):
 _LATER = 3  # the last few epochs
 _SEARCHED_EPOCHS = 300
 _SHORT = Job(8, "60s", 256, (640, 480))
-# These two have a target for their speed, and are timed between two plain runs. The others must only work.
+# These two have a target for their speed. The others must only work.
 _TIMED = {"ultralytics": Job(8, "150s", 192, (1920, 1080)), "fastai": Job(16, "90s", 192, (1280, 960))}
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
 _MODES = {"plain": None, "watch": ["--watch"], "exact": ["--live", "--exact"], "live": ["--live"]}
+_ORDER = ("watch", "plain", "exact", "plain", "live")  # the machine drifts, so only neighbours are compared
 # Each with the package that it needs, its script, and a further argument.
 CASES = {
     "ultralytics": ("ultralytics",),
@@ -130,8 +131,8 @@ def train(name: str, flags: list[str] | None, folder: str) -> Run:
     return Run([end - start for start, end in itertools.pairwise(ends)], losses, said)
 
 
-def _search(name: str, plain: Run) -> Iterator[str]:
-    """Search, and then train with the profile."""
+def _search(name: str) -> Iterator[str]:
+    """Search, train with the profile, and then without it."""
     with tempfile.TemporaryDirectory() as folder:
         words = [
             sys.executable,
@@ -147,7 +148,7 @@ def _search(name: str, plain: Run) -> Iterator[str]:
         if done.returncode:
             yield f"{name}, search: refused: {done.stderr.partition('error: ')[2].strip() or done.stderr[-2000:]}"
             return
-        found, run = json.loads(done.stdout), train(name, [], folder)
+        found, run, plain = json.loads(done.stdout), train(name, [], folder), train(name, None, folder)
     claim = f"{found['verdict']}, {found['speedup'] or 1:.2f}x, in {found['seconds']:.0f} s"
     yield f"{name}, search: {claim}. With its profile, later epochs {plain.later / run.later:.2f}x"
     lines = (f"{each['title']}. {each['evidence']} {each['next_step'] or ''}" for each in found["findings"])
@@ -155,22 +156,21 @@ def _search(name: str, plain: Run) -> Iterator[str]:
 
 
 def libraries(seed: int, names: Sequence[str] = ()) -> Iterator[str]:
-    """Each library that is installed, or those in `names`. Rates are multiples of the plain run's."""
+    """Each library that is installed, or those in `names`. Rates are multiples of the plain runs' beside it."""
     for name in names or CASES:
         if not importlib.util.find_spec(CASES[name][0]):
             yield f"{name}: not installed"
             continue
         runs = []
-        for mode in (*_MODES, "plain") if name in _TIMED else _MODES:
+        for mode in _ORDER:
             with tempfile.TemporaryDirectory() as folder:
-                runs.append((mode, train(name, _MODES[mode], folder)))
-        plains = [run for mode, run in runs if mode == "plain"]
-        plain = Run(
-            list(map(statistics.fmean, zip(*(each.seconds for each in plains), strict=True))), plains[0].losses, ""
-        )
-        yield f"{name}, plain: later epochs of {' and '.join(f'{each.later:.2f}' for each in plains)} s"
-        for mode, run in runs[1 : len(_MODES)]:
-            rates = f"later epochs {plain.later / run.later:.2f}x, all {sum(plain.seconds) / sum(run.seconds):.2f}x"
-            yield f"{name}, {mode}: {rates}, {'equal' if run.losses == plain.losses else 'other'} losses"
+                runs.append(train(name, _MODES[mode], folder))
+        yield f"{name}, plain: later epochs of {' and '.join(f'{each.later:.2f}' for each in runs[1::2])} s"
+        for at in range(0, len(runs), 2):
+            run, plains = runs[at], runs[max(1, at - 1) : at + 2 : 2]
+            later = statistics.fmean(each.later for each in plains) / run.later
+            whole = statistics.fmean(sum(each.seconds) for each in plains) / sum(run.seconds)
+            losses = "equal" if run.losses == plains[0].losses else "other"
+            yield f"{name}, {_ORDER[at]}: later epochs {later:.2f}x, all {whole:.2f}x, {losses} losses"
             yield from (f"    {line}" for line in run.said.splitlines())
-        yield from _search(name, plain)
+        yield from _search(name)
