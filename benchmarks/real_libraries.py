@@ -149,7 +149,10 @@ def _search(name: str) -> Iterator[str]:
             yield f"{name}, search: refused: {done.stderr.partition('error: ')[2].strip() or done.stderr[-2000:]}"
             return
         found, run, plain = json.loads(done.stdout), train(name, [], folder), train(name, None, folder)
-    claim = f"{found['verdict']}, {found['speedup'] or 1:.2f}x, in {found['seconds']:.0f} s"
+    interval = found["measured"]["speedup_interval"]
+    claim = f"{found['verdict']}, {found['speedup'] or 1:.2f}x {interval}, in {found['seconds']:.0f} s"
+    if found["epoch"]:
+        claim += f"; {found['epoch']['speedup']:.2f}x for a whole epoch"
     yield f"{name}, search: {claim}. With its profile, later epochs {plain.later / run.later:.2f}x"
     lines = (f"{each['title']}. {each['evidence']} {each['next_step'] or ''}" for each in found["findings"])
     yield from (f"    {line}" for line in (*lines, *found["notes"], *run.said.splitlines()))

@@ -62,7 +62,7 @@ class FileGuard:
 _QUOTED = r"""b?('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
 _ERROR = re.compile(rf"\[Errno (?:1|13|16|18|30|75)\] [^:\n]*: {_QUOTED}(?: -> {_QUOTED})?")
 _RECENT = 3.0  # seconds from a refusal to the failure that it is taken to have caused
-_HARMLESS = {"__pycache__", ".git"}  # their writers go on without them
+_HARMLESS = {"__pycache__", ".git", "libuuid"}  # their writers go on without them
 _WORTH_KEEPING = 64 * 2**10  # bytes of prepared data; logs and copies of a config are smaller
 
 

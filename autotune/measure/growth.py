@@ -14,6 +14,7 @@ from autotune.profiles.limits import MB
 _FIRST_LOOK = 8  # batches
 _NOTICEABLE = 64 * MB
 _STEADY = 3  # the factor by which the growth for each batch may vary
+_RECHECK = 1.25  # times the batches of the last look, from when a growth must be seen to go on
 
 
 class Growth(NamedTuple):
@@ -45,32 +46,60 @@ class WeakBatch:
         return Growth(self.size, CYCLE) if is_saved else Growth()
 
 
+class _Look(NamedTuple):
+    """The process's resident bytes after some batches."""
+
+    batches: int
+    whole: int
+    private: int
+
+    @classmethod
+    def now(cls, batches: int) -> "_Look":
+        memory = psutil.Process().memory_info()
+        return cls(batches, memory.rss, memory.rss - getattr(memory, "shared", 0))
+
+    def size(self, source: str) -> int:
+        """Return the bytes that count for a source. Shared memory holds batches, but also the cache, which may grow."""
+        return self.whole if source == BATCHES else self.private
+
+    def growth_since(self, earlier: "_Look", source: str) -> float:
+        """Return the bytes for each batch."""
+        return (self.size(source) - earlier.size(source)) / (self.batches - earlier.batches)
+
+
 class GrowthWatch:
     """Looks at the process each time that the number of batches has doubled, so that it costs next to nothing."""
 
     def __init__(self) -> None:
         self.growth = Growth()
-        self._looks: list[tuple[int, int, int]] = []  # the batches so far, all resident bytes, and the private ones
+        self._looks: list[_Look] = []
         self._batch: WeakBatch | None = None
 
     def look(self, batch: Any, count: int) -> None:
         """Take a look if one is due. `batch` is the latest of `count`."""
-        is_due = count >= (2 * self._looks[-1][0] if self._looks else _FIRST_LOOK)
-        if not is_due or self.growth.source == CYCLE:
+        last = self._looks[-1].batches if self._looks else _FIRST_LOOK / 2
+        if self.growth.source == CYCLE:
             return
-        memory, earlier = psutil.Process().memory_info(), self._batch
-        self._looks.append((count, memory.rss, memory.rss - getattr(memory, "shared", 0)))
+        if count < 2 * last:
+            if self.growth.source and count >= _RECHECK * last and self._has_levelled_off(count):
+                self.growth = Growth()
+            return
+        earlier = self._batch
+        self._looks.append(_Look.now(count))
         self._batch = WeakBatch(batch)
         if earlier and len(self._looks) == 2:
             self.growth = earlier.cycle_growth()
         elif earlier and len(self._looks) > 3:
-            self.growth = self._steady_growth(are_batches_kept=earlier.is_kept)
+            self.growth = self._steady_growth(BATCHES if earlier.is_kept else OTHER)
 
-    def _steady_growth(self, *, are_batches_kept: bool) -> Growth:
+    def _steady_growth(self, source: str) -> Growth:
         """Return the growth if the last three spans agree on it. What is allocated once shows in only one."""
-        # Shared memory holds the workers' batches, but also the cache, which is meant to grow.
-        sizes = [(count, whole if are_batches_kept else private) for count, whole, private in self._looks[-4:]]
-        slopes = [(size - before) / (count - then) for (then, before), (count, size) in itertools.pairwise(sizes)]
-        if sizes[-1][1] - sizes[0][1] < _NOTICEABLE or max(slopes) > _STEADY * min(slopes):
+        looks = self._looks[-4:]
+        slopes = [later.growth_since(earlier, source) for earlier, later in itertools.pairwise(looks)]
+        if looks[-1].size(source) - looks[0].size(source) < _NOTICEABLE or max(slopes) > _STEADY * min(slopes):
             return Growth()
-        return Growth(slopes[-1], BATCHES if are_batches_kept else OTHER)
+        return Growth(slopes[-1], source)
+
+    def _has_levelled_off(self, count: int) -> bool:
+        """Whether the growth has stopped since the last look, as when a buffer has filled."""
+        return _STEADY * _Look.now(count).growth_since(self._looks[-1], self.growth.source) < self.growth.each

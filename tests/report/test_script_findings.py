@@ -1,13 +1,15 @@
 """What a script does with its loader is named, under `watch()` and in a search's host."""
 
 import itertools
+import mmap
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import autotune
-from autotune.measure.records import CYCLE
+from autotune.measure.growth import GrowthWatch
+from autotune.measure.records import CYCLE, OTHER
 from tests.conftest import ROOT
 from tests.live_run.test_watch import step, track
 from tests.workloads import Slow
@@ -32,6 +34,18 @@ def test_growing_memory_is_named_with_what_holds_it(runs, habit, words):
         kept.append({"batches": batch, "other": torch.ones(MB_OF_FLOATS)}.get(habit))
     growth = findings(runs).get("growth")
     assert words in growth.evidence if words else growth is None
+
+
+@pytest.mark.parametrize(("kept_batches", "source"), [(128, ""), (200, OTHER)])
+def test_a_buffer_that_has_filled_is_no_longer_called_growth(kept_batches, source):
+    watch, kept = GrowthWatch(), []
+    for count in range(1, 200):
+        if count <= kept_batches:
+            kept.append(mmap.mmap(-1, 2**21, access=mmap.ACCESS_COPY))  # never memory that an earlier test has freed
+            kept[-1].write(bytes(2**21))
+        watch.look(None, count)
+        assert count != 128 or watch.growth.source == OTHER
+    assert watch.growth.source == source
 
 
 @pytest.mark.parametrize("keeps_old", [True, False])
