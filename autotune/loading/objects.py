@@ -170,10 +170,13 @@ def package_of(file: str) -> str | None:
 
 def package_of_builtin(name: str) -> str:
     """Find the package of a native function from its name alone, such as `imdecode` or `ndarray.astype`."""
-    head = name.partition(".")[0]
+    head, _, method = name.partition(".")
     for module in list(sys.modules.values()):
         found: Any = vars(module).get(head) if inspect.ismodule(module) else None
-        is_of_its_kind = isinstance(found, type) if "." in name else inspect.isbuiltin(found)
+        is_of_its_kind = inspect.isbuiltin(found)
+        if method:  # many packages have a class of one name, such as `Connection`
+            member = getattr(found, method, None) if isinstance(found, type) else None
+            is_of_its_kind = inspect.ismethoddescriptor(member) or inspect.isbuiltin(member)
         if is_of_its_kind and found.__name__ == head:
             return str(found.__module__ or module.__name__).partition(".")[0].lstrip("_")
     return ""

@@ -8,8 +8,9 @@ import sys
 
 import pytest
 
+from autotune.guard.driver import FileGuard
 from autotune.guard.mirror import create_journal
-from autotune.guard.plan import PLAN_VARIABLE, GuardPlan
+from autotune.guard.plan import PLAN_VARIABLE, GuardPlan, GuardReport
 from autotune.guard.planner import Layout, choose_layout
 from autotune.profiles import limits
 from tests.conftest import ROOT, linux_only
@@ -100,3 +101,10 @@ def test_a_script_that_may_write_everywhere_is_not_guarded(project):
     project.configure(command=["python", "-c", "open('log.txt', 'w')"], search={"writable": "/"})
     error = project.run("search", status=1).stderr
     assert "without iterating" in error and "safe" not in error and (project.folder / "log.txt").exists()
+
+
+@pytest.mark.parametrize("folder", ["__pycache__", ".git", "libuuid", "checkpoints"])
+def test_a_refused_write_is_mentioned_unless_its_writer_goes_on_without_it(project, folder):
+    guard = FileGuard(project.configure(command="python train.py"), ["python", "train.py"])
+    guard.take_note(GuardReport({str(project.write(f"{folder}/state", "")): 1.0}), "")
+    assert bool(guard.notes) == (folder == "checkpoints")

@@ -1,5 +1,6 @@
 """Findings on the user's own code, from real workers under the real profiler."""
 
+import importlib
 import json
 import re
 import textwrap
@@ -9,7 +10,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.loading.objects import package_of
+from autotune.loading.objects import package_of, package_of_builtin
 from autotune.profiles.builder import rounded
 from autotune.report.analysis import overall_gain
 from autotune.report.time_breakdown import StageTime, largest_stages
@@ -203,3 +204,10 @@ def test_a_shortened_lane_keeps_its_sum(seconds, most):
 
 def test_a_gain_in_a_part_of_the_run_counts_for_that_part():
     assert overall_gain(1e9, 0.5) == pytest.approx(2) and overall_gain(3, 1) == pytest.approx(3)
+
+
+@pytest.mark.parametrize(("name", "package"), [("Connection.execute", "sqlite3"), ("ndarray.astype", "numpy")])
+def test_a_native_call_is_given_to_the_package_that_has_it(name, package):
+    for module in ("multiprocessing.connection", package):  # the first also has a class `Connection`
+        importlib.import_module(module)
+    assert package_of_builtin(name) == package
