@@ -25,6 +25,10 @@ _NOTICEABLE = 0.1  # seconds
 _FEW_STEPS = 3
 _QUEUE_SECONDS = 1.0  # for which batches that were loaded ahead can make new settings look fed
 _MAX_CODE_FINDINGS = 2
+_OTHER_DRAWS = (
+    "Each batch was seeded on its own, so that the workers can change. Random augmentations, and with them the losses, "
+    "thus differ from a plain run's. --exact keeps them."
+)
 
 
 def history_of(loaders: list[WatchedLoader], here: Machine, world: int, command: str, *, has_ended: bool) -> RunHistory:
@@ -44,6 +48,8 @@ def history_of(loaders: list[WatchedLoader], here: Machine, world: int, command:
         notes.append("A GPU works on while the loop waits, so the loss may be less. 'autotune search' measures it.")
     if isinstance(loaders[0], LiveLoader) and loaders[0].tuner.is_harmless(loaders[0].final_run[1].mean_wait):
         notes.append("A trial that ended the loop's wait gained nothing, so that wait is counted as part of the step.")
+    if any(isinstance(each, LiveLoader) and each.feed.is_seeded for each in loaders):
+        notes.append(_OTHER_DRAWS)
     if world > 1:
         notes.append("These are the figures of this node's first rank.")
     return RunHistory(HISTORY_FORMAT, here, _headline(loaders), has_ended, tracks, tuple(notes))
@@ -67,7 +73,7 @@ def _on_the_cache(loader: LiveLoader, finding: Finding, world: int) -> Iterator[
     could_gain = finding.kind in ("cpu", "storage") and (finding.gain or 0) > WORTH_ADVICE
     if loader.cache.scope == CACHE_FILES and has_epochs and could_gain:
         gain = f"--cache all gains up to {finding.gain:.1f}x"
-        yield f"{loader.name}: if its own code repeats work in each epoch, {gain}. {VOUCH_FOR_CODE}"
+        yield f"{loader.name}: if the dataset's code repeats work in each epoch, {gain}. {VOUCH_FOR_CODE}"
 
 
 def closing_lines(history: RunHistory) -> Iterator[str]:

@@ -99,7 +99,8 @@ def _cpu(run: RunAnalysis, has_step: bool, is_explained: bool) -> Finding:
     needed = math.inf
     if has_step and run.step_wall:
         needed = (costs.worker_cpu + run.step_cpu) / run.step_wall
-        evidence += f"; feeding the step would take {needed:.1f} cores per rank, and there are {cores:g}"
+        unit = "cores per rank" if run.evidence.workload.world > 1 else "cores"
+        evidence += f"; feeding the step would take {needed:.1f} {unit}, and there are {cores:g}"
     gain = run.gain_at(run.model.bound(run.settings, cores=math.inf)) if has_step else None
     if run.cores_taken:
         evidence, advice = f"{evidence}. Other programs took {run.cores_taken:.1f} cores", "Free those cores first."
@@ -110,7 +111,8 @@ def _cpu(run: RunAnalysis, has_step: bool, is_explained: bool) -> Finding:
         advice = "More cores would help too."
     else:
         advice = "Use more cores, or make loading cheaper."
-    return Finding("cpu", "tuned", "Loading fills the cores", f"{evidence}.", None if is_explained else gain, advice)
+    title = "Loading and other programs fill the cores" if run.cores_taken else "Loading fills the cores"
+    return Finding("cpu", "tuned", title, f"{evidence}.", None if is_explained else gain, advice)
 
 
 def _storage(run: RunAnalysis) -> Finding:

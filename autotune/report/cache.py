@@ -16,7 +16,8 @@ from autotune.report.code_findings import WORTH_ADVICE
 from autotune.report.findings import Finding, format_bytes
 
 VOUCH_FOR_CODE = (
-    "With it you vouch that this code depends only on its arguments, the dataset's attributes and unchanged files."
+    "With it you vouch that this code depends only on its arguments, the dataset's attributes and unchanged files. "
+    "Steps that draw random numbers are never cached."
 )
 _NEARLY_ALL = 0.98
 
@@ -30,8 +31,8 @@ def cache_fields(use: CacheUse | None, first_epoch_rate: float | None) -> dict[s
 
 
 def _holding(places: tuple[str, ...], size: float, share: float) -> str:
-    part = "all of them" if share > _NEARLY_ALL else f"the {share:.0%} of them that fit"
-    return f"the results of {', '.join(places)}: about {format_bytes(size)} for {part}"
+    part = " for all of them" if share > _NEARLY_ALL else f", from which {share:.0%} of the reads are answered"
+    return f"the results of {', '.join(places)}: about {format_bytes(size)}{part}"
 
 
 def describe_cache(measured: Measured) -> str | None:

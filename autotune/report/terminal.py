@@ -45,7 +45,7 @@ def _activity(request: Request) -> str:
         return f"timing the step alone: batch {settings.batch_size}, threads {settings.intra_op_threads}"
     cells = zip(wording.SETTING_HEADINGS, wording.setting_cells(settings), strict=True)
     words = [f"{name} {value}" for name, value in (*cells, *settings.boosts) if value != "-"]
-    return f"{request.purpose}: {', '.join(words)}"
+    return f"{wording.trial_purpose(request)}: {', '.join(words)}"
 
 
 class TerminalProgress(Progress):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from autotune.config.knobs import KNOBS, LOADER_KNOBS, WORKER_KNOBS
 from autotune.config.settings import Settings, describe_knobs
 from autotune.measure.evidence import BOOST_CONFIRM
-from autotune.measure.records import Record
+from autotune.measure.records import Record, Request
 from autotune.profiles.identity import LoaderInfo
 from autotune.profiles.storage import Measured
 from autotune.report.cache import describe_cache as describe_cache
@@ -42,16 +42,20 @@ def setting_cells(settings: Settings) -> list[str]:
     return [*(cell(getattr(settings, knob)) for knob in LOADER_KNOBS), *map(cell, threads)]
 
 
+def trial_purpose(request: Request) -> str:
+    """Say why a trial runs. Boosts are confirmed against a side that has none."""
+    return "confirm plain" if request.purpose == BOOST_CONFIRM and not request.settings.boosts else request.purpose
+
+
 def trial_cells(number: int, record: Record) -> list[str]:
     """Return the cells under `TRIAL_HEADINGS`."""
     measurement = record.measurement
     figures = [record.failure.kind.replace("_", " ") if record.failure else "", "-", "-"]
     if measurement:
         figures = [rate(measurement.samples_per_sec), share(measurement.data_wait), share(measurement.gpu_busy)]
-    is_rival = record.request.purpose == BOOST_CONFIRM and not record.settings.boosts
     return [
         str(number),
-        "confirm plain" if is_rival else record.request.purpose,
+        trial_purpose(record.request),
         *setting_cells(record.settings),
         *figures,
     ]

@@ -39,7 +39,7 @@ LARGER_BATCHES = "larger batches"
 PINNING = "another pin_memory"
 
 VOUCH = "If that is harmless, list the worker counts under 'search:', as in 'num_workers: [2, 4, 8]'."
-EXACT = Constraint(ANY_CHANGE, "The run is to be exact, so its workers stay. Without --exact they are tuned too.")
+EXACT = Constraint(ANY_CHANGE, "An exact run keeps its worker count. Without --exact that is tuned too.")
 _MAX_GPU_MEMORY = 0.9  # the share of it that a larger batch may take
 _MAX_UNEVEN_COUNTS = 4  # worker counts that change a stream's epoch, after which no others are tried
 

@@ -169,7 +169,8 @@ class EpochSearch:
                         share = self._stake(group) / sum(map(self._stake, groups[number:]))
                         parts[number] = self._search(group, share) or parts[number]
         except WorkloadError as error:
-            rest.notes.append(f"The rest of the epoch could not be measured. {error}")
+            what = "Not all other loaders were tuned" if rest.survey else "The rest of the epoch could not be measured"
+            rest.notes.append(f"{what}. {error}")
         first = searched_part(dataclasses.replace(self._group, trains=True), self._evidence, self._best)
         if first and rest.survey and (rest.survey.complete or parts):
             rest.whole = WholeEpoch((first, *parts), rest.survey.rest)

@@ -306,3 +306,11 @@ def test_a_run_that_ends_in_a_trial_reports_the_workers_that_it_keeps(project, m
     runs[0].report()
     said = capsys.readouterr().err.partition("No gain was confirmed")[2]
     assert set(re.findall(r"[Ww]ith (\d+) workers", said)) == {"2"}
+
+
+@pytest.mark.parametrize("is_random", [True, False])
+def test_a_run_says_when_its_random_numbers_differ_from_a_plain_runs(project, capsys, runs, tuned, is_random):
+    loader = autotune.live(DataLoader(Numbered(40_000, ms=5, is_random=is_random), 4, shuffle=True))
+    until(loader, lambda batch: tuned().current.num_workers)
+    runs[0].report()
+    assert ("differ from a plain run's" in capsys.readouterr().err) == is_random

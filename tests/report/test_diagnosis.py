@@ -80,7 +80,7 @@ def test_the_planted_cause_is_named_with_what_mending_it_gives(outcome, world, f
 
 def test_full_cores_come_with_the_cores_that_would_do(outcome):
     text = finding(outcome(CPU), "cpu").evidence
-    assert "3 ms of CPU per sample" in text and "cores per rank, and there are 4" in text
+    assert "3 ms of CPU per sample" in text and "cores, and there are 4" in text
 
 
 def test_cores_that_other_programs_took_are_blamed_on_them(outcome):
