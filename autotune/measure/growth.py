@@ -72,6 +72,7 @@ class GrowthWatch:
 
     def __init__(self) -> None:
         self.growth = Growth()
+        self._steady = Growth()  # at the last look. It counts only while it goes on
         self._looks: list[_Look] = []
         self._batch: WeakBatch | None = None
 
@@ -81,8 +82,8 @@ class GrowthWatch:
         if self.growth.source == CYCLE:
             return
         if count < 2 * last:
-            if self.growth.source and count >= _RECHECK * last and self._has_levelled_off(count):
-                self.growth = Growth()
+            if self._steady.source and count >= _RECHECK * last:
+                self.growth = Growth() if self._has_levelled_off(count) else self._steady
             return
         earlier = self._batch
         self._looks.append(_Look.now(count))
@@ -90,7 +91,7 @@ class GrowthWatch:
         if earlier and len(self._looks) == 2:
             self.growth = earlier.cycle_growth()
         elif earlier and len(self._looks) > 3:
-            self.growth = self._steady_growth(BATCHES if earlier.is_kept else OTHER)
+            self.growth = self._steady = self._steady_growth(BATCHES if earlier.is_kept else OTHER)
 
     def _steady_growth(self, source: str) -> Growth:
         """Return the growth if the last three spans agree on it. What is allocated once shows in only one."""
@@ -102,4 +103,4 @@ class GrowthWatch:
 
     def _has_levelled_off(self, count: int) -> bool:
         """Whether the growth has stopped since the last look, as when a buffer has filled."""
-        return _STEADY * _Look.now(count).growth_since(self._looks[-1], self.growth.source) < self.growth.each
+        return _STEADY * _Look.now(count).growth_since(self._looks[-1], self._steady.source) < self._steady.each

@@ -1,4 +1,4 @@
-"""Compile the simulated accelerator against the installed torch. It needs Linux, and a C and a C++ compiler."""
+"""Compile the simulated accelerator against the installed torch."""
 
 import fcntl
 import functools
@@ -6,11 +6,19 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import os
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 _SOURCES = Path(__file__).parent
 DRIVER, BACKEND = "libnvidia-ml.so.1", "backend.so"
+NEEDS = "Linux, a C++ compiler, and torch 2.11 or later"
+
+
+def can_be_built() -> bool:
+    version = tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
+    return sys.platform == "linux" and bool(shutil.which("c++")) and version >= (2, 11)
 
 
 @functools.cache

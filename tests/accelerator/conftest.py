@@ -2,8 +2,6 @@
 
 import functools
 import multiprocessing
-import shutil
-import sys
 import traceback
 
 import pytest
@@ -22,8 +20,8 @@ def driver(monkeypatch):
     """The processes that a test starts find the accelerator's NVML."""
     if not accelerator.is_simulated():
         return
-    if sys.platform != "linux" or not shutil.which("c++"):
-        pytest.skip("needs Linux and a C++ compiler")
+    if not build.can_be_built():
+        pytest.skip(f"needs {build.NEEDS}")
     for name, value in build.environment().items():
         monkeypatch.setenv(name, value)
 

@@ -53,6 +53,7 @@ int cuInit(unsigned flags) {
 
 @needs("docker")
 @pytest.mark.skipif(os.path.exists("/dev/nvidia-uvm"), reason="CUDA has run on this host")
+@pytest.mark.skipif(not build.can_be_built(), reason=f"needs {build.NEEDS}")
 def test_cuda_is_started_once_outside_the_guard_on_a_fresh_host(project, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cuda")
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "libcuda.so.1"], input=CUDA, text=True)

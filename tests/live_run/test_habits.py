@@ -14,7 +14,7 @@ import autotune
 from autotune.loading.fingerprints import fingerprint
 from autotune.measure.heartbeat import Deadline
 from autotune.safety.checks.samplers import check_sampler
-from tests.conftest import own_children
+from tests.conftest import own_children, wait_until
 from tests.live_run.loaders import ByHand, Numbered, seed_all
 
 pytestmark = pytest.mark.usefixtures("runs")
@@ -127,7 +127,7 @@ def test_a_loader_that_refers_to_itself_takes_its_workers_with_it_and_a_used_one
 
     list(autotune.live(Collating()))
     gc.collect()
-    assert not own_children()
+    wait_until(lambda: not own_children(), 10)  # torch may terminate a worker, and does not wait for that
     loader = autotune.live(DataLoader(Numbered(4)))
     assert rows(loader) == rows(pickle.loads(pickle.dumps(loader)))
 

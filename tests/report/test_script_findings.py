@@ -1,10 +1,10 @@
 """What a script does with its loader is named, under `watch()` and in a search's host."""
 
+import gc
 import itertools
 import mmap
 
 import pytest
-import torch
 from torch.utils.data import DataLoader
 
 import autotune
@@ -17,6 +17,12 @@ from tests.workloads import Slow
 MB_OF_FLOATS = 2**18
 
 
+def fresh_memory(size):
+    """Private memory that makes the process grow. malloc might give out what an earlier test has freed."""
+    (memory := mmap.mmap(-1, size, access=mmap.ACCESS_COPY)).write(bytes(size))
+    return memory
+
+
 def findings(runs):
     found = track(runs)
     return {each.kind: each for each in (found.finding, *found.code_findings)}
@@ -27,11 +33,12 @@ def findings(runs):
     [("cycle", "itertools.cycle()"), ("batches", "keeps its batches"), ("other", "batches are freed"), ("none", None)],
 )
 def test_growing_memory_is_named_with_what_holds_it(runs, habit, words):
+    gc.collect()  # or what earlier tests have kept is freed in the middle of this one
     loader, kept = autotune.watch(DataLoader(Slow(ms=0, width=MB_OF_FLOATS), 1, num_workers=1)), []
-    for batch in itertools.islice(itertools.cycle(loader) if habit == "cycle" else loader, 400):
+    for batch in itertools.islice(itertools.cycle(loader) if habit == "cycle" else loader, 600):
         step(0.01)
         batch[0].sum()  # its pages count only once they have been read
-        kept.append({"batches": batch, "other": torch.ones(MB_OF_FLOATS)}.get(habit))
+        kept.append({"batches": batch, "other": fresh_memory(2**20)}.get(habit))
     growth = findings(runs).get("growth")
     assert words in growth.evidence if words else growth is None
 
@@ -41,8 +48,7 @@ def test_a_buffer_that_has_filled_is_no_longer_called_growth(kept_batches, sourc
     watch, kept = GrowthWatch(), []
     for count in range(1, 200):
         if count <= kept_batches:
-            kept.append(mmap.mmap(-1, 2**21, access=mmap.ACCESS_COPY))  # never memory that an earlier test has freed
-            kept[-1].write(bytes(2**21))
+            kept.append(fresh_memory(2**21))
         watch.look(None, count)
         assert count != 128 or watch.growth.source == OTHER
     assert watch.growth.source == source

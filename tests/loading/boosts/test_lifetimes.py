@@ -170,6 +170,8 @@ def test_the_pinning_thread_gets_whole_batches_and_frees_their_buffers(monkeypat
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
+    for name, answer in (("is_available", True), ("current_device", 0), ("set_device", None)):  # which torch 2.6 asks
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: -tensor)
     kept, used = [], set()
     for batch in boosted(Images(), pin_memory=True):
