@@ -159,7 +159,7 @@ def _search(name: str) -> Iterator[str]:
 
 
 def libraries(seed: int, names: Sequence[str] = ()) -> Iterator[str]:
-    """Each library that is installed, or those in `names`. Rates are multiples of the plain runs' beside it."""
+    """Each library that is installed, or those in `names`. Each run is compared with the plain runs next to it."""
     for name in names or CASES:
         if not importlib.util.find_spec(CASES[name][0]):
             yield f"{name}: not installed"
@@ -168,9 +168,12 @@ def libraries(seed: int, names: Sequence[str] = ()) -> Iterator[str]:
         for mode in _ORDER:
             with tempfile.TemporaryDirectory() as folder:
                 runs.append(train(name, _MODES[mode], folder))
-        yield f"{name}, plain: later epochs of {' and '.join(f'{each.later:.2f}' for each in runs[1::2])} s"
-        for at in range(0, len(runs), 2):
-            run, plains = runs[at], runs[max(1, at - 1) : at + 2 : 2]
+        plain_runs = {at: run for at, run in enumerate(runs) if _ORDER[at] == "plain"}
+        yield f"{name}, plain: later epochs of {' and '.join(f'{each.later:.2f}' for each in plain_runs.values())} s"
+        for at, run in enumerate(runs):
+            if at in plain_runs:
+                continue
+            plains = [plain_runs[beside] for beside in (at - 1, at + 1) if beside in plain_runs]
             later = statistics.fmean(each.later for each in plains) / run.later
             whole = statistics.fmean(sum(each.seconds) for each in plains) / sum(run.seconds)
             losses = "equal" if run.losses == plains[0].losses else "other"

@@ -134,7 +134,7 @@ class _Script:
         self._server: _RequestServer | None = None
         self._last = "", _meter.clock(), 0  # the last batch's loader, its time, and the count of backwards then
         self._phase, self._between = "running", False
-        self._last_batch = WeakBatch(None)  # of the last batch before the loaders were selected
+        self._last_batch = WeakBatch(None)  # the last one before the loaders were selected
         self._skipped: dict[str, tuple[int, float]] = {}  # each loader's batches and seconds before the first step
         self._previous_hook, sys.excepthook = sys.excepthook, self._on_exception
         atexit.register(self._on_exit)

@@ -14,7 +14,7 @@ from autotune.profiles.limits import MB
 _FIRST_LOOK = 8  # batches
 _NOTICEABLE = 64 * MB
 _STEADY = 3  # the factor by which the growth for each batch may vary
-_RECHECK = 1.25  # times the batches of the last look, from when a growth must be seen to go on
+_RECHECK = 1.25  # once there are this many times the batches of the last look, check that a growth continues
 
 
 class Growth(NamedTuple):
@@ -68,20 +68,23 @@ class _Look(NamedTuple):
 
 
 class GrowthWatch:
-    """Looks at the process each time that the number of batches has doubled, so that it costs next to nothing."""
+    """Looks at the process's memory each time that the number of batches has doubled, which costs next to nothing.
+
+    A growth that it has found is also checked between looks, since a buffer grows only until it is full.
+    """
 
     def __init__(self) -> None:
         self.growth = Growth()
-        self._steady = Growth()  # at the last look. It counts only while it goes on
+        self._steady = Growth()  # what the last look found. `growth` has it only while it continues
         self._looks: list[_Look] = []
         self._batch: WeakBatch | None = None
 
     def look(self, batch: Any, count: int) -> None:
         """Take a look if one is due. `batch` is the latest of `count`."""
-        last = self._looks[-1].batches if self._looks else _FIRST_LOOK / 2
         if self.growth.source == CYCLE:
             return
-        if count < 2 * last:
+        last = self._looks[-1].batches if self._looks else 0
+        if count < max(_FIRST_LOOK, 2 * last):
             if self._steady.source and count >= _RECHECK * last:
                 self.growth = Growth() if self._has_levelled_off(count) else self._steady
             return

@@ -129,7 +129,7 @@ class Timeline:
         self.samples: list[int] = []
         self.epoch_ends: list[tuple[int, float]] = []  # the batches so far, and the time
         self.broken = False  # a pass ended that was not whole
-        self.whole_passes = 0  # before that one
+        self.whole_passes = 0  # the passes that ran to their end before any broke off
         self.spawning = 0.0  # starting and stopping the workers of the first pass
         self._time, self._seen = 0.0, 0.0  # its own time at the last event, and the clock's
         self._counting = False  # the time since the last event counts towards these loaders

@@ -62,9 +62,8 @@ class Outcome:
     time_breakdown: TimeBreakdown | None = None
     chosen: tuple[str, ...] = ()  # the user's choices that it changed, in words
     tried: dict[str, float | None] = dataclasses.field(default_factory=dict)  # each combination's first rate
-    unresolved_gain: float | None = (
-        None  # if the baseline stays only because noise hid the answer: the most it may hide
-    )
+    # If the baseline stays only because the timings were too noisy: the largest gain that they may hide.
+    unresolved_gain: float | None = None
     warnings: tuple[str, ...] = ()  # the notes that must not be missed
 
 
