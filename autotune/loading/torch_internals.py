@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
+from torch.multiprocessing import reductions
 from torch.utils.data import dataloader, get_worker_info
 from torch.utils.data._utils import collate, pin_memory, signal_handling, worker
 
@@ -42,6 +43,15 @@ def copy_sampling(stand_in: Any, loader: Any, context: Any) -> None:
 def indices_of(loader: Any, item: Any) -> list[Any]:
     """Return the dataset indices in one item of the loader's `index_sampler`."""
     return [item] if loader.batch_sampler is None else list(item)
+
+
+def forget_freed_storages() -> None:
+    """Drop torch's weak references to storages that were sent to another process, and have been freed since.
+
+    In older torch, each keeps the attributes of its storage alive.
+    """
+    with reductions.shared_cache.lock:
+        reductions.shared_cache.free_dead_references()
 
 
 def pin_batch(batch: Any) -> Any:

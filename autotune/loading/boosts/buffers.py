@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from autotune.loading.memory_files import bytes_at, checked, create_file, libc, path_of, reopen
+from autotune.loading.torch_internals import forget_freed_storages
 from autotune.profiles import limits
 
 _GET_DUMPABLE = 3  # from linux/prctl.h
@@ -168,6 +169,7 @@ class BufferReceiver:
         if len(self._mappings) >= _MAX_MAPPED:
             self.forget()
         if not (mapping := self._mappings.get(handle[:2])):
+            forget_freed_storages()  # the worker may have needed a new buffer only because those hold the others
             self._mappings = {key: each for key, each in list(self._mappings.items()) if each.bytes[0] != _LOST}
             mapping = self._mappings[handle[:2]] = _mapped(handle)
         view = mapping.bytes[_HEADER : _HEADER + handle.size]

@@ -15,7 +15,7 @@ import torch
 
 from autotune.loading.boosts import buffers
 from autotune.loading.boosts.buffers import _LOST, Buffer, BufferReceiver
-from autotune.loading.torch_internals import ignore_worker_deaths
+from autotune.loading.torch_internals import forget_freed_storages, ignore_worker_deaths
 from tests.conftest import ROOT, linux_only
 from tests.guard.layers import needs
 from tests.loading.boosts.batches import LARGE, Growing, Images, boosted
@@ -36,6 +36,7 @@ def nothing_left_over():
     before, files = mapped(), set(os.listdir("/dev/shm"))
     yield
     gc.collect()
+    forget_freed_storages()
     assert mapped() <= before
     assert not [name for name in set(os.listdir("/dev/shm")) - files if f"_{os.getpid()}_" in name]
 
@@ -188,6 +189,15 @@ def test_a_batch_can_be_sent_on_and_an_earlier_view_of_it_stays_good(width):
         queue.put((images, labels))
         assert is_intact(*queue.get())
     assert [each[1, -1] for each in kept] == list(range(1, 40, 2))
+
+
+def test_the_buffers_of_batches_that_were_sent_on_are_used_again():
+    used, queue = set(), multiprocessing.SimpleQueue()
+    for batch in boosted(Images(120)):
+        queue.put(batch)
+        assert is_intact(*queue.get())
+        used |= mapped()
+    assert len(used) <= 20
 
 
 def test_a_batch_that_arrives_during_a_fork_is_never_used_again():
