@@ -1,5 +1,6 @@
 """Datasets and steps for the tests, healthy and broken."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -373,3 +374,21 @@ class Repeating(Dataset):
 
     def __getitem__(self, index):
         return self.load(index) + torch.rand(()), index
+
+
+class SlowlyAugmented(Repeating):
+    """What the cache cannot keep is slow too."""
+
+    def __getitem__(self, index):
+        noise = np.random.normal(size=200_000).mean()  # the slow augmentation
+        return self.load(index) + noise, index
+
+
+@contextlib.contextmanager
+def one_disk():
+    """Read from a disk that serves one read at a time, so that more workers gain nothing. It needs a file `disk`."""
+    import fcntl  # which Windows lacks
+
+    with open("disk", "rb") as disk:
+        fcntl.flock(disk, fcntl.LOCK_EX)
+        yield

@@ -128,6 +128,7 @@ class HostRunner:
         self._sample_seconds = 0.0
         self._has_loading_state = False
         self._nodes = 1
+        self._has_ended = False  # the script has run to its end at least once
         self.crash: Failure | None = None  # the script's first, which a shortened pass may have caused
 
     def start(self, until: float | None = None) -> Workload | Failure:
@@ -241,7 +242,9 @@ class HostRunner:
     def _should_retry(self, request: Request, failure: Failure) -> bool:
         """Whether a script's failure is worth another start. Raises WorkloadError after its second crash."""
         if failure.kind == "ended":
-            self.hosts.say("The script ended; starting it again. More epochs would spare these starts.")
+            if not self._has_ended:
+                self.hosts.say("The script ended, and is started again whenever it does. More epochs would spare that.")
+            self._has_ended = True
             return True
         is_its_own = self.hosts.batch_size in (None, self._baseline_size)
         if not (failure.kind == "error" and failure.where == "step" and is_its_own):

@@ -68,7 +68,8 @@ def _on_the_gpu(loader: WatchedLoader) -> Iterator[str]:
 def _on_the_cache(loader: LiveLoader, finding: Finding, world: int) -> Iterator[str]:
     """Say what a loader's cache holds, and whether a wider one might help."""
     if line := describe_cache(Measured(**loader.cache.figures(world))):
-        yield f"{loader.name}: {line[0].lower()}{line[1:]}"
+        unproven = "" if loader.has_gain else " It stayed on, although the run ended before its gain was confirmed."
+        yield f"{loader.name}: {line[0].lower()}{line[1:]}{unproven}"
     has_epochs = bool(loader.info.items) or loader.timer.total.starts > 1
     could_gain = finding.kind in ("cpu", "storage") and (finding.gain or 0) > WORTH_ADVICE
     if loader.cache.scope == CACHE_FILES and has_epochs and could_gain:

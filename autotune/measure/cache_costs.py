@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from autotune.config.knobs import CACHE_ALL, CACHE_FILES
@@ -12,8 +12,11 @@ from autotune.loading.batches import length_of
 from autotune.loading.boosts import cache_limit, heap, unsupported_boosts
 from autotune.loading.torch_internals import new_fetcher
 from autotune.measure.heartbeat import Heartbeat
-from autotune.measure.records import CacheCosts, CacheUse
+from autotune.measure.profiler import PROFILE_SECONDS, Stacks, sample_stacks, sum_by_hotspot, transforms_in
+from autotune.measure.records import CacheCosts, CacheUse, Hotspot
+from autotune.measure.worker_timer import Stopwatch
 
+MIN_SAVED = 0.1  # of loading's time, for the cache to get a trial
 _SAMPLES, _MIN_SAMPLES, _ROUND_SECONDS = 32, 2, 0.04  # in one round
 _MAX_ROUNDS, _MAX_SECONDS = 12, 2.0  # for a scope. The cache needs a few samples for each place that it gives up
 _ID = bytes(16)
@@ -110,7 +113,22 @@ class CacheJob:
             if len(settled) > 1 or not after or (number and time.perf_counter() > deadline):
                 break
         use = projected_use(store, [(_ID, length_of(dataset) or 0)], {_ID: before})
-        return CacheCosts(scope, use, plain, min(settled or [warm]), cache.calls.storing_seconds / count)
+        costs = CacheCosts(scope, use, plain, min(settled or [warm]), cache.calls.storing_seconds / count)
+        if costs.saved_share < MIN_SAVED:
+            return costs
+        return dataclasses.replace(costs, hotspots=_hotspots(dataset, lambda: cache.load(load, count), count))
+
+
+def _hotspots(dataset: Any, load: Callable[[], object], count: int) -> tuple[Hotspot, ...]:
+    """Profile `load`, which loads `count` samples, for a moment. Returns its hotspots for one sample."""
+    stacks, stopwatch, samples = Stacks(), Stopwatch(), 0
+    with sample_stacks(stacks):
+        stopwatch.start()
+        while not samples or time.perf_counter() < stopwatch.started + PROFILE_SECONDS:
+            load()
+            samples += count
+        cpu, blocked = stopwatch.stop()
+    return sum_by_hotspot(stacks, transforms_in(dataset), cpu / samples, blocked / samples)
 
 
 def _progress(tallies: dict[str, Any]) -> object:
@@ -125,6 +143,8 @@ def merge_cache_costs(each_loader: list[tuple[CacheCosts, ...]]) -> tuple[CacheC
         uses = [each.use for each in costs if each.use.places] or [costs[0].use]
         places = tuple(dict.fromkeys(name for use in uses for name in use.places))
         use = CacheUse(places, sum(use.size for use in uses), min(use.share for use in uses))
-        times = (sum(getattr(each, name) for each in costs) for name in ("plain", "warm", "storing"))
-        merged.append(CacheCosts(costs[0].scope, use, *times))
+        times = {name: sum(getattr(each, name) for each in costs) for name in ("plain", "warm", "storing")}
+        # A loader that was not profiled would be missing from the account.
+        hotspots = sum((each.hotspots for each in costs), ()) if all(each.hotspots for each in costs) else ()
+        merged.append(CacheCosts(costs[0].scope, use, hotspots=hotspots, **times))
     return tuple(merged)

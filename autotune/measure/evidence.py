@@ -14,7 +14,16 @@ from typing import Any
 
 from autotune.config.knobs import DEFAULT_PREFETCH, KNOBS, WORKER_KNOBS, KnobBounds
 from autotune.config.settings import Settings, has_other_workers, restarts_workers, with_knobs
-from autotune.measure.records import Failure, Measurement, Record, Request, SampleCosts, Workload, checked_workers
+from autotune.measure.records import (
+    CacheCosts,
+    Failure,
+    Measurement,
+    Record,
+    Request,
+    SampleCosts,
+    Workload,
+    checked_workers,
+)
 
 # The purposes of the trials that confirm a gain: over the baseline, the committed profile, and the plain settings.
 CONFIRM, REMATCH, BOOST_CONFIRM = "confirm", "rematch", "confirm boosts"
@@ -186,6 +195,11 @@ class Evidence:
     @functools.cached_property
     def sample_costs(self) -> SampleCosts | None:
         return next((record.sample_costs for record in self.records if record.sample_costs), None)
+
+    @functools.cached_property
+    def cache_costs(self) -> dict[str, CacheCosts]:
+        """What each scope of the cache would save, if that has been looked at."""
+        return {costs.scope: costs for record in self.records for costs in record.cache_costs}
 
     @functools.cached_property
     def epoch_samples(self) -> int | None:

@@ -168,11 +168,19 @@ class CacheCosts:
     plain: float  # without the cache, and with the files in the page cache
     warm: float  # once its results are kept
     storing: float  # what keeping them adds
+    hotspots: "tuple[Hotspot, ...]" = ()  # of loading once its results are kept, without collating
 
     @property
     def saved_share(self) -> float:
         """The share of loading's time that later epochs are spared."""
         return self.use.share * max(0.0, 1 - self.warm / self.plain)
+
+    def later_hotspots(self, plain: "Iterable[Hotspot]") -> "tuple[Hotspot, ...]":
+        """Return the hotspots of a later epoch, given the `plain` ones. Samples that do not fit still have those."""
+        if not self.hotspots:
+            return ()
+        misses = (each if each.stage == COLLATE else each.times(1 - self.use.share) for each in plain)
+        return *misses, *(each.times(self.use.share) for each in self.hotspots)
 
 
 @dataclass(frozen=True)
@@ -239,6 +247,9 @@ class Hotspot:
     @property
     def seconds(self) -> float:
         return self.cpu + self.blocked
+
+    def times(self, factor: float) -> "Hotspot":
+        return dataclasses.replace(self, cpu=self.cpu * factor, blocked=self.blocked * factor)
 
 
 @dataclass(frozen=True)

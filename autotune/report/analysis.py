@@ -6,9 +6,9 @@ import math
 import statistics
 from typing import NamedTuple
 
-from autotune.config.settings import Settings, with_knobs
+from autotune.config.settings import Settings, cache_scope, with_knobs
 from autotune.measure.evidence import Evidence, estimated_probe
-from autotune.measure.records import Measurement, grouped, mean_rate
+from autotune.measure.records import LoadingProfile, Measurement, grouped, mean_rate
 from autotune.report.findings import NOTABLE, format_seconds
 from autotune.search.cost_model import CHEAPER_IN_PLACE, STALL, WAITING_SHARE
 from autotune.search.plan import MORE_WORKERS_FACTOR
@@ -96,6 +96,17 @@ def _in_whole_batches(
     return of_groups, [grouped(each, count) for each in runs]
 
 
+def _profile_with_boosts(evidence: Evidence, settings: Settings) -> LoadingProfile | None:
+    """Return a search's profile of plain loading, with the hotspots that these settings' boosts leave."""
+    if not (profile := evidence.sample_costs and evidence.sample_costs.breakdown):
+        return None
+    if "indexing" in dict(settings.boosts):
+        return dataclasses.replace(profile, hotspots=())
+    if costs := evidence.cache_costs.get(cache_scope(settings) or ""):
+        return dataclasses.replace(profile, hotspots=costs.later_hotspots(profile.hotspots))
+    return profile
+
+
 class RunAnalysis:
     """The one account of some settings' `runs`, from which the verdict, the table, the findings and the profile come.
 
@@ -131,8 +142,7 @@ class RunAnalysis:
         self.is_full = self.evidence.cores_full(dataclasses.replace(typical, cpu_cores=typical.cpu_cores + missed))
         self.waits = typical.data_wait - typical.start_share >= WAITING_SHARE  # in the middle of an epoch
         self.pinning = probe.pinning if settings.pin_memory else 0.0
-        sample_costs = self.evidence.sample_costs
-        self.breakdown = typical.breakdown or (sample_costs.breakdown if sample_costs else None)
+        self.breakdown = typical.breakdown or _profile_with_boosts(self.evidence, settings)
         self.collector = runs[-1].collector  # the user's line that calls for garbage collections
         self.bottleneck = self._bottleneck()
 

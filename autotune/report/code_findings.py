@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Iterator
 
-from autotune.config.settings import restarts_workers, with_knobs
+from autotune.config.settings import cache_scope, restarts_workers, with_knobs
 from autotune.measure.records import (
     CACHE,
     COLLATE,
@@ -153,6 +153,8 @@ def _supported_fix(run: RunAnalysis, hotspot: Hotspot) -> tuple[str, str]:
         return f" Most of that goes to opening or building something, in {hotspot.entry}().", advice
     if hotspot.package == "pandas" and hotspot.entry in ("__getitem__", "__getattr__"):
         return "", "Take the columns out once, with to_numpy() in __init__, and index those arrays."
+    if cache_scope(run.settings):  # it does already what the other fixes would
+        return "", ""
     costs = run.evidence.sample_costs
     reads_more = costs and costs.read_bytes > max(2**16, _OVERREAD * costs.sample_bytes)
     if costs and reads_more and hotspot.stage != TRANSFORM:

@@ -34,7 +34,7 @@ def describe_next_step(finding: Finding) -> str:
     if finding.about == "baseline" or finding.next_step is None:
         return ""
     gain = finding.gain or 0
-    return f"Up to {gain:.1f}x to gain. {finding.next_step}".strip() if gain >= NOTABLE else finding.next_step
+    return f"Fixing this gains up to {gain:.1f}x. {finding.next_step}".strip() if gain >= NOTABLE else finding.next_step
 
 
 def in_a_line(finding: Finding) -> str:

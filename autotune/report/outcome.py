@@ -175,7 +175,7 @@ def _diagnose(result: SearchResult, epoch: WholeEpoch | None) -> tuple[RunAnalys
     ceiling = result.boosts.evidence.ceiling(size) if knobs.evidence.probe(size) else 0.0
     run = RunAnalysis(result.boosts.ranking_for(settings), settings, result.best.runs, ceiling)
     findings = diagnose(run, epoch, has_step=result.config.step_kind != "none")
-    findings += wider_cache_findings(run, result.boosts.cache_costs, result.config)
+    findings += wider_cache_findings(run, result.boosts.evidence.cache_costs, result.config)
     if result.counts:
         trainer, command = knobs.evidence.workload.trainer, result.config.command or ()
         findings += worker_count_findings(result.counts, trainer, command, settings.num_workers)

@@ -36,10 +36,7 @@ class TimeBreakdown:
 
 def scaled_hotspots(run: RunAnalysis) -> list[Hotspot]:
     """Return the profiler's hotspots, largest first, scaled to the seconds that loading a batch took in this run."""
-    load, breakdown = run.load, run.breakdown
-    # A search profiles plain loading, which these boosts replace.
-    is_replaced = run.evidence.has_ceiling and not {"indexing", "cache"}.isdisjoint(dict(run.settings.boosts))
-    hotspots = breakdown.hotspots if breakdown and not is_replaced else ()
+    load, hotspots = run.load, run.breakdown.hotspots if run.breakdown else ()
     of_collate = [each for each in hotspots if each.stage == COLLATE]
     others = [each for each in hotspots if each.stage != COLLATE]
     collate = load.collate
@@ -66,7 +63,7 @@ def break_down_time(run: RunAnalysis, epoch: WholeEpoch | None) -> TimeBreakdown
     """Make the table of stages for a run, and for the rest of a script's epoch if that is known."""
     measurement, loop = run.measurement, run.loop
     stages = ((name, merge_hotspots(hotspots)) for name, hotspots in hotspots_by_stage(scaled_hotspots(run)).items())
-    loading = [StageTime(name, hotspot.seconds, hotspot.place, hotspot.package) for name, hotspot in stages]
+    loading = [StageTime(_label(name, each), each.seconds, each.place, each.package) for name, each in stages]
     loading += [StageTime(HAND_OVER, run.load.sending), StageTime("pinning", run.pinning)]
     entries = [
         StageTime("step", measurement.step_seconds - loop.collecting),
@@ -86,6 +83,11 @@ def break_down_time(run: RunAnalysis, epoch: WholeEpoch | None) -> TimeBreakdown
             )
         entries.append(StageTime("between epochs", per_batch * epoch.rest))
     return TimeBreakdown(_largest_first(entries), _largest_first(loading), run.settings.num_workers)
+
+
+def _label(stage: str, hotspot: Hotspot) -> str:
+    """Name a stage of loading. READING has all that no other stage does, so it is called so only if it mostly waits."""
+    return "the dataset's code" if stage == READING and hotspot.cpu > hotspot.blocked else stage
 
 
 def _largest_first(entries: list[StageTime]) -> tuple[StageTime, ...]:

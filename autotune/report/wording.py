@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from autotune.config.knobs import KNOBS, LOADER_KNOBS, WORKER_KNOBS
-from autotune.config.settings import Settings, describe_knobs
+from autotune.config.settings import Settings, cache_scope, describe_knobs
 from autotune.measure.evidence import BOOST_CONFIRM
 from autotune.measure.records import Record, Request
 from autotune.profiles.identity import LoaderInfo
@@ -15,6 +15,7 @@ from autotune.search.epoch import WholeEpoch
 
 SETTING_HEADINGS = tuple(KNOBS[knob].heading for knob in (*LOADER_KNOBS, "intra_op_threads", "worker_threads"))
 TRIAL_HEADINGS = ("#", "purpose", *SETTING_HEADINGS, "samples/s", "wait", "GPU")
+_PURPOSES = {"predicted": "likely best", "sampled": "Optuna's proposal"}  # where the stored word would mislead
 _SUBJECTS = {"baseline": "Baseline", "tuned": "Now", "measurement": "Doubt", "option": "Option"}
 
 
@@ -44,7 +45,9 @@ def setting_cells(settings: Settings) -> list[str]:
 
 def trial_purpose(request: Request) -> str:
     """Say why a trial runs. Boosts are confirmed against a side that has none."""
-    return "confirm plain" if request.purpose == BOOST_CONFIRM and not request.settings.boosts else request.purpose
+    if request.purpose == BOOST_CONFIRM and not request.settings.boosts:
+        return "confirm plain"
+    return _PURPOSES.get(request.purpose, request.purpose)
 
 
 def trial_cells(number: int, record: Record) -> list[str]:
@@ -108,17 +111,16 @@ def ceiling_line(measured: Measured) -> str | None:
 
 def changes(outcome: Outcome) -> list[str]:
     """List what the search changed: choices, knobs, boosts, and the knobs of other loaders."""
-    lines, measured = [*outcome.chosen, *_changes(outcome.evidence.baseline, outcome.settings)], outcome.measured
-    if measured.plain_samples_per_sec and measured.samples_per_sec:
-        lines.append(
-            f"boosts: {describe_knobs(dict(outcome.settings.boosts))}, for "
-            f"{measured.samples_per_sec / measured.plain_samples_per_sec:.2f}x the best plain DataLoader's "
-            f"{rate(measured.plain_samples_per_sec)} samples/s"
-        )
-    elif outcome.settings.boosts:
-        lines.append(f"boosts: {describe_knobs(dict(outcome.settings.boosts))}")
+    lines, boosts = [*outcome.chosen, *_changes(outcome.evidence.baseline, outcome.settings)], outcome.settings.boosts
+    if boosts:
+        plain = outcome.measured.plain_samples_per_sec
+        without = f". The best settings found without them give {rate(plain)} samples/s" if plain else ""
+        lines.append(f"boosts: {describe_knobs(dict(boosts))}{without}")
     for part in outcome.epoch.parts[1:] if outcome.epoch else ():
-        if part.baseline and part.settings and (own := _changes(part.baseline, part.settings)):
+        own = _changes(part.baseline, part.settings) if part.baseline and part.settings else []
+        if scope := cache_scope(outcome.settings):
+            own.append(f"cache={scope}, which the times below leave out")
+        if own:
             lines.append(f"for {loaders(part.loaders)}: {', '.join(own)}")
     return lines
 

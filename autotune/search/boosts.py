@@ -9,8 +9,9 @@ from typing import Any
 
 from autotune.config.knobs import BOOSTS, CACHE_FILES, FIRST_EPOCH_COST, WORKER_BOOSTS
 from autotune.config.settings import Settings, cache_scope, with_knobs
+from autotune.measure.cache_costs import MIN_SAVED
 from autotune.measure.evidence import BOOST_CONFIRM, BOOSTED, Candidate, Evidence
-from autotune.measure.records import CacheCosts, Measurement, Record, Request, at_rate, mean_rate
+from autotune.measure.records import Measurement, Record, Request, at_rate, mean_rate
 from autotune.search.confirmation import USUAL_PAIRS, Confirmation
 from autotune.search.cost_model import EQUAL, WAITING_SHARE, BatchCosts
 from autotune.search.decision import Decision, Recommendation
@@ -25,7 +26,6 @@ _MANY_WORKERS = 4  # for each core. Beyond that, fetch threads would spare much 
 _MAX_BOOST_TRIALS = 4  # so that boosts add at most half to a search's time
 _MAX_CACHE_TRIALS = 3  # on top of those
 _WORTH_ITS_MEMORY = 1.05  # what the cache must gain over the other boosts
-_MIN_SAVED = 0.1  # of loading's time, for the cache to get a trial
 _STILL_FED = 0.92  # of the best plain settings' rate, which settings with the cache must reach in the first epoch
 _LAG = 3  # standard errors by which a much leaner trial may be slower, and still go to confirmation
 
@@ -112,17 +112,12 @@ class BoostSearch:
     def _allowed_among(self, offered: Iterator[Settings]) -> Iterator[Settings]:
         return (settings for settings in offered if settings.boosts and self._ranking.policy.allows(settings))
 
-    @functools.cached_property
-    def cache_costs(self) -> dict[str, CacheCosts]:
-        """What each scope of the cache would save, if that has been looked at."""
-        return {costs.scope: costs for record in self.records for costs in record.cache_costs}
-
     def _settings_with_cache(self) -> Iterator[Settings]:
         """Yield the best settings so far with the cache, and then those that suit later epochs better."""
         scopes = [CACHE_FILES, *(self.allowed["cache"] or ())]
-        known = [self.cache_costs[scope] for scope in scopes if scope in self.cache_costs]
+        known = [costs for scope, costs in self.evidence.cache_costs.items() if scope in scopes]
         best = max(known, key=lambda costs: costs.saved_share, default=None)
-        if not best or best.saved_share < _MIN_SAVED:
+        if not best or best.saved_share < MIN_SAVED:
             return
         start = self._trimmed(self._plain) if self._plain.num_workers else self._plain
         first = with_knobs(start, **self._usable(WORKER_BOOSTS), cache=best.scope)
@@ -155,7 +150,7 @@ class BoostSearch:
         if not (scope := cache_scope(best.settings)):
             return next((run.first_epoch_per_sec for run in best.runs), None)
         assert best.plain_rate
-        costs, uncached = self.cache_costs[scope], self.evidence.runs(with_knobs(best.settings, cache=None))
+        costs, uncached = self.evidence.cache_costs[scope], self.evidence.runs(with_knobs(best.settings, cache=None))
         rate = mean_rate(uncached) if uncached else best.plain_rate * min(1.0, self._first_epoch_share(best.settings))
         return min(mean_rate(best.runs), rate / (1 + min(FIRST_EPOCH_COST, costs.storing / costs.plain)))
 

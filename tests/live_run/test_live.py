@@ -23,7 +23,7 @@ from autotune.profiles.storage import all_profiles
 from tests.conftest import linux_only
 from tests.live_run.loaders import Episodes, Fragile, Numbered, Tracing, draws, seed_all, telling
 from tests.safety import datasets
-from tests.workloads import crowd
+from tests.workloads import crowd, one_disk
 
 pytestmark = pytest.mark.usefixtures("runs")
 
@@ -287,13 +287,8 @@ def test_a_stream_that_can_be_read_only_once_gets_no_deeper_prefetch(project, tu
 
 
 class OneAtATime(Tracing):
-    """Reads from a disk that serves one read at a time, so that more workers gain nothing."""
-
     def __getitem__(self, index):
-        import fcntl  # which Windows lacks
-
-        with open("disk", "rb") as disk:
-            fcntl.flock(disk, fcntl.LOCK_EX)
+        with one_disk():
             return super().__getitem__(index)
 
 

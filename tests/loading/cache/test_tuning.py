@@ -1,9 +1,9 @@
 """The cache in a search, in a profile, in a live run, and on two ranks."""
 
 import dataclasses
-import fcntl
 import itertools
 import json
+import linecache
 import time
 
 import numpy as np
@@ -21,11 +21,12 @@ from autotune.loading.boosts import cache_limit, set_cache_limit
 from autotune.loading.cache import calls
 from autotune.measure import cache_costs
 from autotune.measure.heartbeat import Deadline
-from autotune.measure.records import Request
+from autotune.measure.records import CACHE, COLLATE, DECODING, CacheCosts, CacheUse, Hotspot, Request
 from autotune.profiles.storage import all_profiles, read_profile, write_profile
+from tests import workloads
 from tests.conftest import FEW_KNOBS, ref
 from tests.loading.cache.conftest import hits, store
-from tests.workloads import Repeating
+from tests.workloads import Repeating, one_disk
 
 SEARCH = FEW_KNOBS | {"num_workers": 1, "boost": True}
 LOADER = {"batch_size": 4, "num_workers": 1, "shuffle": True}
@@ -75,14 +76,33 @@ def test_a_search_says_what_all_would_gain_and_with_the_flag_a_profile_gives_it(
     assert hits(dataset)["Repeating.load"] >= 40
 
 
+def test_a_search_with_the_cache_names_the_slow_line_that_is_left(project):
+    project.configure(ref("SlowlyAugmented"), loader=LOADER, search=SEARCH | {"cache": "all"}, step={"sleep_ms": 2})
+    found = project.search()
+    (slow,) = (each for each in found["findings"] if each["kind"] == "reading")
+    stage = max(found["stages"]["loading"], key=lambda each: each["seconds"])
+    assert found["boost"]["cache"] == "all" and (stage["stage"], stage["place"]) == (
+        "the dataset's code",
+        slow["place"],
+    )
+    assert "the slow augmentation" in linecache.getline(workloads.__file__, int(slow["place"].rpartition(":")[2]))
+
+
+def test_samples_that_do_not_fit_keep_their_hotspots_in_later_epochs():
+    warm = (Hotspot(CACHE, cpu=1.0),)
+    costs = CacheCosts("files", CacheUse(("decode",), 1, 0.25), 8.0, 1.0, 0.0, warm)
+    later = costs.later_hotspots([Hotspot(DECODING, cpu=8.0), Hotspot(COLLATE, cpu=2.0)])
+    assert {each.stage: each.cpu for each in later} == {DECODING: 6.0, COLLATE: 2.0, CACHE: 0.25}
+
+
 class OneDisk(Repeating):
     def load(self, index):
-        with open(__file__) as disk:
-            fcntl.flock(disk, fcntl.LOCK_EX)
+        with one_disk():
             return Repeating.load(self, index)
 
 
-def test_tune_loader_returns_a_loader_with_the_cache(forking, capsys):
+def test_tune_loader_returns_a_loader_with_the_cache(project, forking, capsys):
+    project.write("disk", "")
     loader = autotune.tune_loader(DataLoader(OneDisk(), 2, True, num_workers=1), 0.004, cache="all")
     assert dict(loader.worker_init_fn.boosts)["cache"] == "all"
     assert "The cache keeps the results of OneDisk.load" in capsys.readouterr().out
