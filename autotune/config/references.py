@@ -7,12 +7,12 @@ import inspect
 import os
 import re
 import sys
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from autotune.config import by_path
 from autotune.config.errors import suggest
 from autotune.config.values import Invalid, expected, under
 
@@ -150,7 +150,7 @@ def _import_file(path: Path) -> ModuleType:
     """Import a Python file under its own name, with its folder on the path, so that spawned workers find it too."""
     if str(path.parent) not in sys.path[:1]:
         sys.path.insert(0, str(path.parent))
-    unique = f"{path.stem.replace('.', '_')}_{zlib.crc32(bytes(path)):x}"
+    unique = by_path.module_name(path)
     for name in ("__main__", path.stem, unique):
         file = getattr(sys.modules.get(name), "__file__", None)
         if file and Path(file).resolve() == path:

@@ -40,7 +40,7 @@ def failure_from(error: BaseException, where: str) -> Failure:
         return Failure("config", str(error), where=where)
     # From the text, since a worker's traceback comes as part of the message.
     details = _OUR_FRAME.sub("", "".join(traceback.format_exception(error))).strip()
-    message = f"{type(error).__name__}: {error}".strip()
+    message = f"{type(error).__name__}: {str(error).strip()}".strip()
     if isinstance(error, SystemExit):
         message = f"the workload called exit({error.code!r})"
     elif "Traceback (most recent call last)" in message:  # raised in a worker

@@ -107,10 +107,11 @@ THREADS = """
 import torch
 from tests.accelerator import workloads
 
-workloads.device()
-for batch in torch.utils.data.DataLoader(workloads.Rows(8), num_workers=1, pin_memory=True):
-    pass
-print(torch.get_num_threads())
+if __name__ == "__main__":
+    workloads.device()
+    for batch in torch.utils.data.DataLoader(workloads.Rows(8), num_workers=1, pin_memory=True):
+        pass
+    print(torch.get_num_threads())
 """
 
 

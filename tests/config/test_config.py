@@ -1,4 +1,8 @@
 import dataclasses
+import os
+import pickle
+import subprocess
+import sys
 import time
 
 import pytest
@@ -9,9 +13,10 @@ from hypothesis import strategies as st
 from autotune import ConfigError
 from autotune.config import train_config, values
 from autotune.config.knobs import BOOSTS, KNOBS
+from autotune.config.references import import_reference
 from autotune.config.settings import Settings
 from autotune.config.train_config import load_config
-from tests.conftest import ref
+from tests.conftest import IMPORTABLE, ref
 
 CLEAN = """\
 dataset: data.py:make
@@ -189,3 +194,14 @@ def test_each_knob_has_a_field_in_settings_and_a_name_that_no_other_key_has():
 
 def test_a_boost_whose_value_is_a_count_is_used_only_on_request():
     assert all(boost.on or boost.on_request for boost in BOOSTS.values())
+
+
+@pytest.mark.parametrize("name", ["json.py", "data.v2.py"])
+def test_a_file_whose_name_cannot_be_its_modules_is_found_by_a_process_that_is_not_forked(project, monkeypatch, name):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    project.write(f"my data/{name}", "class Data:\n    size = 7\n")
+    pickled = pickle.dumps(import_reference(f"my data/{name}:Data", project.folder)())
+    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).size)"
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], input=pickled, env=os.environ | IMPORTABLE) == b"7\n"
+    )

@@ -206,7 +206,8 @@ def test_other_programs_cannot_change_data_that_is_staged_in_shared_memory(proje
         before = tree(staged)
         code = f"""
 os.system("cd {staged}/out; cat best.pt; echo spoilt > last.pt; rm best.pt; mv plain moved; touch new; rm -r old")
-descriptor = os.memfd_create("a pooled buffer")
+import ctypes
+descriptor = ctypes.CDLL(None).memfd_create(b"a pooled buffer", 0)  # conda's os module lacks it
 os.open(f"/proc/self/fd/{{descriptor}}", os.O_RDWR | os.O_NOCTTY)
 """
         prepare(project, code)

@@ -28,11 +28,12 @@ SCRIPT = """
     import os, sys, torch
     from data import Data
 
-    weight = torch.zeros(1, requires_grad=True)
-    for batch in torch.utils.data.DataLoader(Data(os.environ["READER"]), 2, shuffle=True, num_workers=1):
-        weight.sum().backward()
-        if sys.argv[1:]:
-            sys.exit(print(os.environ["READER"]))
+    if __name__ == "__main__":
+        weight = torch.zeros(1, requires_grad=True)
+        for batch in torch.utils.data.DataLoader(Data(os.environ["READER"]), 2, shuffle=True, num_workers=1):
+            weight.sum().backward()
+            if sys.argv[1:]:
+                sys.exit(print(os.environ["READER"]))
 """
 FIXED = {
     "num_workers": 1,

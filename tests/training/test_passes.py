@@ -243,7 +243,7 @@ def test_changes_of_settings_leak_no_process_thread_or_descriptor():
     change(5)
     before = held()
     change(30)
-    assert held() == before
+    assert all(now <= then for now, then in zip(held(), before, strict=True))
 
 
 def test_the_scripts_own_workers_are_waited_for_and_never_started_again(monkeypatch):

@@ -216,17 +216,18 @@ from tests.loading.boosts.batches import boosted
 from tests.loading.cache.conftest import hits, store
 from tests.workloads import Repeating
 
-dist.init_process_group("gloo")
-set_cache_limit(2**24)
-dataset = Repeating(40)
-dataset.rank = dist.get_rank()
-loader = boosted(dataset, 1, boosts={"cache": "all"}, sampler=(sampler := DistributedSampler(dataset)))
-for epoch in range(4):
-    sampler.set_epoch(epoch)
-    list(loader)
-    dist.barrier()
-with open(f"rank-{dataset.rank}", "w") as file:
-    json.dump([os.fstat(store()._descriptor).st_ino, store().used, hits(dataset)], file)
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    set_cache_limit(2**24)
+    dataset = Repeating(40)
+    dataset.rank = dist.get_rank()
+    loader = boosted(dataset, 1, boosts={"cache": "all"}, sampler=(sampler := DistributedSampler(dataset)))
+    for epoch in range(4):
+        sampler.set_epoch(epoch)
+        list(loader)
+        dist.barrier()
+    with open(f"rank-{dataset.rank}", "w") as file:
+        json.dump([os.fstat(store()._descriptor).st_ino, store().used, hits(dataset)], file)
 """
 
 
