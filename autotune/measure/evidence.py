@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autotune.config.knobs import DEFAULT_PREFETCH, KNOBS, WORKER_KNOBS, KnobBounds
@@ -32,6 +32,7 @@ COUNTED, COUNT_CONFIRM = "other count", "confirm count"  # of trials that only a
 ESTIMATED = "estimated"  # the purpose of a probe that was not run, but derived from the step's time in another run
 _FULL = 0.92  # of the cores. Saturated runs of the benchmark read 0.93 and more
 _BUSY_SHARE, _BUSY_CORES = 0.15, 0.4  # other programs matter once they take this share of the cores, and this many
+_QUIET_SHARE = 0.025  # of the cores. A program that runs all the time gets more, however many workers push it aside
 # How far repeats of a run differed on the benchmark: one that only sleeps, and one that fills the cores.
 _TIMER_NOISE, _CPU_DRIFT = 0.005, 0.035
 _COMPUTES = 0.25  # cores. A step that computes on the CPU keeps this many busy even among other programs
@@ -231,7 +232,7 @@ class Evidence:
         return {
             settings: Candidate(
                 settings,
-                statistics.fmean(map(self.score, each)),
+                statistics.fmean(self.usual_score(settings, run) for run in each),
                 math.hypot(*map(self.noise, each)) / len(each),
                 each[-1],
             )
@@ -244,6 +245,42 @@ class Evidence:
             return measurement.samples_per_sec
         # NVML reads whole percents, and zero would erase the rate.
         return float(measurement.samples_per_sec * max(0.01, measurement.gpu_busy) ** self.gpu_busy_weight)
+
+    def usual_score(self, settings: Settings, run: Measurement) -> float:
+        """Return a run's score as if it had met the machine's usual load.
+
+        Where other programs come and go, a trial that fell into their pause would otherwise beat better settings.
+        """
+        if not self._bursts:
+            return self.score(run)
+        limit, ours = self._room_to_speed_up(settings, run) if self.lacked_cores(run) else 1.0, settings.num_workers + 1
+        # Cores that are too few are shared out by process.
+        left = (max(self.cores - theirs, self.cores * ours / (ours + theirs)) for theirs in self._bursts)
+        return self.score(run) * statistics.fmean(min(limit, cores / max(run.cpu_cores, 1e-9)) for cores in left)
+
+    @functools.cached_property
+    def _bursts(self) -> list[float]:
+        """The cores that other programs wanted in each of the search's trials, if they ran in some and not in all."""
+        trials = [(record.settings, record.measurement) for record in self.search_records if record.measurement]
+        if not self.met_bursts([run for _, run in trials]):
+            return []
+        return [
+            self.other_cores(run)
+            * ((settings.num_workers + 1) / max(run.cpu_cores, 1) if self.lacked_cores(run) else 1)
+            for settings, run in trials
+        ]
+
+    def _room_to_speed_up(self, settings: Settings, run: Measurement) -> float:
+        """Return how many times as fast a run could be with cores to spare, until its step or workers limit it."""
+        # Without confirmation's runs, which must not change the settings that they are to confirm.
+        searched = dataclasses.replace(self, records=(*self.of_kind("probe"), *self.search_records))
+        by_step = max(run.samples_per_sec, searched.ceiling(settings.batch_size)) / run.samples_per_sec
+        if settings.num_workers and run.loads:
+            load = run.loads.total_cpu + statistics.fmean(run.loads.blocked)
+            by_loading = settings.num_workers * self.period(run) / max(load, 1e-9)
+        else:
+            by_loading = (settings.intra_op_threads or 1) / max(run.cpu_cores, 1e-9)
+        return max(1.0, min(by_step, by_loading))
 
     def period(self, measurement: Measurement) -> float:
         """Return one rank's seconds per batch, including each batch's share of the epoch's start."""
@@ -263,6 +300,17 @@ class Evidence:
         """Count the cores that other programs took, or return 0 if they are too few to matter."""
         others = self.other_cores(measurement)
         return others if others > max(_BUSY_CORES, _BUSY_SHARE * self.cores) else 0.0
+
+    def lacked_cores(self, measurement: Measurement) -> bool:
+        """Whether the run and other programs together left no core idle, so that its rate depends on theirs."""
+        return measurement.cpu_cores + self.other_cores(measurement) >= _FULL * self.cores
+
+    def is_undisturbed(self, measurement: Measurement) -> bool:
+        return self.other_cores(measurement) < _QUIET_SHARE * self.cores
+
+    def met_bursts(self, runs: Sequence[Measurement]) -> bool:
+        """Whether other programs took cores in some of these runs, and rested in others."""
+        return any(map(self.cores_taken, runs)) and any(map(self.is_undisturbed, runs))
 
     def step_may_queue(self, batch_size: int | None) -> bool:
         """Whether the step may leave work to a device. One that computes on the CPU stops while the loop waits."""

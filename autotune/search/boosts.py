@@ -238,7 +238,7 @@ class BoostSearch:
         """The leader against the best plain settings, if its trial gives it a chance."""
         if not (leader := self._leader):
             return None
-        ratio = leader.score / self.evidence.score(self._plain_run)
+        ratio = leader.score / self.evidence.usual_score(self._plain, self._plain_run)
         noise = math.hypot(leader.error, self.evidence.noise(self._plain_run))
         if ratio < (1 - EQUAL - _LAG * noise if self._spares_memory(leader.settings) else 1 + EQUAL):
             return None

@@ -59,8 +59,30 @@ class Confirmation:
         return [record.measurement for record in records if record.measurement and record.settings == settings]
 
     def counted_runs(self, settings: Settings | None) -> list[Measurement]:
-        """Like `runs`, but if the budget left a side none, the search's last trial stands in."""
+        """Return the `runs` that count. If the budget left a side none, the search's last trial stands in."""
+        if self._matched_runs is not None:
+            return self._matched_runs.get(settings, [])
         return self.runs(settings) or (self.ranking.evidence.runs(settings)[-1:] if self.is_final else [])
+
+    @functools.cached_property
+    def _matched_runs(self) -> dict[Settings | None, list[Measurement]] | None:
+        """Where other programs come and go, each side's runs that have a partner which met a like load. Else None.
+
+        Taking turns does not even that out, as a burst is about as long as a run.
+        """
+        evidence, sides = self.ranking.evidence, (self.candidate, self.reference)
+        if not self.reference or self._switching_restarts_host(self.reference):
+            return None
+        runs = {side: sorted(self.runs(side), key=evidence.other_cores, reverse=True) for side in sides}
+        lacked_cores = any(evidence.lacked_cores(run) for each in runs.values() for run in each)
+        if not (lacked_cores and evidence.met_bursts([run for _, run in evidence.trials])):
+            return None
+        matched: dict[Settings | None, list[Measurement]] = {side: [] for side in sides}
+        for state in (True, False):
+            alike = {side: [run for run in runs[side] if evidence.is_undisturbed(run) == state] for side in sides}
+            for side in sides:
+                matched[side] += alike[side][: min(map(len, alike.values()))]
+        return None if self.is_final and not matched[self.candidate] else matched
 
     @functools.cached_property
     def pairs(self) -> list[tuple[Measurement, Measurement]]:
@@ -157,6 +179,8 @@ class Confirmation:
     def _is_decided(self) -> bool:
         """Whether more pairs would not change the verdict."""
         gain, count = self.gain, len(self.pairs)
+        if len(self.runs(self.candidate)) >= 2 * max(self.max_pairs, _BUSY_PAIRS):  # however few have a partner
+            return True
         if not gain or count < self._min_pairs:
             return self.is_faster
         if self.is_faster or count >= self.max_pairs * (2 if gain.value > _LARGE_GAIN else 1):

@@ -298,13 +298,12 @@ class TrialPlan:
         def leader() -> Candidate | None:
             return self._ranking.best(lambda each: each.batch_size == size and each.num_workers > 0)
 
+        # Other programs disturb the probes, and stall a step's threads by far more than the model expects.
+        is_busy = any(self._evidence.cores_taken(run) for _, run in self._evidence.trials)
         for number, start in enumerate(starts[:3]):
             best = leader()
-            if (
-                not number
-                or not best
-                or self._model.bound(start) > best.last.samples_per_sec * (1 + EQUAL - 2 * best.error)
-            ):
+            may_win = not best or self._model.bound(start) > best.last.samples_per_sec * (1 + EQUAL - 2 * best.error)
+            if not number or may_win or is_busy:
                 yield from self._family(start, "predicted")
         if not (best := leader()):
             return

@@ -9,11 +9,15 @@ import pytest
 from autotune.config.settings import Settings, with_knobs
 from autotune.config.train_config import blank_config
 from autotune.live_run.tuner import LiveTuner
+from autotune.measure.evidence import CONFIRM
+from autotune.measure.records import Record, Request
 from autotune.report import wording
 from autotune.report.diagnosis import diagnose
 from autotune.report.outcome import conclude
 from autotune.report.time_breakdown import break_down_time
 from autotune.search.boosts import BoostSearch
+from autotune.search.confirmation import Confirmation
+from autotune.search.ranking import Ranking
 from autotune.search.result import SearchResult
 from benchmarks.simulated import SimulatedHost, search
 from benchmarks.simulator import World, true_rate
@@ -158,3 +162,35 @@ def test_a_beaten_ceiling_is_measured_again_and_the_gain_behind_it_is_found(laun
     decision = search(host, host.workload(Settings(2, 64, 2, False, False, 1, 1)))
     assert any(each.request.purpose == "beaten ceiling" for each in decision.evidence.records)
     assert true_rate(host.world, decision.settings) > 0.95 * 64 / 0.02
+
+
+THREADED, SINGLE = Settings(2, 64, 2, False, False, 2, 1), Settings(1, 64, 2, False, False, 1, 1)
+
+
+def in_bursts(*trials):
+    """The ranking on two cores after these trials, each given as settings, purpose, rate and the others' cores."""
+    host = SimulatedHost(World(2, cpu=0.0005, step_fixed=0.05, launch_cpu=0.049))
+    evidence = search(host, host.workload(THREADED)).evidence
+    run, records = evidence.trials[0][1], evidence.of_kind("inspect", "probe")
+    for settings, purpose, rate, others in trials:
+        figures = {"samples_per_sec": rate, "steady_per_sec": rate, "cpu_cores": 2 - others, "other_cores": others}
+        records.append(Record(Request("trial", settings, purpose), dataclasses.replace(run, data_wait=0, **figures)))
+    return Ranking(dataclasses.replace(evidence, records=tuple(records)))
+
+
+def test_a_trial_in_a_pause_of_other_programs_does_not_beat_better_settings_that_met_a_burst():
+    assert in_bursts((THREADED, "baseline", 680, 0), (SINGLE, "predicted", 490, 1)).best().settings == SINGLE
+    assert in_bursts((THREADED, "baseline", 680, 0), (SINGLE, "predicted", 490, 0)).best().settings == THREADED
+
+
+def test_in_bursts_only_runs_that_met_a_like_load_are_compared():
+    ours = [(SINGLE, CONFIRM, rate, others) for rate, others in ((840, 0), (420, 1), (420, 1), (420, 1))]
+    theirs = [(THREADED, CONFIRM, rate, others) for rate, others in ((350, 1), (700, 0), (700, 0), (700, 0))]
+    confirmation = Confirmation(in_bursts(*ours, *theirs), SINGLE, THREADED, CONFIRM)
+    assert len(confirmation.pairs) == 2 and confirmation.gain.value == pytest.approx(1.2) and confirmation.next()
+
+
+def test_a_confirmation_ends_although_no_run_finds_a_partner():
+    ranking = in_bursts(*12 * [(SINGLE, CONFIRM, 420, 1), (THREADED, CONFIRM, 700, 0)])
+    confirmation = Confirmation(ranking, SINGLE, THREADED, CONFIRM)
+    assert not (confirmation.next() or confirmation.gain)
