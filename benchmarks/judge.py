@@ -52,8 +52,9 @@ class Judge:
             case.make_other(),
             Training(case),
         )
-        # A window must hold many of the rare stalls.
-        self._seconds = seconds * (2 if case.dataset[1].get("slow_every") else 1)
+        # A window must hold many of the rare stalls, and several rounds of workers that take a second for a batch.
+        costs = case.dataset[1]
+        self._seconds = seconds * (2 if costs.get("slow_every") else 5 if costs.get("latency_ms", 0) > 20 else 1)
 
     def complete(self, pick: Pick) -> Pick:
         """Every knob, in one form for equal loaders."""

@@ -59,20 +59,20 @@ class _StreamView(IterableDataset[Any]):
     """A stand-in's iterable as an IterableDataset. It has the length of the loader that the script iterates."""
 
     def __init__(self, iterable: Any, holder: Any) -> None:
-        self._iterable, self._holder = iterable, holder
+        self._viewed_iterable, self._viewed_holder = iterable, holder
 
     def __iter__(self) -> Iterator[Any]:
-        iterator: Iterator[Any] = iter(self._iterable)
+        iterator: Iterator[Any] = iter(self._viewed_iterable)
         return iterator
 
     def __len__(self) -> int:
-        return len(self._holder)
+        return len(self._viewed_holder)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._iterable, name)  # a `worker_init_fn` finds this object in `get_worker_info()`
+        return getattr(self._viewed_iterable, name)  # a `worker_init_fn` finds this object in `get_worker_info()`
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _stream_view, (self._iterable, self._holder)
+        return _stream_view, (self._viewed_iterable, self._viewed_holder)
 
 
 @functools.cache

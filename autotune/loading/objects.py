@@ -121,8 +121,11 @@ def walk_objects(
 
 
 def as_written(path: str) -> str:
-    """Turn a path from `walk_objects` into the attributes that the user's code would name."""
-    return re.sub(r"\.class\b|\.bases\.\d+", "", path).removeprefix(".")
+    """Turn a path from `walk_objects` into the attributes that the user's code would name.
+
+    It leaves out the steps to a class, and through the view that `borrowed.py` puts around a trainer's dataset.
+    """
+    return re.sub(r"\.class\b|\.bases\.\d+|\._viewed_\w+", "", path).removeprefix(".")
 
 
 def user_functions(root: Any, **walk: Any) -> list[types.FunctionType]:

@@ -21,6 +21,8 @@ def warnings_on(result: SearchResult) -> Iterator[str]:
     yield from _on_the_budget(result)
     yield from _on_the_workload(result)
     yield from _on_changes_to_the_data(result)
+    if result.config.command and result.best.verdict == "faster" and not (result.rest and result.rest.whole):
+        yield "The gain is that of the training loop. Validation and checkpoints were not timed, and lower it."
     yield from result.notes
 
 

@@ -42,7 +42,8 @@ def _activity(request: Request) -> str:
     if request.kind == "check":
         return f"checking the data with {format_workers(settings)}"
     if request.kind == "probe":
-        return f"timing the step alone: batch {settings.batch_size}, threads {settings.intra_op_threads}"
+        batch = f"batch {settings.batch_size}, " if settings.batch_size else ""
+        return f"timing the step alone: {batch}threads {settings.intra_op_threads}"
     cells = zip(wording.SETTING_HEADINGS, wording.setting_cells(settings), strict=True)
     words = [f"{name} {value}" for name, value in (*cells, *settings.boosts) if value != "-"]
     return f"{wording.trial_purpose(request)}: {', '.join(words)}"

@@ -3,12 +3,15 @@
 import json
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from autotune.loading.borrowed import _stream_view
+from autotune.loading.objects import as_written, walk_objects
 from autotune.report.trainer_flags import worker_flag
 
 TRAINERS = str(Path(__file__).with_name("trainers.py"))
@@ -65,3 +68,8 @@ def test_a_search_measures_the_counts_gives_the_flag_and_leaves_the_workers(proj
 )
 def test_the_commands_own_flag_is_found(command, flag):
     assert worker_flag(command.split()) == flag
+
+
+def test_a_message_names_an_attribute_of_a_trainers_dataset_as_the_user_would():
+    view = _stream_view(types.SimpleNamespace(rng=1), types.SimpleNamespace(epoch=2))
+    assert {"rng", "epoch"} <= {as_written(path) for path, _ in walk_objects(view, code=False)}

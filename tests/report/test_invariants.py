@@ -164,6 +164,15 @@ def test_a_beaten_ceiling_is_measured_again_and_the_gain_behind_it_is_found(laun
     assert true_rate(host.world, decision.settings) > 0.95 * 64 / 0.02
 
 
+def test_a_scripts_gain_is_said_to_be_of_training_alone_if_the_rest_of_the_epoch_was_not_timed(tmp_path):
+    host = SimulatedHost(World(4, cpu=0.0001, latency=0.002))
+    decision = search(host, host.workload(Settings(1, 64, 2, False, False, 1, 1)))
+    for command in (("python", "train.py"), None):
+        config = dataclasses.replace(blank_config(tmp_path / "train_cfg.yaml"), command=command)
+        warnings = conclude(SearchResult(config, BoostSearch(decision, {}), decision.recommendation)).warnings
+        assert any("that of the training loop" in each for each in warnings) == bool(command)
+
+
 THREADED, SINGLE = Settings(2, 64, 2, False, False, 2, 1), Settings(1, 64, 2, False, False, 1, 1)
 
 
