@@ -74,7 +74,7 @@ class LiveRun:
         self._save_at = self.totals.began + _SAVE_SECONDS
         self._reported_batches = 0
         self._sources: dict[LoaderId, Any] = {}
-        self._introduced: set[str] = set()
+        self._introduced: list[tuple[str, str]] = []  # what was said of each loader: its name, and the plan for it
         self._thread = threading.local()
         self.is_in_source = False  # a source of `watch()` is being read
         self.steps = StepWatch(lambda: [each.timer for each in self._entries()])
@@ -134,9 +134,10 @@ class LiveRun:
     def introduce(self, loader: WatchedLoader) -> None:
         """Tell the user of a loader that has given its first batch, and what will be done for it."""
         kind = f"the {loader.info.loader_class} over " if loader.info.loader_class else ""
-        if (line := f"Found {kind}{loader.name}. {loader.plan}") not in self._introduced:
-            self._introduced.add(line)
-            self.say(line)
+        if (found := (f"Found {kind}{loader.name}.", loader.plan)) not in self._introduced:
+            is_alike = isinstance(loader, LiveLoader) and loader.plan in [plan for _, plan in self._introduced[-1:]]
+            self._introduced.append(found)
+            self.say(f"{found[0]} It is treated alike." if is_alike else " ".join(found))
             if sys.platform != "linux" and isinstance(loader, LiveLoader) and len(self._introduced) == 1:
                 self.say(ONLY_ON_LINUX)
 

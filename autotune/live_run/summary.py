@@ -173,4 +173,6 @@ def _with_next_step(finding: Finding, loader: WatchedLoader, run: RunAnalysis, c
             advice = f"To tune it as it trains: autotune run --live -- {command}"
         gain = None if run.may_crowd_the_step else run.gain_at(math.inf)  # of tuning, and not of the finding's own fix
         return dataclasses.replace(finding, gain=gain, next_step=advice)
+    if finding.kind == "cpu":  # whatever keeps its workers as they are, others would find no idle core
+        return finding
     return dataclasses.replace(finding, next_step=" ".join(loader.reasons) or finding.next_step)

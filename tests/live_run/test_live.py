@@ -286,6 +286,13 @@ def test_a_stream_that_can_be_read_only_once_gets_no_deeper_prefetch(project, tu
     )
 
 
+def test_what_is_planned_for_two_loaders_alike_is_said_once(capsys):
+    for dataset in (Numbered(8), Tracing(8)):
+        list(autotune.live(DataLoader(dataset, 4, shuffle=True), exact=True))
+    said = capsys.readouterr().err
+    assert said.count("Found ") == 2 and said.count("An exact run keeps") == said.count("treated alike") == 1
+
+
 class OneAtATime(Tracing):
     def __getitem__(self, index):
         with one_disk():
