@@ -90,6 +90,7 @@ QUICK = (
     "tests/live_run/test_watch",
     "tests/training/test_generated_scripts.py::test_a_few",
     "tests/test_released",
+    "the_commands_import_no_torch",
     "is_reseeded",
     "one_host_serves",
     "an_unmodified_script",

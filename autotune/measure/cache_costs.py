@@ -16,7 +16,6 @@ from autotune.measure.profiler import PROFILE_SECONDS, Stacks, sample_stacks, su
 from autotune.measure.records import CacheCosts, CacheUse, Hotspot
 from autotune.measure.worker_timer import Stopwatch
 
-MIN_SAVED = 0.1  # of loading's time, for the cache to get a trial
 _SAMPLES, _MIN_SAMPLES, _ROUND_SECONDS = 32, 2, 0.04  # in one round
 _MAX_ROUNDS, _MAX_SECONDS = 12, 2.0  # for a scope. The cache needs a few samples for each place that it gives up
 _ID = bytes(16)
@@ -114,7 +113,7 @@ class CacheJob:
                 break
         use = projected_use(store, [(_ID, length_of(dataset) or 0)], {_ID: before})
         costs = CacheCosts(scope, use, plain, min(settled or [warm]), cache.calls.storing_seconds / count)
-        if costs.saved_share < MIN_SAVED:
+        if not costs.is_worth_a_trial:
             return costs
         return dataclasses.replace(costs, hotspots=_hotspots(dataset, lambda: cache.load(load, count), count))
 

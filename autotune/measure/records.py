@@ -175,6 +175,11 @@ class CacheCosts:
         """The share of loading's time that later epochs are spared."""
         return self.use.share * max(0.0, 1 - self.warm / self.plain)
 
+    @property
+    def is_worth_a_trial(self) -> bool:
+        """Whether later epochs are spared at least a tenth of loading's time."""
+        return self.saved_share >= 0.1
+
     def later_hotspots(self, plain: "Iterable[Hotspot]") -> "tuple[Hotspot, ...]":
         """Return the hotspots of a later epoch, given the `plain` ones. Samples that do not fit still have those."""
         if not self.hotspots:

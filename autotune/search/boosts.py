@@ -9,7 +9,6 @@ from typing import Any
 
 from autotune.config.knobs import BOOSTS, CACHE_FILES, FIRST_EPOCH_COST, WORKER_BOOSTS
 from autotune.config.settings import Settings, cache_scope, with_knobs
-from autotune.measure.cache_costs import MIN_SAVED
 from autotune.measure.evidence import BOOST_CONFIRM, BOOSTED, Candidate, Evidence
 from autotune.measure.records import Measurement, Record, Request, at_rate, mean_rate
 from autotune.search.confirmation import USUAL_PAIRS, Confirmation
@@ -117,7 +116,7 @@ class BoostSearch:
         scopes = [CACHE_FILES, *(self.allowed["cache"] or ())]
         known = [costs for scope, costs in self.evidence.cache_costs.items() if scope in scopes]
         best = max(known, key=lambda costs: costs.saved_share, default=None)
-        if not best or best.saved_share < MIN_SAVED:
+        if not best or not best.is_worth_a_trial:
             return
         start = self._trimmed(self._plain) if self._plain.num_workers else self._plain
         first = with_knobs(start, **self._usable(WORKER_BOOSTS), cache=best.scope)

@@ -229,6 +229,6 @@ def test_writes_that_are_thrown_away_never_fill_the_disk(project, layer):
 @layers("namespaces")
 def test_a_script_that_saves_much_is_started_again_and_tuned(project, layer):
     (project.folder / "disk").mkdir()
-    prepare(project, TRAINING.format("write(f'{epoch}-{step}.bin', 3 * 2**20)"), boost=False)
+    prepare(project, TRAINING.format("write(f'{epoch}-{step}.bin', 5 * 2**20)"), boost=False)
     done = project.run("search", prefix=["unshare", "-rm", "sh", "-c", f'{ON_A_SMALL_DISK}"$@"', "sh"])
     assert "as much as a search throws away" in done.stderr and "Faster" in done.stdout
