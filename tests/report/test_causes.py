@@ -15,6 +15,7 @@ from autotune.profiles.builder import rounded
 from autotune.report.analysis import overall_gain
 from autotune.report.time_breakdown import StageTime, largest_stages
 
+OF_OTHER_PROGRAMS = "Loading and other programs fill the cores"  # it may lead, as tests run side by side
 DATA = """
     import collections, gc, io, json, time, zipfile
     import numpy as np, torch
@@ -157,7 +158,8 @@ def test_a_library_outside_site_packages_is_not_the_users_code(project, monkeypa
 @pytest.mark.parametrize(("kind", "fix"), [("opens", "make it once in each worker"), ("json", ""), ("chain", "")])
 def test_a_fix_is_given_only_where_the_measurement_supports_it(project, kind, fix):
     with project.local(**configure(project, kind)) as host:
-        first = host.search_knobs().findings[0]
+        findings = host.search_knobs().findings
+    first = next(each for each in findings if each.title != OF_OTHER_PROGRAMS)
     assert first.place.startswith("data.py:") and first.gain > 1
     assert fix in first.next_step if fix else first.next_step == ""
 
@@ -165,14 +167,14 @@ def test_a_fix_is_given_only_where_the_measurement_supports_it(project, kind, fi
 def test_a_dear_transform_leads_the_findings_and_reaches_a_teammate(project):
     project.configure(**configure(project, "chain"))
     found = project.search()
-    first, stages = found["findings"][0], found["stages"]
+    first, stages = next(each for each in found["findings"] if each["title"] != OF_OTHER_PROGRAMS), found["stages"]
     assert (first["kind"], first["place"]) == ("transform", line_of("dear")) and first["gain"] > 1
     assert "Dear" in first["title"] and "ecod" not in json.dumps(found["findings"])
     assert stages["loading"][0]["stage"] == "Dear" and stages["loading"][0]["package"] == "PIL"
     rate = 16 / sum(each["seconds"] for each in stages["loop"])
     assert rounded(rate) == found["measured"]["samples_per_sec"]
     profile = yaml.safe_load(project.profiles()[0].read_text())
-    assert str(project.folder) not in str(profile) and line_of("dear") in profile["findings"][0]
+    assert str(project.folder) not in str(profile) and line_of("dear") in "".join(profile["findings"][:2])
     assert line_of("dear") in project.run("show", env={"AUTOTUNE_RANKS": "2"}).stdout
     project.run("report")
     assert re.search(r'Dear <span class="quiet">data.py', (project.folder / "autotune-report.html").read_text())
