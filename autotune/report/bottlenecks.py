@@ -38,9 +38,8 @@ def bottleneck_findings(run: RunAnalysis, *, has_step: bool, is_explained: bool)
         )
     elif run.bottleneck == "step" and run.may_crowd_the_step:
         evidence = (
-            f"{describe_wait(measurement.data_wait).capitalize()}, but the workers take "
-            f"{measurement.cpu_cores - measurement.host_cores:.1f} of the {run.evidence.cores:g} cores that the step "
-            "computes on. 'autotune search' times the step alone, and tries fewer threads."
+            f"The workers take {measurement.cpu_cores - measurement.host_cores:.1f} of the {run.evidence.cores:g} "
+            "cores that the step computes on. 'autotune search' times the step alone, and tries fewer threads."
         )
         yield Finding("step", "tuned", "The workers may slow the step", evidence, None, None)
     elif run.bottleneck == "step":
