@@ -96,7 +96,8 @@ def test_the_notebook_recipe_runs_and_an_interrupt_leaves_no_worker(kernel):
     time.sleep(4)
     wait_until(kernel.workers)
     kernel.manager.interrupt_kernel()
-    assert kernel.client.get_shell_msg(timeout=60)["content"]["ename"] == "KeyboardInterrupt"
+    reply = kernel.client.get_shell_msg(timeout=60)["content"]
+    assert reply["ename"] == "KeyboardInterrupt", "\n".join(reply["traceback"])
     assert not kernel.workers()
     shown = kernel.run(tuning)
     assert "samples/s" in shown and "Faster" in shown
