@@ -174,7 +174,8 @@ def test_a_dear_transform_leads_the_findings_and_reaches_a_teammate(project):
     rate = 16 / sum(each["seconds"] for each in stages["loop"])
     assert rounded(rate) == found["measured"]["samples_per_sec"]
     profile = yaml.safe_load(project.profiles()[0].read_text())
-    assert str(project.folder) not in str(profile) and line_of("dear") in "".join(profile["findings"][:2])
+    stored = next(each for each in profile["findings"] if not each.startswith(OF_OTHER_PROGRAMS))
+    assert str(project.folder) not in str(profile) and line_of("dear") in stored
     assert line_of("dear") in project.run("show", env={"AUTOTUNE_RANKS": "2"}).stdout
     project.run("report")
     assert re.search(r'Dear <span class="quiet">data.py', (project.folder / "autotune-report.html").read_text())
