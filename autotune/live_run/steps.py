@@ -27,7 +27,10 @@ class StepWatch:
         self.thread = threading.get_ident()
         if not self._counts:
             self.first_at = time.perf_counter()
-            self._seconds_before = {timer: timer.total.seconds for timer in self._timers()}
+            self._seconds_before = {timer: timer.seconds for timer in self._timers()}
+            for timer in self._seconds_before:
+                if timer.delivered > 1:  # so that skipped batches share no interval with many steps
+                    timer.cut_soon()
         self._counts.append({timer: timer.delivered for timer in self._timers()})
         if len(self._counts) == _WATCHED_STEPS:
             BACKWARD_HOOK.remove(self._note_step)

@@ -116,14 +116,15 @@ def _track(loader: WatchedLoader, command: str) -> LoaderHistory:
     """Run a search's diagnosis on the time that a loader has had the settings that it ends on."""
     settings, stats = loader.final_run
     if (stats.steps < _FEW_STEPS or stats.seconds < _QUEUE_SECONDS) and settings == loader.current:
-        stats = loader.timer.total
+        stats = loader.trained
     if isinstance(loader, LiveLoader) and loader.tuner.is_harmless(stats.mean_wait):
         stats = dataclasses.replace(stats, overlapped=stats.wait)
     restart = stats.restart / max(1, stats.starts)
     past = tuple(loader.points), tuple(loader.events), loader.recent.gpu.ratio
     on_memory = tuple(memory_findings(loader.use, (loader.info.items or 0) / loader.batch_samples))
+    skipping = skipping_finding(loader.use, loader.clock())
     if finding := _why_undiagnosed(loader, stats, restart):
-        return LoaderHistory(loader.name, finding, *past, code_findings=on_memory)
+        return LoaderHistory(loader.name, skipping or finding, *past, code_findings=on_memory)
     # The epochs' starts count for as much as they have cost so far, even if the last epoch is not over.
     length = (stats.batches + stats.starts) // stats.starts if stats.starts else None
     facts = dataclasses.replace(loader.facts(), epoch_batches=length, breakdown=loader.breakdown)
@@ -135,7 +136,7 @@ def _track(loader: WatchedLoader, command: str) -> LoaderHistory:
         opening = f"With {format_workers(settings)} {wait}" if loader.is_loader else wait.capitalize()
         main = dataclasses.replace(main, evidence=f"{opening}. {main.evidence}")
     main = _with_next_step(main, loader, run, command)
-    if skipping := skipping_finding(loader.use, loader.clock()):
+    if skipping:
         if main.kind == "step" and main.gain:
             main = dataclasses.replace(main, title="Once training has begun, the step is the limit")
         main, second = sorted((main, skipping), key=lambda each: -(each.gain or 0))

@@ -59,6 +59,8 @@ class WatchedLoader:
         self.timer.profiler = RunProfiler()
         self.latest_intervals = collections.deque[ClosedInterval]()
         self.recent = IntervalStats()  # all that it has cost with the `current` settings
+        self.trained = IntervalStats()  # and with any settings. Neither has the batches that a resume skipped
+        self._has_seen_a_step = False
         self.lost = 0.0  # seconds of the run that waiting for its batches has cost
         self.batch_samples, self.batch_size = 0, BatchSize()
         self.points: list[RatePoint] = []
@@ -221,8 +223,11 @@ class WatchedLoader:
             if settings and not stats.cold:
                 self.recent = self.recent + stats if settings == self.current else stats
                 self.current = settings
-            if began < self._run.steps.first_at < ended and skipping_finding(self.use):
-                self.recent = IntervalStats()  # training begins only now
+            self.trained += stats
+            if not self._has_seen_a_step and 0 < self._run.steps.first_at < ended:
+                self._has_seen_a_step = True
+                if skipping_finding(self.use):
+                    self.recent = self.trained = IntervalStats()  # training begins only now
             hidden_share = self.recent.hidden_wait / max(1e-9, self.recent.wait)  # an interval may have no GPU reading
             samples = (stats.batches + stats.starts) * self.batch_samples
             wait = stats.restart + stats.wait * (1 - hidden_share)

@@ -207,6 +207,11 @@ class BatchTimer:
         """The batches of all epochs so far."""
         return self._earlier + self._count
 
+    @property
+    def seconds(self) -> float:
+        """The loader's own time so far. Unlike `total`, it has the interval that is under way."""
+        return self.total.seconds + (self._step + self._wait + self._restart if self.is_open else 0.0)
+
     def timed_init(self, init: Callable[[int], None] | None, log: LoadLog) -> TimedInit:
         """Return a `worker_init_fn` whose workers write to `log`, and follow this timer's profiler."""
         return TimedInit(init, log, profile=self.profiler.adapt if self.profiler else None)
@@ -328,6 +333,10 @@ class BatchTimer:
             self._on_interval(batch)
             self._open()
         return time.perf_counter()
+
+    def cut_soon(self) -> None:
+        """Close the interval at the end of this round of the workers. Any thread may call it."""
+        self._due = 0.0
 
     def cut(self) -> None:
         """Close the interval that is under way, and begin another."""

@@ -15,7 +15,8 @@ from autotune.profiles.builder import rounded
 from autotune.report.analysis import overall_gain
 from autotune.report.time_breakdown import StageTime, largest_stages
 
-OF_OTHER_PROGRAMS = "Loading and other programs fill the cores"  # it may lead, as tests run side by side
+# Either may lead, as tests run side by side.
+OF_OTHER_PROGRAMS = "Loading and other programs fill the cores", "Other programs take the cores"
 DATA = """
     import collections, gc, io, json, time, zipfile
     import numpy as np, torch
@@ -159,7 +160,7 @@ def test_a_library_outside_site_packages_is_not_the_users_code(project, monkeypa
 def test_a_fix_is_given_only_where_the_measurement_supports_it(project, kind, fix):
     with project.local(**configure(project, kind)) as host:
         findings = host.search_knobs().findings
-    first = next(each for each in findings if each.title != OF_OTHER_PROGRAMS)
+    first = next(each for each in findings if each.title not in OF_OTHER_PROGRAMS)
     assert first.place.startswith("data.py:") and first.gain > 1
     assert fix in first.next_step if fix else first.next_step == ""
 
@@ -167,7 +168,7 @@ def test_a_fix_is_given_only_where_the_measurement_supports_it(project, kind, fi
 def test_a_dear_transform_leads_the_findings_and_reaches_a_teammate(project):
     project.configure(**configure(project, "chain"))
     found = project.search()
-    first, stages = next(each for each in found["findings"] if each["title"] != OF_OTHER_PROGRAMS), found["stages"]
+    first, stages = next(each for each in found["findings"] if each["title"] not in OF_OTHER_PROGRAMS), found["stages"]
     assert (first["kind"], first["place"]) == ("transform", line_of("dear")) and first["gain"] > 1
     assert "Dear" in first["title"] and "ecod" not in json.dumps(found["findings"])
     assert stages["loading"][0]["stage"] == "Dear" and stages["loading"][0]["package"] == "PIL"
@@ -186,7 +187,7 @@ def test_a_collection_in_every_step_is_named_in_a_short_result(project):
     printed = project.run("search").stdout
     assert "1. Garbage collection slows the step" in printed and line_of("collects") in printed
     others = re.findall(r"^\s*[2-9]\. (.*)", printed, re.MULTILINE)
-    assert all(line.startswith("Other programs take the cores") for line in others) and len(printed.splitlines()) < 30
+    assert all(line.startswith(OF_OTHER_PROGRAMS) for line in others) and len(printed.splitlines()) < 30
 
 
 def test_a_slow_sampler_is_named_and_counts_in_the_rate_of_a_long_epoch(project):

@@ -65,11 +65,16 @@ def test_loaders_that_pile_up_are_named(runs, keeps_old):
     assert ("pile" in findings(runs)) == keeps_old
 
 
-def test_batches_that_a_resume_skips_are_named_before_the_step(runs):
-    for _ in itertools.islice(autotune.watch(DataLoader(Slow(ms=10), 2, num_workers=2)), 150, 190):
+@pytest.mark.parametrize("interval", [0.25, 60])  # a busy machine makes the timer's intervals longer
+@pytest.mark.parametrize("steps", [1, 12])
+def test_batches_that_a_resume_skips_are_named_before_the_step(runs, monkeypatch, interval, steps):
+    monkeypatch.setattr("autotune.measure.batch_timer._INTERVAL", interval)
+    for _ in itertools.islice(autotune.watch(DataLoader(Slow(ms=10), 2, num_workers=2)), 150, 150 + steps):
         step(0.05)
+    runs[0].report()
     found = track(runs)
     assert found.finding.kind == "skipping" and "150 batches" in found.finding.evidence and found.finding.gain > 1.2
+    assert "storage" not in [each.kind for each in found.code_findings]  # the skipped batches alone were waited for
 
 
 def test_a_search_sees_a_cycle_and_skipped_batches(project, monkeypatch):
