@@ -59,7 +59,8 @@ def search_in_process(
         progress.say(_REALLY_CALLED)
     set_cache_limit(config.cache_limit)
     limit, meter = time.monotonic() + seconds, Meter()
-    with _leaving_no_trace(loader), tempfile.TemporaryDirectory() as folder, meter.watching():
+    # The folder must outlast the workers, which write their heartbeats into it.
+    with tempfile.TemporaryDirectory() as folder, _leaving_no_trace(loader), meter.watching():
         context = FeedContext(meter, Heartbeat(folder, min(seconds, 2 * HANG_SECONDS)))
         runner = _Interruptible(_with_own_samplers(loader), take_step, context)
         with runner.listening():

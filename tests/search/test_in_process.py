@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import time
 
@@ -34,6 +35,18 @@ def test_what_the_step_raises_leaves_no_worker_and_no_other_trace(project, capsy
         autotune.tune_loader(telling(Numbered(ms=2), 4, shuffle=True, num_workers=2), step)
     assert not own_children() and (draws(), torch.get_num_threads()) == (expected, threads)
     assert "really called" in capsys.readouterr().err and not list(project.folder.iterdir())
+
+
+def test_workers_are_ended_before_the_folder_that_they_write_to_is_removed(project, monkeypatch):
+    def step(batch):
+        if own_children():
+            raise KeyError("in the step")
+
+    running, remove = [], shutil.rmtree
+    monkeypatch.setattr(shutil, "rmtree", lambda *given, **how: (running.append(own_children()), remove(*given, **how)))
+    with pytest.raises(KeyError):
+        autotune.tune_loader(telling(Numbered(ms=2), 4, num_workers=2), step)
+    assert running == [[]]
 
 
 def test_an_interrupt_that_is_swallowed_still_ends_the_search(project):
