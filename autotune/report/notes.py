@@ -105,6 +105,8 @@ def _on_changes_to_the_data(result: SearchResult) -> Iterator[str]:
             "With these workers the stream comes in another order, and each batch from one worker's shards. "
             "A seeded run changes. If a shard holds one class or source, shuffle the data before it is sharded."
         )
+        if "num_workers" not in result.config.fixed:
+            yield "Each run checks the stream before its first batch. That takes seconds, which the gain leaves out."
     elif is_changed:
         order = (
             "" if baseline.num_workers and settings.num_workers else ", and perhaps another order from its second epoch"

@@ -50,6 +50,7 @@ def test_a_repeating_stream_is_repaired_and_that_is_said_first(project, capsys):
         print_outcome(host.config, outcome := host.search_knobs())
     out = capsys.readouterr().out
     assert out.startswith("Repaired:") and "get_worker_info" in out and outcome.profile.settings.num_workers == 1
+    assert "Each run checks the stream" in out
 
 
 @pytest.mark.parametrize("is_random", [False, True])
