@@ -121,12 +121,12 @@ def test_calls_without_gradients_are_timed_apart(runs):
 def test_a_watched_loader_gets_the_table_and_the_findings_of_a_search(runs, workers):
     class Squares(torch.utils.data.Dataset):
         def __len__(self):
-            return 40  # so that the workers start again several times
+            return 200  # so that the workers start again several times
 
         def __getitem__(self, index):
             return slow_batch()
 
-    loader = autotune.watch(DataLoader(Squares(), 2, num_workers=workers))
+    loader = autotune.watch(DataLoader(Squares(), 10, num_workers=workers))
     train_until_profiled(runs, itertools.chain.from_iterable(itertools.repeat(loader)))
     found = track(runs)
     assert found.stages.loading[0].place == found.code_findings[0].place == SLOW_LINE

@@ -32,7 +32,8 @@ def findings(runs):
     ("habit", "words"),
     [("cycle", "itertools.cycle()"), ("batches", "keeps its batches"), ("other", "batches are freed"), ("none", None)],
 )
-def test_growing_memory_is_named_with_what_holds_it(runs, habit, words):
+def test_growing_memory_is_named_with_what_holds_it(runs, monkeypatch, habit, words):
+    monkeypatch.setattr("autotune.measure.batch_timer.PAUSE_FACTOR", 0)  # or a busy machine leaves too few looks
     gc.collect()  # or what earlier tests have kept is freed in the middle of this one
     loader, kept = autotune.watch(DataLoader(Slow(ms=0, width=MB_OF_FLOATS), 1, num_workers=1)), []
     for batch in itertools.islice(itertools.cycle(loader) if habit == "cycle" else loader, 600):
