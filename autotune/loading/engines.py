@@ -171,7 +171,7 @@ class Engine:
     def start(self, indices: Iterator[Any] | None = None) -> None:
         """Begin an epoch. A loader that takes indices loads `indices` in place of its sampler's."""
         self._sampler_proxy.indices = indices or ()
-        with self._starting_workers(), self.around_start(self.loader):
+        with kill_workers_on_error(), self._starting_workers(), self.around_start(self.loader):
             self._iterator = iter(self._outer) if self.is_built else self._iterate()
         if not self.is_built:
             self._iterators = [weakref.ref(self._iterator)]
@@ -182,8 +182,10 @@ class Engine:
         try:
             return self._next()
         except RuntimeError as error:
+            if dead := [worker for worker in self.workers() if worker.exitcode]:
+                self.kill()  # torch has raised from a signal handler, and may now be unable to end the others
             # torch learns the signal only for its own children, and not for a forkserver's.
-            if killed := [worker for worker in self.workers() if worker.exitcode == -_SIGKILL]:
+            if killed := [worker for worker in dead if worker.exitcode == -_SIGKILL]:
                 raise RuntimeError(f"DataLoader worker (pid {killed[0].pid}) is killed by signal: Killed") from error
             raise
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataP
 from autotune.config.settings import Settings, queued_batches
 from autotune.loading.borrowed import trainer_of
 from autotune.loading.building import settings_of
-from autotune.loading.engines import Engine, engine_for, kill_workers_on_error
+from autotune.loading.engines import Engine, engine_for
 from autotune.loading.hooks import starting
 from autotune.loading.isolation import preserve_signals
 from autotune.loading.torch_internals import ignore_worker_deaths, index_sampler, wake_reader, workers_of
@@ -114,7 +114,7 @@ class LiveEngine(Engine):
         if loader._iterator is not None:
             self._waiting_for(lambda: loader._iterator._reset(loader))
             return self._iterator
-        with kill_workers_on_error(), preserve_signals(), starting(loader):
+        with preserve_signals(), starting(loader):
             iterator: Iterator[Any] = loader._get_iterator()
             ignore_worker_deaths(iterator)
         loader._iterator = iterator if loader.persistent_workers else None

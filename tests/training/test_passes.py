@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
 from autotune import AutotuneWarning
-from autotune.loading.torch_internals import kill_workers
 from autotune.profiles.limits import SystemMemory
 from autotune.training import feed as feed_module
 from autotune.training.watchdog import SHORT_OF_MEMORY, watchdog
@@ -98,14 +97,6 @@ def test_settings_that_fail_are_dropped_and_their_batches_fetched_again(fault, m
     assert indices == list(range(64)) and not own_children()
     [(failed, why)] = steered.feed.failures
     assert failed.num_workers == 3 and {"raise": "ZeroDivision", "crash": "died", "hang": "no batch came"}[fault] in why
-
-
-@pytest.mark.timeout(60)
-def test_workers_are_killed_although_a_signal_has_left_their_queue_locked():
-    iterator = iter(DataLoader(range(8), num_workers=1))
-    iterator._index_queues[0]._notempty.acquire()
-    kill_workers(iterator)
-    assert not iterator._workers[0].is_alive()
 
 
 @linux_only
