@@ -49,10 +49,11 @@ class IntervalStats:
     starts: int = 0  # epochs begun
     restart: float = 0.0  # waiting for their first batch, and for their end
     cold: int = 0  # starts of persistent workers, which will not come again
-    wall: float = 0.0  # over which the three CPU times were read. It leaves out an epoch's start
+    wall: float = 0.0  # over which the CPU times were read. It leaves out an epoch's start
     host_cpu: float = 0.0
     machine_cpu: float = 0.0  # of all programs, on the CPUs that this process may use
     worker_cpu: float = 0.0  # only where the workers keep no log
+    other_loaders_cpu: float = 0.0  # of the workers of this process's other loaders, as far as they have logged it
     queues_work: int = 0  # intervals whose first step left work queued on the GPU, less those whose did not
     gpu: BusyTime = dataclasses.field(default_factory=BusyTime)
     loads: Any = dataclasses.field(default_factory=lambda: np.zeros(0, LOAD_ROW))  # the last rows of their log
@@ -122,7 +123,7 @@ def measure_intervals(
     # Weighted by their batches, as the interval at an epoch's end may have very few.
     spread = sum((each.batches * (each.period - total.period)) ** 2 for each in kept)
     loads = total.load_times(workers, growth)
-    cores = (total.host_cpu + (loads.total_cpu * total.batches if workers else 0)) / wall
+    cores = (total.host_cpu + total.other_loaders_cpu + (loads.total_cpu * total.batches if workers else 0)) / wall
     wait = total.wait - total.hidden_wait
     return Measurement(
         samples_per_sec=batch_samples / total.period,
@@ -143,11 +144,12 @@ def measure_intervals(
 
 @dataclasses.dataclass
 class ProcessTotals:
-    """What all the loaders of a process add to, so that each can leave the others' waits out of its steps."""
+    """What all the loaders of a process add to, so that each can tell the others' waits and work from its own."""
 
     began: float = dataclasses.field(default_factory=time.perf_counter)
     waited: float = 0.0
     batches: int = 0
+    worker_cpu: float = 0.0  # seconds, from the workers' logs
 
 
 class ClosedInterval(NamedTuple):
@@ -193,9 +195,13 @@ class BatchTimer:
         """Begin an interval."""
         self._batches = self._steps = self._starts = self._cold = self._queues_work = 0
         self._wait = self._wait_cpu = self._late = self._step = self._longest_step = self._restart = 0.0
-        self._usage = usage(self.worker_ids())
+        self._read_cpu_times()
         self._opened = self._usage.time
         self._due = self._opened + self._length
+
+    def _read_cpu_times(self) -> None:
+        """Note the totals from which the interval's CPU times count."""
+        self._usage, self._process_worker_cpu = usage(self.worker_ids()), self._process.worker_cpu
 
     @property
     def is_being_read(self) -> bool:
@@ -326,7 +332,7 @@ class BatchTimer:
         """Close the interval if a round of the workers has ended. Returns the time at which the loop gets the batch."""
         if not self._count:
             self._on_interval(batch)
-            self._usage = usage(self.worker_ids())  # without what starting the epoch took
+            self._read_cpu_times()  # without what starting the epoch took
         elif self._has_mixed_settings or not self.settings or not self._batches % max(1, self.settings.num_workers):
             self._close()
             self._length = max(_INTERVAL, PAUSE_FACTOR * min(0.01, time.perf_counter() - came))
@@ -381,12 +387,14 @@ class BatchTimer:
             host_cpu=used.host,
             machine_cpu=used.machine,
             worker_cpu=max(0.0, used.tree - used.host),
+            other_loaders_cpu=self._process.worker_cpu - self._process_worker_cpu,
             queues_work=self._queues_work,
             gpu=sum(self.gpu.read() if self.gpu and is_usable else (), BusyTime()),
         )
         now = time.perf_counter()
         if self.log:
             stats = dataclasses.replace(stats, loads=self.log.rows(since=self._log_read_at))
+            self._process.worker_cpu += float(stats.loads["total"].sum())
         self.closed.append(ClosedInterval(self.settings if is_usable else None, stats, self._opened, now))
         self.total, self.longest_load = self.total + stats, max(self.longest_load, stats.longest_load)
         self._has_mixed_settings, self._log_read_at = False, now

@@ -18,8 +18,10 @@ from torch.utils.data import DataLoader
 
 import autotune
 from autotune.live_run import run as live_run
+from autotune.measure.batch_timer import measure_intervals
 from tests.live_run.loaders import Numbered
 from tests.live_run.trainers import StandIn
+from tests.workloads import Slow
 
 
 def step(seconds):
@@ -261,3 +263,19 @@ def test_a_stand_in_is_read_as_it_is_at_each_start(runs):
     for items in ([1, 2], [8, 9]):
         stand_in.dataset = items
         assert list(torch.utils.data.dataloader._SingleProcessDataLoaderIter(loader=stand_in)) == items
+
+
+class Computing(Slow):
+    def __getitem__(self, index):
+        began = time.thread_time()
+        while time.thread_time() - began < self.ms / 1000:
+            pass
+        return index
+
+
+def test_the_workers_of_another_loader_count_as_the_runs_own_and_not_as_other_programs(runs):
+    quick, slow = (autotune.watch(DataLoader(Computing(ms=ms), 1, num_workers=1)) for ms in (1, 10))
+    train(itertools.islice(zip(quick, slow, strict=True), 400), seconds=60)
+    stats = runs[0].loaders[0].trained
+    measured = measure_intervals([stats], workers=1, batch_samples=1, ranks=1, growth={})
+    assert (measured.cpu_cores - measured.host_cores) * stats.wall / stats.batches > 0.005
