@@ -253,7 +253,7 @@ def profile_loading(dataset: Any, recipe: BatchRecipe, stream: Iterator[Any], se
                 break
         (cpu, blocked), own_cpu = stopwatch.stop(), time.thread_time() - own_cpu
     hotspots = sum_by_hotspot(stacks, transforms_in(dataset), cpu / max(1, count), blocked / max(1, count))
-    in_threads = max(0.0, 1 - own_cpu / cpu) if cpu else 0.0
+    in_threads = max(0.0, 1 - (own_cpu + stopwatch.in_subprocesses) / cpu) if cpu else 0.0
     source = definition_line(getattr(type(dataset), "__iter__" if recipe.indices is None else "__getitem__", None))
     return LoadingProfile(hotspots, None, in_threads, _hidden_bytes(kept) / size, source)
 

@@ -25,6 +25,9 @@ from autotune.measure.records import LoadTimes
 from autotune.profiles import limits
 from autotune.profiles.limits import MB
 
+if sys.platform != "win32":
+    import resource
+
 # One row for each batch. Times are seconds; `total` is all CPU time of the worker since its last batch.
 LOAD_ROW = np.dtype(
     [(name, "f8") for name in ("worker", "number", "start", "end", "cpu", "blocked", "total", "collate")]
@@ -35,8 +38,19 @@ _LOG_ROWS = 8192  # of all workers together, which is more than the benchmark's 
 _QUANTILES = 256
 
 
+def _subprocess_cpu() -> float:
+    """Return the CPU seconds of this process's children that have ended. Windows does not tell."""
+    if sys.platform == "win32":
+        return 0.0
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return used.ru_utime + used.ru_stime
+
+
 class Stopwatch:
-    """Splits the calling thread's time into running, waiting for a core, and blocked."""
+    """Splits the calling thread's time into running, waiting for a core, and blocked.
+
+    Waiting for a subprocess that computes, such as ffmpeg, counts as running. It would otherwise pass for slow storage.
+    """
 
     def __init__(self, cpu_time: Callable[[], float] = time.process_time) -> None:
         self._cpu_time, self._schedstat = cpu_time, None
@@ -49,14 +63,16 @@ class Stopwatch:
 
     def start(self) -> None:
         self._queued = self._run_queue_seconds()
-        self._cpu = self._cpu_time()
+        self._cpu, self._subprocess_cpu = self._cpu_time(), _subprocess_cpu()
         self.started = time.perf_counter()
 
     def stop(self) -> tuple[float, float]:
-        """Return the CPU seconds and the blocked seconds since `start`."""
+        """Return the CPU seconds and the blocked seconds since `start`. `in_subprocesses` is a part of the first."""
         self.stopped = time.perf_counter()
         cpu = self._cpu_time() - self._cpu
-        return cpu, max(0.0, self.stopped - self.started - cpu - (self._run_queue_seconds() - self._queued))
+        blocked = max(0.0, self.stopped - self.started - cpu - (self._run_queue_seconds() - self._queued))
+        self.in_subprocesses = min(blocked, _subprocess_cpu() - self._subprocess_cpu)
+        return cpu + self.in_subprocesses, blocked - self.in_subprocesses
 
 
 def _loading_cpu() -> float:
@@ -281,7 +297,7 @@ class _WorkerTimer:
     def _write(self, cpu: float, blocked: float) -> None:
         """Log the batch that was just loaded. At batch 1, 2, 4 and so on, also log the worker's memory."""
         log, worker, start, end = self._log, self._worker, self._stopwatch.started, self._stopwatch.stopped
-        number, total = int(log.counts[worker]), self._total_cpu() - self._cpu_so_far
+        number, total = int(log.counts[worker]), self._total_cpu() - self._cpu_so_far + self._stopwatch.in_subprocesses
         self._ring[number % len(self._ring)] = worker, number, start, end, cpu, blocked, total, self._collate_seconds
         log.counts[worker], log.last_ends[worker] = number + 1, end
         if (number + 1).bit_count() == 1 and end > self._next_look:

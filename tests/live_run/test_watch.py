@@ -6,6 +6,7 @@ import gc
 import itertools
 import pickle
 import queue
+import subprocess
 import sys
 import threading
 import time
@@ -19,6 +20,7 @@ from torch.utils.data import DataLoader
 import autotune
 from autotune.live_run import run as live_run
 from autotune.measure.batch_timer import measure_intervals
+from tests.conftest import linux_only
 from tests.live_run.loaders import Numbered
 from tests.live_run.trainers import StandIn
 from tests.workloads import Slow
@@ -279,3 +281,16 @@ def test_the_workers_of_another_loader_count_as_the_runs_own_and_not_as_other_pr
     stats = runs[0].loaders[0].trained
     measured = measure_intervals([stats], workers=1, batch_samples=1, ranks=1, growth={})
     assert (measured.cpu_cores - measured.host_cores) * stats.wall / stats.batches > 0.005
+
+
+@linux_only
+@pytest.mark.parametrize(("command", "least", "most"), [("sleep", 0, 0.08), ("compute", 0.09, 1)])
+def test_a_subprocess_that_computes_is_loadings_cpu_time_and_one_that_sleeps_is_a_wait(runs, command, least, most):
+    program = {"sleep": "time.sleep(0.1)", "compute": "while time.process_time() < 0.1: pass"}[command]
+
+    def run_program(sample):
+        return subprocess.run([sys.executable, "-I", "-S", "-c", f"import time\n{program}"], check=True).returncode
+
+    train(autotune.watch(DataLoader(range(6), None, num_workers=1, collate_fn=run_program)), seconds=60)
+    loads = runs[0].loaders[0].timer.total.load_times(1, {})
+    assert least <= min(loads.cpu) < most and least <= loads.total_cpu < most
