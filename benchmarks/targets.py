@@ -12,19 +12,32 @@ from benchmarks.guard import guard
 from benchmarks.judge import Judge
 from benchmarks.real_trainers import trainers
 
+_FASTER = 1.015  # the least gain that the verdict claims
+
 
 def false_claims(seed: int) -> Iterator[str]:
-    """30 searches whose baseline is already the sweep's best."""
-    verdicts = []
+    """30 searches whose baseline is already the sweep's best. A boost can beat that, so the judge times each claim."""
+    gains = []
     for name in ("jpeg", "blas", "in-memory", "cpu-training", "slow-step"):
         case = cases(seed)[name]
-        best, _ = Judge(case, 1.0).sweep()
+        best, _ = (judge := Judge(case, 1.0)).sweep()
         if not best["num_workers"]:
             best = {knob: best[knob] for knob in ("num_workers", "batch_size", "intra_op_threads")}
-        found = [tuners.autotune(dataclasses.replace(case, baseline=best).config(), "--seed", str(n)) for n in range(6)]
-        verdicts += (own := [each["verdict"] for each in found])
-        yield f"{name}: {', '.join(own)}"
-    yield f"`faster` claimed in {verdicts.count('faster')} of {len(verdicts)} searches"
+        for number in range(6):
+            config = dataclasses.replace(case, baseline=best).config()
+            with tuners.searched(config, "--seed", str(number)) as (found, folder):
+                line = f"{name}: {found['verdict']}"
+                if found["verdict"] == "faster":
+                    pick = tuners.pick_of(case, found)
+                    rival = tuners.tuned_loader(judge, folder, pick) if "boost" in found else pick
+                    tuned, baseline = judge.interleaved([rival, best], 3, seconds=2)
+                    gains.append(tuned / baseline)
+                    line += (
+                        f"{' by boosts' * ('boost' in found)}, claimed {found['speedup']:.2f}x, gave {gains[-1]:.2f}x"
+                    )
+            yield line
+    false = sum(gain <= _FASTER for gain in gains)
+    yield f"`faster` claimed in {len(gains)} of 30 searches, and falsely in {false}"
 
 
 def scale(seed: int) -> Iterator[str]:
