@@ -77,7 +77,7 @@ def busy(seed: int, names: list[str]) -> Iterator[str]:
                 with neighbours(max(states), load):
                     found, folder = stack.enter_context(tuners.searched(tuners.config_of(case, seed)))
                 pick = tuners.pick_of(case, found)
-                rival = tuners.tuned_loader(judge, folder, pick) if "boost" in found else pick
+                rival = tuners.result_to_time(judge, found, folder)
                 top, ours, baseline = _mean_rates(judge, load, [best, rival, case.baseline])
             shares[load].append(share := ours / max(top, baseline))
             verdict = "inconclusive" if found["inconclusive"] else found["measured"]["verdict"]

@@ -26,16 +26,13 @@ def false_claims(seed: int) -> Iterator[str]:
         for number in range(6):
             config = dataclasses.replace(case, baseline=best).config()
             with tuners.searched(config, "--seed", str(number)) as (found, folder):
-                line = f"{name}: {found['verdict']}"
-                if found["verdict"] == "faster":
-                    pick = tuners.pick_of(case, found)
-                    rival = tuners.tuned_loader(judge, folder, pick) if "boost" in found else pick
-                    tuned, baseline = judge.interleaved([rival, best], 3, seconds=2)
-                    gains.append(tuned / baseline)
-                    line += (
-                        f"{' by boosts' * ('boost' in found)}, claimed {found['speedup']:.2f}x, gave {gains[-1]:.2f}x"
-                    )
-            yield line
+                if found["verdict"] != "faster":
+                    yield f"{name}: {found['verdict']}"
+                    continue
+                tuned, baseline = judge.interleaved([tuners.result_to_time(judge, found, folder), best], 3, seconds=2)
+            gains.append(tuned / baseline)
+            verdict = "faster by boosts" if "boost" in found else "faster"
+            yield f"{name}: {verdict}, claimed {found['speedup']:.2f}x, gave {gains[-1]:.2f}x"
     false = sum(gain <= _FASTER for gain in gains)
     yield f"`faster` claimed in {len(gains)} of 30 searches, and falsely in {false}"
 

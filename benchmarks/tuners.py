@@ -79,6 +79,12 @@ def tuned_loader(judge: Judge, folder: str, pick: Pick | None = None) -> Rival:
     return rival
 
 
+def result_to_time(judge: Judge, found: dict[str, Any], folder: str) -> Pick | Rival:
+    """A search's result as the judge times it: its settings, or the tuned loader if it has boosts."""
+    pick = pick_of(judge.case, found)
+    return tuned_loader(judge, folder, pick) if "boost" in found else pick
+
+
 def config_of(case: Case, seed: int) -> dict[str, Any]:
     if not case.loop:
         return case.config()

@@ -149,7 +149,7 @@ class ProcessTotals:
     began: float = dataclasses.field(default_factory=time.perf_counter)
     waited: float = 0.0
     batches: int = 0
-    worker_cpu: float = 0.0  # seconds, from the workers' logs
+    logged_cpu: float = 0.0  # the CPU seconds that all loaders' workers have logged
 
 
 class ClosedInterval(NamedTuple):
@@ -195,13 +195,13 @@ class BatchTimer:
         """Begin an interval."""
         self._batches = self._steps = self._starts = self._cold = self._queues_work = 0
         self._wait = self._wait_cpu = self._late = self._step = self._longest_step = self._restart = 0.0
-        self._read_cpu_times()
+        self._restart_cpu_times()
         self._opened = self._usage.time
         self._due = self._opened + self._length
 
-    def _read_cpu_times(self) -> None:
-        """Note the totals from which the interval's CPU times count."""
-        self._usage, self._process_worker_cpu = usage(self.worker_ids()), self._process.worker_cpu
+    def _restart_cpu_times(self) -> None:
+        """Count the interval's CPU times from now."""
+        self._usage, self._process_logged_cpu = usage(self.worker_ids()), self._process.logged_cpu
 
     @property
     def is_being_read(self) -> bool:
@@ -332,7 +332,7 @@ class BatchTimer:
         """Close the interval if a round of the workers has ended. Returns the time at which the loop gets the batch."""
         if not self._count:
             self._on_interval(batch)
-            self._read_cpu_times()  # without what starting the epoch took
+            self._restart_cpu_times()  # without what starting the epoch took
         elif self._has_mixed_settings or not self.settings or not self._batches % max(1, self.settings.num_workers):
             self._close()
             self._length = max(_INTERVAL, PAUSE_FACTOR * min(0.01, time.perf_counter() - came))
@@ -387,14 +387,14 @@ class BatchTimer:
             host_cpu=used.host,
             machine_cpu=used.machine,
             worker_cpu=max(0.0, used.tree - used.host),
-            other_loaders_cpu=self._process.worker_cpu - self._process_worker_cpu,
+            other_loaders_cpu=self._process.logged_cpu - self._process_logged_cpu,
             queues_work=self._queues_work,
             gpu=sum(self.gpu.read() if self.gpu and is_usable else (), BusyTime()),
         )
         now = time.perf_counter()
         if self.log:
             stats = dataclasses.replace(stats, loads=self.log.rows(since=self._log_read_at))
-            self._process.worker_cpu += float(stats.loads["total"].sum())
+            self._process.logged_cpu += float(stats.loads["total"].sum())
         self.closed.append(ClosedInterval(self.settings if is_usable else None, stats, self._opened, now))
         self.total, self.longest_load = self.total + stats, max(self.longest_load, stats.longest_load)
         self._has_mixed_settings, self._log_read_at = False, now

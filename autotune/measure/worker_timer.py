@@ -67,7 +67,10 @@ class Stopwatch:
         self.started = time.perf_counter()
 
     def stop(self) -> tuple[float, float]:
-        """Return the CPU seconds and the blocked seconds since `start`. `in_subprocesses` is a part of the first."""
+        """Return the CPU seconds and the blocked seconds since `start`.
+
+        The CPU seconds include those of subprocesses, which are also kept in `in_subprocesses`.
+        """
         self.stopped = time.perf_counter()
         cpu = self._cpu_time() - self._cpu
         blocked = max(0.0, self.stopped - self.started - cpu - (self._run_queue_seconds() - self._queued))
