@@ -23,6 +23,7 @@ from benchmarks.wheels import ROOT
 from recipes import workloads
 
 _SCRIPT = Path(__file__).with_name("trainers") / "resnet_train.py"
+_TRAINERS_SCRIPT = _SCRIPT.with_name("gpu_frameworks_train.py")
 _LIMIT = 455  # seconds, which leaves some for unpacking the wheels
 # The parts, the most telling first, with the seconds that each should take at most. They add up to the limit.
 _PARTS = {
@@ -35,8 +36,12 @@ _PARTS = {
     "pinning": 25,
     "crowd": 80,
 }
+# These parts run only when they are named, as they need other libraries and would not fit beside the rest.
+_TRAINERS = dict.fromkeys(("lightning", "hugging_face", "timm", "nccl", "cuda_graphs"), 90)
+_TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
 _OVERRUN = 1.6  # times those seconds, after which a part is ended. The last parts pay for it
 _MEASURED_SECONDS, _LIVE_SECONDS, _EXACT_STEPS = 4, 15, 80
+_TRAINER_STEPS, _TUNED_STEPS = 200, 600  # a tuned run takes some seconds to reach its rate
 _CACHED_EPOCHS, _CACHED_STEPS = 4, 24  # and the steps in each
 
 
@@ -47,10 +52,11 @@ class _Parts:
         self._folder, self._dry = folder, dry
         self._size, self._workers = 8 if dry else 128, 2
         self.deadline = 0.0
-        (data := folder / "data").mkdir()
+        self._data = folder / "data"
+        self._data.mkdir()
         for number, content in enumerate(workloads._jpegs(500)):
-            (data / f"{number}.jpg").write_bytes(content)
-        self._script = [str(_SCRIPT), str(data), *["--tiny"] * dry]
+            (self._data / f"{number}.jpg").write_bytes(content)
+        self._script = [str(_SCRIPT), str(self._data), *["--tiny"] * dry]
 
     def _python(self, *words: object, folder: Path | None = None, **variables: str) -> str:
         """Return a command's output. At the part's deadline it is ended, with all that it has started."""
@@ -116,7 +122,7 @@ class _Parts:
         exact = self._train("--batch-size", self._size, *flags, **options)
         if exact["losses"] != plain["losses"]:
             is_repeatable = self._train("--batch-size", self._size, *flags)["losses"] == plain["losses"]
-            raise RuntimeError(f"The losses DIFFER. Two plain runs {'agree' if is_repeatable else 'differ too'}.")
+            raise _losses_differ(is_repeatable=is_repeatable)
         return plain["times"], exact["times"]
 
     def exact(self) -> Iterator[str]:
@@ -167,6 +173,30 @@ class _Parts:
         real = self._rate(*flags[:-1], size, under=("run",))
         yield f"Tuned: {_beside(found['measured']['samples_per_sec'], real)}"
 
+    def trainer(self, name: str) -> Iterator[str]:
+        """One of `_TRAINERS`: plainly, under `--exact`, searched, and with the search's profile."""
+        script, folder = [*_TORCHRUN * (name == "nccl"), _TRAINERS_SCRIPT, name, self._data], self._new_folder()
+
+        def output_of(steps: int, *under: str, folder: Path = folder) -> str:
+            prefix = ["-m", "autotune", *under, "--", sys.executable] if under else []
+            return self._python(*prefix, *script, steps, folder=folder)
+
+        def train(*under: str, steps: int = _TRAINER_STEPS, **options: Path) -> Any:
+            return json.loads(output_of(steps, *under, **options).splitlines()[-1])
+
+        plain, exact = train(), train("run", "--live", "--exact", folder=self._new_folder())
+        if exact["losses"] != plain["losses"]:
+            raise _losses_differ(is_repeatable=train()["losses"] == plain["losses"])
+        yield f"The {_TRAINER_STEPS} losses are equal under --exact"
+        found = json.loads(output_of(100_000, "search", "--json", "--budget", "40s", "--cache", "off"))
+        yield f"From 2 workers: {_summary(found)}"
+        yield f"Baseline: {_beside(found['measured']['baseline_samples_per_sec'], plain['rate'])}"
+        yield f"Tuned: {_beside(found['measured']['samples_per_sec'], train('run', steps=_TUNED_STEPS)['rate'])}"
+
+
+def _losses_differ(*, is_repeatable: bool) -> RuntimeError:
+    return RuntimeError(f"The losses DIFFER. Two plain runs {'agree' if is_repeatable else 'differ too'}.")
+
 
 def _summary(found: dict[str, Any]) -> str:
     measured, settings = found["measured"], ", ".join(f"{knob}={value}" for knob, value in found["settings"].items())
@@ -185,13 +215,14 @@ def _beside(claimed: float | None, real: float) -> str:
 
 def run(names: list[str], results: Path, *, dry: bool) -> None:
     """Run the parts, and add each line to `results` as it comes. After a part has failed, the others still run."""
-    if unknown := set(names) - set(_PARTS):
-        raise SystemExit(f"Unknown part: {', '.join(unknown)}. There are: {', '.join(_PARTS)}")
+    seconds = _PARTS | _TRAINERS
+    if unknown := set(names) - set(seconds):
+        raise SystemExit(f"Unknown part: {', '.join(unknown)}. There are: {', '.join(seconds)}")
     if dry:
         os.environ.update(build.environment())
     elif not torch.cuda.is_available():
         raise SystemExit("There is no GPU. With --dry-run, the same parts run on a simulated accelerator.")
-    began, chosen, failed = time.monotonic(), [name for name in _PARTS if name in names or not names], []
+    began, chosen, failed = time.monotonic(), [name for name in seconds if name in (names or _PARTS)], []
     with tempfile.TemporaryDirectory() as folder, results.open("w", buffering=1) as file:
 
         def say(line: str) -> None:
@@ -201,10 +232,10 @@ def run(names: list[str], results: Path, *, dry: bool) -> None:
         say(f"{detect(1)}{' (dry run)' * dry}; torch {torch.__version__}; Python {sys.version.split()[0]}")
         parts = _Parts(Path(folder), dry)
         for name in chosen:
-            parts.deadline = min(began + _LIMIT, time.monotonic() + _OVERRUN * _PARTS[name])
+            parts.deadline = min(began + _LIMIT, time.monotonic() + _OVERRUN * seconds[name])
             say(f"\n## {name}, at {time.monotonic() - began:.0f} s")
             try:
-                for line in getattr(parts, name)():
+                for line in parts.trainer(name) if name in _TRAINERS else getattr(parts, name)():
                     say(line)
             except Exception as error:
                 say(f"FAILED: {error}")
