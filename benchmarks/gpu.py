@@ -41,7 +41,7 @@ _TRAINERS = dict.fromkeys(("lightning", "hugging_face", "timm", "nccl", "cuda_gr
 _TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
 _OVERRUN = 1.6  # times those seconds, after which a part is ended. The last parts pay for it
 _MEASURED_SECONDS, _LIVE_SECONDS, _EXACT_STEPS = 4, 15, 80
-_TRAINER_STEPS, _TUNED_STEPS = 200, 600  # a tuned run takes some seconds to reach its rate
+_TRAINER_STEPS, _TUNED_STEPS = 200, 600  # the tuned run is faster, and needs more to be timed
 _CACHED_EPOCHS, _CACHED_STEPS = 4, 24  # and the steps in each
 
 
@@ -176,10 +176,12 @@ class _Parts:
     def trainer(self, name: str) -> Iterator[str]:
         """One of `_TRAINERS`: plainly, under `--exact`, searched, and with the search's profile."""
         script, folder = [*_TORCHRUN * (name == "nccl"), _TRAINERS_SCRIPT, name, self._data], self._new_folder()
+        # A dry run trains on the CPU, and its profile would not be for a machine with the simulated driver's GPU.
+        variables = {"LD_LIBRARY_PATH": ""} if self._dry else {}
 
         def output_of(steps: int, *under: str, folder: Path = folder) -> str:
             prefix = ["-m", "autotune", *under, "--", sys.executable] if under else []
-            return self._python(*prefix, *script, steps, folder=folder)
+            return self._python(*prefix, *script, steps, folder=folder, **variables)
 
         def train(*under: str, steps: int = _TRAINER_STEPS, **options: Path) -> Any:
             return json.loads(output_of(steps, *under, **options).splitlines()[-1])
