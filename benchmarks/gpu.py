@@ -77,8 +77,7 @@ class _Parts:
 
     def _train(self, *flags: object, under: tuple[str, ...] = (), **options: Any) -> Any:
         """Run the script, alone or `under` a command of autotune's, and return what it prints."""
-        prefix = ["-m", "autotune", *under, "--", sys.executable] if under else []
-        return json.loads(self._python(*prefix, *self._script, *flags, **options))
+        return json.loads(self._python(*_under_autotune(*under), *self._script, *flags, **options))
 
     def _rate(self, *flags: object, **options: Any) -> float:
         return self._train(*flags, "--seconds", _MEASURED_SECONDS, **options)
@@ -174,26 +173,30 @@ class _Parts:
         yield f"Tuned: {_beside(found['measured']['samples_per_sec'], real)}"
 
     def trainer(self, name: str) -> Iterator[str]:
-        """One of `_TRAINERS`: plainly, under `--exact`, searched, and with the search's profile."""
-        script, folder = [*_TORCHRUN * (name == "nccl"), _TRAINERS_SCRIPT, name, self._data], self._new_folder()
+        """Train with one of `_TRAINERS`: plainly, under `--exact`, and with the profile of a search."""
+        launcher = _TORCHRUN if name == "nccl" else ()
+        script, folder = [*launcher, _TRAINERS_SCRIPT, name, self._data], self._new_folder()
         # A dry run trains on the CPU, and its profile would not be for a machine with the simulated driver's GPU.
         variables = {"LD_LIBRARY_PATH": ""} if self._dry else {}
 
-        def output_of(steps: int, *under: str, folder: Path = folder) -> str:
-            prefix = ["-m", "autotune", *under, "--", sys.executable] if under else []
-            return self._python(*prefix, *script, steps, folder=folder, **variables)
-
-        def train(*under: str, steps: int = _TRAINER_STEPS, **options: Path) -> Any:
-            return json.loads(output_of(steps, *under, **options).splitlines()[-1])
+        def train(*under: str, steps: int = _TRAINER_STEPS, folder: Path = folder) -> Any:
+            output = self._python(*_under_autotune(*under), *script, steps, folder=folder, **variables)
+            return json.loads(output.splitlines()[-1])
 
         plain, exact = train(), train("run", "--live", "--exact", folder=self._new_folder())
         if exact["losses"] != plain["losses"]:
             raise _losses_differ(is_repeatable=train()["losses"] == plain["losses"])
         yield f"The {_TRAINER_STEPS} losses are equal under --exact"
-        found = json.loads(output_of(100_000, "search", "--json", "--budget", "40s", "--cache", "off"))
+        search = _under_autotune("search", "--json", "--budget", "40s", "--cache", "off")
+        found = json.loads(self._python(*search, *script, 100_000, folder=folder, **variables))
         yield f"From 2 workers: {_summary(found)}"
         yield f"Baseline: {_beside(found['measured']['baseline_samples_per_sec'], plain['rate'])}"
         yield f"Tuned: {_beside(found['measured']['samples_per_sec'], train('run', steps=_TUNED_STEPS)['rate'])}"
+
+
+def _under_autotune(*command: str) -> list[str]:
+    """Return Python's arguments that run a script under this command of autotune's. Without one, there are none."""
+    return ["-m", "autotune", *command, "--", sys.executable] if command else []
 
 
 def _losses_differ(*, is_repeatable: bool) -> RuntimeError:

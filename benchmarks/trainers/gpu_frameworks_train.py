@@ -1,6 +1,7 @@
-"""A small ResNet on JPEGs, trained on the GPU in each of the usual ways: `SCRIPT WAY DATA STEPS`.
+"""Train a small ResNet on a folder of JPEGs, on the GPU if there is one: `SCRIPT TRAINER DATA STEPS`.
 
-Its last line has a hash of the losses, and the samples/s of the second half of the steps.
+TRAINER is a key of `TRAINERS`. The last line printed has a hash of the losses, and the samples/s of the
+second half of the steps.
 """
 
 import hashlib
@@ -19,7 +20,7 @@ from resnet_train import Photos, resnet
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
-WAY, DATA, STEPS = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
+TRAINER, DATA, STEPS = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BATCH, SIDE, WIDTH = (64, 224, 32) if DEVICE.type == "cuda" else (8, 32, 2)
 WORKERS, SAMPLES = 2, 200_000
@@ -108,12 +109,20 @@ def with_hugging_face(model: nn.Module, dataset: Photos) -> None:
     transformers.Trainer(Classifier(), arguments, collate_by_name, dataset).train()
 
 
+TRAINERS = {
+    "lightning": with_lightning,
+    "hugging_face": with_hugging_face,
+    "timm": with_timm,
+    "nccl": with_nccl,
+    "cuda_graphs": with_cuda_graphs,
+}
+
 if __name__ == "__main__":
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.backends.cudnn.deterministic = True
-    globals()[f"with_{WAY}"](resnet((1, 1), WIDTH), Photos(DATA, SIDE, SAMPLES))
+    TRAINERS[TRAINER](resnet((1, 1), WIDTH), Photos(DATA, SIDE, SAMPLES))
     digest, later = hashlib.sha256(str(torch.stack(losses).tolist()).encode()).hexdigest(), times[len(times) // 2 :]
     print("\n" + json.dumps({"losses": digest[:16], "rate": BATCH * (len(later) - 1) / (later[-1] - later[0])}))
