@@ -6,13 +6,12 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
+from autotune.search.comparison import CLEAR_GAIN
 from benchmarks import tuners
 from benchmarks.cases import Case, cases
 from benchmarks.guard import guard
 from benchmarks.judge import Judge
 from benchmarks.real_trainers import trainers
-
-_FASTER = 1.015  # the least gain that the verdict claims
 
 
 def false_claims(seed: int) -> Iterator[str]:
@@ -33,7 +32,7 @@ def false_claims(seed: int) -> Iterator[str]:
             gains.append(tuned / baseline)
             verdict = "faster by boosts" if "boost" in found else "faster"
             yield f"{name}: {verdict}, claimed {found['speedup']:.2f}x, gave {gains[-1]:.2f}x"
-    false = sum(gain <= _FASTER for gain in gains)
+    false = sum(gain <= CLEAR_GAIN for gain in gains)
     yield f"`faster` claimed in {len(gains)} of 30 searches, and falsely in {false}"
 
 
