@@ -88,13 +88,13 @@ def _cpu(run: RunAnalysis, has_step: bool, is_explained: bool) -> Finding:
     """Say how much CPU time loading takes, and how many cores it would need."""
     costs, cores = run.costs, run.evidence.cores
     evidence = f"Loading takes {format_seconds(costs.worker_cpu / costs.samples)} of CPU per sample"
+    more_cores = "More cores would help too." if is_explained else "Use more cores, or make loading cheaper."
     if not run.waits and not run.cores_taken:
-        evidence += f", and a step {format_seconds(run.measurement.step_seconds)}"
-        evidence += f" instead of {format_seconds(run.step_wall)}." if run.evidence.has_ceiling else ", on full cores."
-        advice = None if is_explained else "Use more cores, or make loading cheaper."
-        return Finding(
-            "cpu", "tuned", "Loading slows the step", evidence, run.gain_at(math.inf) if advice else None, advice
-        )
+        step = format_seconds(run.measurement.step_seconds)
+        evidence += f", on cores that the step needs too. A step takes {step}"
+        evidence += f" instead of {format_seconds(run.step_wall)}." if run.evidence.has_ceiling else "."
+        gain = None if is_explained else run.gain_at(math.inf)
+        return Finding("cpu", "tuned", "Loading slows the step", evidence, gain, more_cores)
     needed = math.inf
     if has_step and run.step_wall:
         needed = (costs.worker_cpu + run.step_cpu) / run.step_wall
@@ -106,10 +106,8 @@ def _cpu(run: RunAnalysis, has_step: bool, is_explained: bool) -> Finding:
         gain = run.gain_at(run.rate * cores / max(1.0, cores - run.cores_taken))
     elif needed < _ENOUGH * cores:
         advice = "There are cores enough: let the search choose the workers and threads that share them."
-    elif is_explained:
-        advice = "More cores would help too."
     else:
-        advice = "Use more cores, or make loading cheaper."
+        advice = more_cores
     title = "Loading and other programs fill the cores" if run.cores_taken else "Loading fills the cores"
     return Finding("cpu", "tuned", title, f"{evidence}.", None if is_explained else gain, advice)
 

@@ -6,7 +6,9 @@ from autotune.config.settings import with_knobs
 from autotune.config.train_config import load_config
 from autotune.measure.records import CacheCosts, CacheUse, DataCheck, Failure
 from autotune.report.analysis import RunAnalysis
+from autotune.report.bottlenecks import bottleneck_findings
 from autotune.report.cache import wider_cache_findings
+from autotune.report.findings import Finding, next_steps
 from autotune.report.page import render
 from autotune.search.decision import Decision
 from benchmarks.simulated import SimulatedHost
@@ -123,6 +125,18 @@ def test_a_loop_that_hardly_waits_is_not_sent_for_cores(outcome):
     host = Altered(FED, lambda found: {"data_wait": 0.07, "cpu_cores": 64.0, "step_seconds": 1.2 * found.step_seconds})
     found = outcome(FED, with_knobs(BASELINE, num_workers=1), host=host)
     assert not [each for each in found.findings if "cores" in f"{each.title} {each.next_step}"]
+
+
+@pytest.mark.parametrize("is_explained", [False, True])
+def test_a_result_with_no_waiting_says_that_loading_takes_the_steps_cores(is_explained):
+    decision = run(World(2, cpu=0.0005, step_fixed=0.05, launch_cpu=0.049))
+    usual = decision.evidence.runs(decision.settings)[-1]
+    rate = 0.7 * decision.evidence.ceiling(decision.settings.batch_size)
+    slowed = dataclasses.replace(usual, samples_per_sec=rate, data_wait=0.01, start_share=0.0, cpu_cores=2.0)
+    analysis = RunAnalysis(decision.ranking, decision.settings, [slowed])
+    (found,) = bottleneck_findings(analysis, has_step=True, is_explained=is_explained)
+    slow_line = Finding("decoding", "tuned", "Decoding is slow", "", 1.3, "")
+    assert "on cores that the step needs too" in found.evidence and found in next_steps([slow_line, found])
 
 
 def test_latency_and_bandwidth_are_told_apart(outcome):
