@@ -108,11 +108,20 @@ class Confirmation:
         """Whether the candidate's gain is confirmed. With few pairs of runs, only a large gain counts."""
         if not self.gain:
             return False
+        low = self.gain.low / (1 + self._recording_share)
         if self._is_busy and len(self.pairs) < _BUSY_PAIRS:
-            return self.gain.low > CROWDED_OUT
+            return low > CROWDED_OUT
         if len(self.pairs) >= MIN_PAIRS:
-            return self.gain.low > CLEAR_GAIN * self._cpu_advantage
-        return (self.is_final or self._is_obvious) and self.gain.low > _OBVIOUS_GAIN
+            return low > CLEAR_GAIN * self._cpu_advantage
+        return (self.is_final or self._is_obvious) and low > _OBVIOUS_GAIN
+
+    @property
+    def _recording_share(self) -> float:
+        """The share of the reference's time that went to recording the device's events.
+
+        That can make a loop fall behind a device that it keeps up with in training, so a gain as small may not be real.
+        """
+        return statistics.fmean(run.recording / self.ranking.evidence.period(run) for _, run in self.pairs)
 
     @property
     def _is_busy(self) -> bool:

@@ -47,6 +47,25 @@ def test_a_confirmed_gain_is_kept_beside_the_plain_settings():
     assert best.runs[0].samples_per_sec > 1.7 * best.plain_rate
 
 
+class RecordingHost(BoostedHost):
+    """Recording the device's events takes `recording_share` of each trial's time."""
+
+    recording_share = 0.0
+
+    def _trial(self, request):
+        run = super()._trial(request)
+        return dataclasses.replace(run, recording=self.recording_share * run.batch_samples / run.samples_per_sec)
+
+
+@pytest.mark.parametrize(("recording_share", "is_kept"), [(0.01, True), (0.3, False)])
+def test_a_gain_that_the_searchs_own_timing_could_explain_is_not_kept(recording_share, is_kept):
+    host = RecordingHost(BUSY, share=0.8)
+    host.recording_share = recording_share
+    plain = run(BUSY, host=host, facts={"boosts": tuple(BOOSTS.keys() - {"indexing"})})
+    found = session_on(host, plain.evidence, math.inf).search_boosts(plain, UNASKED)
+    assert found.confirmation.gain.low > 1.1 and bool(found.recommendation.settings.boosts) == is_kept
+
+
 def test_a_machine_that_speeds_up_between_the_two_confirmations_adds_nothing_to_the_gain():
     host = BoostedHost(BUSY, 0.5)
     plain = run(BUSY, host=host, facts={"boosts": tuple(BOOSTS.keys() - {"indexing"})})
