@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks import tuners
+from benchmarks import real_libraries, real_trainers, tuners
 from benchmarks.cases import cases
 from benchmarks.judge import CORES, Judge, Pick, Rival
 
@@ -16,6 +16,7 @@ LOADS = {"steady": (CORES // 2,), "bursts": (0, CORES)}
 _BURST_SECONDS = (1, 5)
 _SLOWER = 0.9  # of the baseline: a pick under this is slower beyond the judge's noise
 _LEFT_TO_GAIN = 1.25
+_LIBRARIES = ("timm", "timm-multi-epochs", "keras", "arcface")
 
 _NEIGHBOUR = f"""
 import random, sys, time
@@ -90,3 +91,12 @@ def busy(seed: int, names: list[str]) -> Iterator[str]:
             )
     for load, each in shares.items():
         yield f"{load}: geometric mean {statistics.geometric_mean(each):.2f}, worst {min(each):.2f}"
+
+
+def busy_trainers(seed: int, names: list[str]) -> Iterator[str]:
+    """Search scripts that train with real libraries, beside programs that want all of the cores."""
+    with neighbours(CORES):
+        if not names:
+            yield from real_trainers.trainers(seed)
+        for name in names or _LIBRARIES:
+            yield from real_libraries.search_and_train(name)

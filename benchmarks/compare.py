@@ -52,12 +52,9 @@ def _row(
         picks["Optuna TPE"] = tuners.plain_tpe(judge, found["wall"], seed)
         picks |= {"Lightning's rule": tuners.lightning_rule(), "torch defaults": {}}
     best, fewest = judge.sweep()
-    rivals: dict[str, Any] = dict(picks)
+    rivals: dict[str, Any] = picks | {name: tuners.result_to_time(judge, *each) for name, each in searches.items()}
     if "boost" in found:
         rivals["unboosted"] = picks["autotune"]
-    for name, (result, folder) in searches.items():
-        if "boost" in result:
-            rivals[name] = tuners.tuned_loader(judge, folder, picks[name])
     top, *rates = judge.interleaved([best, *rivals.values()], 3)
     shares = {name: rate / top for name, rate in zip(rivals, rates, strict=True)}
     seconds["unboosted"] = found["wall"] - found["boost_seconds"]

@@ -39,6 +39,7 @@ _BY_CASE = {
         live.slowing,
         causes.diagnosis,
         busy.busy,
+        busy.busy_trainers,
         causes.busy_diagnosis,
         choices.choices,
         queueing.queueing,
@@ -46,7 +47,7 @@ _BY_CASE = {
     )
 }
 _OF_WATCHING = {part.__name__: part for part in (watching.watching, watching.long_run, watching.checks, watching.leaks)}
-_WITHOUT_ACCELERATOR = ("cache", "libraries")
+_WITHOUT_ACCELERATOR = ("cache", "libraries", "busy_trainers")
 PARTS = ("compare", *_BY_CASE, *_OF_WATCHING, *targets.TARGETS, "simulated", "calibration", "simulator_check")
 
 

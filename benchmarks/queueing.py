@@ -20,7 +20,7 @@ def _search(case: Case, seed: int) -> tuple[float, float, float]:
     """A search's seconds, the high end of its interval over the low one, and its rate over a real run's."""
     with tuners.searched(case.config(), "--seed", str(seed)) as (found, folder):
         judge, (low, high) = Judge(case, 4.0), found["measured"].get("speedup_interval") or (1, 1)
-        real = judge.rate(tuners.tuned_loader(judge, folder) if "boost" in found else found["settings"])
+        real = judge.rate(tuners.result_to_time(judge, found, folder))
     return found["wall"], high / low, found["measured"]["samples_per_sec"] / real
 
 

@@ -14,7 +14,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,6 +35,7 @@ class Job(NamedTuple):
 
 _LATER = 3  # the last few epochs
 _SEARCHED_EPOCHS = 300
+_BESIDE_TRAINING = ("validation", "other training", "between epochs")  # rows of the table of stages
 _SHORT = Job(8, "60s", 256, (640, 480))
 # These two have a target for their speed. The others must only work.
 _TIMED = {"ultralytics": Job(8, "150s", 192, (1920, 1080)), "fastai": Job(16, "90s", 192, (1280, 960))}
@@ -131,8 +132,22 @@ def train(name: str, flags: list[str] | None, folder: str) -> Run:
     return Run([end - start for start, end in itertools.pairwise(ends)], losses, said)
 
 
-def _search(name: str) -> Iterator[str]:
+def _limit(found: dict[str, Any]) -> str:
+    """The parts of a result that must agree: the bottleneck, the wait, the table of stages and the ceiling."""
+    measured, loop = found["measured"], {each["stage"]: each["seconds"] for each in found["stages"]["loop"]}
+    training = sum(seconds for stage, seconds in loop.items() if stage not in _BESIDE_TRAINING)
+    waiting = 1 - (loop["step"] + loop.get("garbage collection", 0)) / training
+    ceiling, best = measured["ceiling_samples_per_sec"], max(each.get("samples_per_sec", 0) for each in found["trials"])
+    return (
+        f"Limited by {measured['bottleneck']}. It waits {measured['data_wait']:.0%}, and {waiting:.0%} by the table. "
+        f"It has {measured['samples_per_sec'] / ceiling:.0%} of the ceiling, and the best trial {best / ceiling:.0%}."
+    )
+
+
+def search_and_train(name: str) -> Iterator[str]:
     """Search, train with the profile, and then without it."""
+    if not importlib.util.find_spec(CASES[name][0]):
+        return
     with tempfile.TemporaryDirectory() as folder:
         words = [
             sys.executable,
@@ -155,7 +170,7 @@ def _search(name: str) -> Iterator[str]:
         claim += f"; {found['epoch']['speedup']:.2f}x for a whole epoch"
     yield f"{name}, search: {claim}. With its profile, later epochs {plain.later / run.later:.2f}x"
     lines = (f"{each['title']}. {each['evidence']} {each['next_step'] or ''}" for each in found["findings"])
-    yield from (f"    {line}" for line in (*lines, *found["notes"], *run.said.splitlines()))
+    yield from (f"    {line}" for line in (_limit(found), *lines, *found["notes"], *run.said.splitlines()))
 
 
 def libraries(seed: int, names: Sequence[str] = ()) -> Iterator[str]:
@@ -179,4 +194,4 @@ def libraries(seed: int, names: Sequence[str] = ()) -> Iterator[str]:
             losses = "equal" if run.losses == plains[0].losses else "other"
             yield f"{name}, {_ORDER[at]}: later epochs {later:.2f}x, all {whole:.2f}x, {losses} losses"
             yield from (f"    {line}" for line in run.said.splitlines())
-        yield from _search(name)
+        yield from search_and_train(name)
