@@ -15,7 +15,12 @@ from autotune.loading.building import settings_of
 from autotune.loading.engines import Engine, engine_for
 from autotune.loading.hooks import starting
 from autotune.loading.isolation import preserve_signals
-from autotune.loading.torch_internals import ignore_worker_deaths, index_sampler, wake_reader, workers_of
+from autotune.loading.torch_internals import (
+    ignore_worker_deaths,
+    index_sampler,
+    send_kill_signals,
+    wake_reader,
+)
 
 _DYING_SECONDS = 0.5  # seconds; a worker's connections close before it is seen to have ended
 
@@ -161,8 +166,7 @@ class LiveEngine(Engine):
     def give_up(self, why: str) -> None:
         """Kill the workers and end the loop's wait for them. It is called from the watchdog's thread."""
         self.fault, iterator = why, self._iterator
-        for worker in workers_of(iterator):
-            worker.kill()
+        send_kill_signals(iterator)
         wake_reader(iterator, lambda: bool(self.asked_at))
 
     def stop(self) -> None:

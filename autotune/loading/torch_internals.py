@@ -213,13 +213,20 @@ def ignore_worker_deaths(iterator: Any) -> None:
 _STUCK_LOCK_SECONDS = 2.0  # a queue's own thread holds its lock only to look at its buffer
 
 
+def send_kill_signals(iterator: Any) -> None:
+    """Send an iterator's workers the signal to die. Its pin thread then fails to read them, and prints no traceback."""
+    if thread := getattr(iterator, "_pin_memory_thread", None):
+        thread._invoke_excepthook = lambda thread: None
+    for process in workers_of(iterator):
+        process.kill()
+
+
 def kill_workers(iterator: Any) -> None:
     """Kill an iterator's workers. torch's own shutdown needs locks that a dead or a hung worker may hold."""
     iterator._shutdown = True
     ignore_worker_deaths(iterator)
-    for process in (workers := workers_of(iterator)):
-        process.kill()
-    for process in workers:
+    send_kill_signals(iterator)
+    for process in workers_of(iterator):
         process.join()
     if thread := getattr(iterator, "_pin_memory_thread", None):
         iterator._pin_memory_thread_done_event.set()

@@ -2,6 +2,7 @@
 
 import functools
 import multiprocessing
+import threading
 import traceback
 
 import pytest
@@ -27,7 +28,10 @@ def driver(monkeypatch):
 
 
 def on_device(test):
-    """Run a test in a fork that has the accelerator, which cannot be taken out of a process again."""
+    """Run a test in a fork that has the accelerator, which cannot be taken out of a process again.
+
+    It also fails if a thread, such as torch's for pinning, would have printed a traceback.
+    """
 
     def in_fork(failures, arguments):
         try:
@@ -36,7 +40,11 @@ def on_device(test):
             machine.gpu_names.cache_clear()
             pinning._watch_for_captures.cache_clear()  # the simulated accelerator brings its own class of graph
             accelerator.device()
+            in_threads = []
+            threading.excepthook = lambda failed: in_threads.append(failed.exc_value)
             test(**arguments)
+            if in_threads:
+                raise in_threads[0]
         except BaseException:
             failures.put(traceback.format_exc()[-20_000:])
 

@@ -1,6 +1,8 @@
 """Pinning that a profile adds in training. torch's own pin thread runs in all of these."""
 
+import itertools
 import multiprocessing
+import time
 import warnings
 
 import pytest
@@ -130,3 +132,25 @@ def test_boosted_batches_are_pinned_and_reach_the_device_whole():
         assert all(map(torch.Tensor.is_pinned, batch))
         results.append((batch[1].tolist(), None, step(batch)))
     assert (len(results), spoiled(results)) == (25, 0)
+
+
+class RandomRows(Rows):
+    def __getitem__(self, index):
+        torch.rand(1)
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("is_worker_killed", [False, True])
+@on_device
+def test_a_pin_thread_whose_workers_are_killed_ends_without_a_traceback(project, is_worker_killed):
+    """autotune itself kills the script's first workers if loading draws random numbers."""
+    steps, step = itertools.count(), workloads.step(1)
+
+    def killing_step(batch):
+        if next(steps) == BATCHES // 2 and is_worker_killed:
+            time.sleep(1)  # torch's own thread fails aloud on a batch that a dead worker has sent
+            multiprocessing.active_children()[-1].kill()
+        return step(batch)
+
+    pinned, _, _ = train(project, 1, 2, RandomRows, killing_step, own_pin=True)
+    assert all(pinned)
