@@ -11,8 +11,11 @@ _NOTICEABLE = 0.05  # of the time
 _CROWDED = 0.7  # of the cores
 
 
-def baseline_findings(run: RunAnalysis, tuned: RunAnalysis) -> list[Finding]:
-    """Say what made the baseline's `run` slow, given that `tuned` does better."""
+def baseline_findings(run: RunAnalysis, tuned: RunAnalysis, final_workers: int) -> list[Finding]:
+    """Say what made the baseline's `run` slow, given that the best plain settings, `tuned`, do better.
+
+    `final_workers` is the number in the search's result, as boosts may need fewer.
+    """
     gain, measurement, baseline, better = tuned.rate / run.rate, run.measurement, run.settings, tuned.settings
     if gain < NOTABLE:
         return []
@@ -31,15 +34,15 @@ def baseline_findings(run: RunAnalysis, tuned: RunAnalysis) -> list[Finding]:
     step_threads = (baseline.intra_op_threads or 1) if has_threads else 1
     fewer = better.num_workers < baseline.num_workers or (pools > 1 and (better.worker_threads or 1) < pools)
     fewer |= step_threads > (better.intra_op_threads or 1)
-    is_crowded = (
-        fewer and baseline.num_workers * pools + step_threads > cores and measurement.cpu_cores > _CROWDED * cores
-    )
+    is_full = measurement.cpu_cores + run.cores_taken > _CROWDED * cores
+    is_crowded = fewer and baseline.num_workers * pools + step_threads > cores and is_full
     if is_crowded and not handing:
+        others = " with other programs" if run.cores_taken else ""
         add(
             "oversubscribed",
             "Too many workers or threads",
             f"{baseline.num_workers * pools + step_threads} threads, of {format_workers(baseline)} and the step, "
-            f"shared {cores:g} usable cores. A batch cost {_cpu_cost(run)} (tuned: {_cpu_cost(tuned)}).",
+            f"shared {cores:g} usable cores{others}. A batch cost {_cpu_cost(run)} (tuned: {_cpu_cost(tuned)}).",
         )
     if measurement.start_share - tuned.measurement.start_share > _NOTICEABLE:
         cause = "starting its workers again" if restarts_workers(baseline) else "its first batch"
@@ -52,7 +55,7 @@ def baseline_findings(run: RunAnalysis, tuned: RunAnalysis) -> list[Finding]:
     waiting = run.evidence.starved_share(measurement)
     if (stall := run.stall_evidence()) and waiting > _NOTICEABLE:
         add("stalls", "Stalls every few batches", stall)
-    elif better.num_workers > baseline.num_workers and waiting > _NOTICEABLE and not is_crowded:
+    elif min(better.num_workers, final_workers) > baseline.num_workers and waiting > _NOTICEABLE and not is_crowded:
         doing = "waiting for storage" if run.costs.blocked > run.costs.load / 2 else "computing"
         waiting = measurement.data_wait - measurement.start_share
         add(

@@ -182,7 +182,8 @@ def _diagnose(result: SearchResult, epoch: WholeEpoch | None) -> tuple[RunAnalys
     plain = first.recommendation
     if plain.baseline_runs and plain.settings != first.evidence.baseline and result.best.verdict != "unchanged":
         baseline = RunAnalysis(first.ranking, first.evidence.baseline, plain.baseline_runs)
-        findings += baseline_findings(baseline, RunAnalysis(first.ranking, plain.settings, plain.runs))
+        best_plain = RunAnalysis(first.ranking, plain.settings, plain.runs)
+        findings += baseline_findings(baseline, best_plain, settings.num_workers)
     findings += doubts(run)
     if knobs.is_final:
         findings.append(CUT_SHORT)

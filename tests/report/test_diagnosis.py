@@ -6,6 +6,7 @@ from autotune.config.settings import with_knobs
 from autotune.config.train_config import load_config
 from autotune.measure.records import CacheCosts, CacheUse, DataCheck, Failure
 from autotune.report.analysis import RunAnalysis
+from autotune.report.baseline_findings import baseline_findings
 from autotune.report.bottlenecks import bottleneck_findings
 from autotune.report.cache import wider_cache_findings
 from autotune.report.findings import Finding, next_steps
@@ -150,6 +151,29 @@ def test_what_was_wrong_with_the_baseline_is_said(outcome):
     assert "65 threads, of 16 workers and the step" in finding(crowded, "oversubscribed", "baseline").evidence
     assert finding(outcome(World(epoch=3000, worker_start=1.0)), "startup", "baseline")
     assert "an epoch" in finding(outcome(World(cpu=2e-4, stall_chance=1e-3, stall=0.4)), "stalls", "baseline").evidence
+
+
+def baseline_kinds(world, baseline, tuned, final_workers, **baseline_figures):
+    """The kinds of finding on a baseline that runs at half the rate of the `tuned` settings."""
+    decision = run(world, baseline)
+    good = decision.evidence.runs(decision.settings)[-1]
+    bad = dataclasses.replace(good, samples_per_sec=good.samples_per_sec / 2, **baseline_figures)
+    before, after = RunAnalysis(decision.ranking, baseline, [bad]), RunAnalysis(decision.ranking, tuned, [good])
+    return [each.kind for each in baseline_findings(before, after, final_workers)]
+
+
+@pytest.mark.parametrize(("final_workers", "is_blamed"), [(8, True), (2, False)])
+def test_too_few_workers_are_blamed_only_if_the_result_has_more(final_workers, is_blamed):
+    few, many = (with_knobs(BASELINE, num_workers=count) for count in (2, 8))
+    assert ("starved" in baseline_kinds(LATENT, few, many, final_workers, data_wait=0.5)) == is_blamed
+
+
+def test_threads_that_stall_beside_other_programs_are_blamed_and_not_too_few_workers():
+    baseline, tuned = (with_knobs(BASELINE, num_workers=2 + more, intra_op_threads=2 - more) for more in (0, 1))
+    world = World(2, cpu=0.001, step_fixed=0.02, launch_cpu=0.019)
+    assert baseline_kinds(world, baseline, tuned, 3, data_wait=0.2, cpu_cores=1.0, other_cores=1.0) == [
+        "oversubscribed"
+    ]
 
 
 def test_limits_that_the_search_had_to_respect_are_named(outcome):
