@@ -110,7 +110,9 @@ class Confirmation:
             return False
         low = self.gain.low / (1 + self._recording_share)
         if self._is_busy and len(self.pairs) < _BUSY_PAIRS:
-            return low > CROWDED_OUT
+            # With no time for more pairs, the CPU that each side was left must do as evidence.
+            has_own_gain = self.is_final and not self._adds_workers and low > _OBVIOUS_GAIN * self._cpu_advantage
+            return has_own_gain or low > CROWDED_OUT
         if len(self.pairs) >= MIN_PAIRS:
             return low > CLEAR_GAIN * self._cpu_advantage
         return (self.is_final or self._is_obvious) and low > _OBVIOUS_GAIN
@@ -133,13 +135,17 @@ class Confirmation:
         return _BUSY_PAIRS if self._is_busy else MIN_PAIRS
 
     @property
+    def _adds_workers(self) -> bool:
+        return self.reference is not None and self.candidate.num_workers > self.reference.num_workers
+
+    @property
     def _cpu_advantage(self) -> float:
         """The CPU that other programs left to the candidate, over what they left to the reference, and at least 1.
 
         A gain that small may be their doing. More workers take more CPU by themselves, so for those it is 1.
         """
         evidence = self.ranking.evidence
-        if not (self.reference and self._is_busy) or self.candidate.num_workers > self.reference.num_workers:
+        if not self._is_busy or self._adds_workers:
             return 1.0
         ours, theirs = (
             sum(max(evidence.cores / CROWDED_OUT, evidence.cores - evidence.other_cores(run)) for run in side)

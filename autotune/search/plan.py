@@ -109,7 +109,7 @@ class TrialPlan:
             size = self._evidence.probes[0][0].batch_size
             yield from self._thread_probes(size)
             if size in self._options["batch_size"] and not self._evidence.search_records:
-                yield from self._predicted(self._start(size), "predicted")
+                yield from self._predicted(self._best_starts(size)[0], "predicted")
         if baseline.num_workers or not self._evidence.probes:
             yield from self._baseline_trial()
         if not self._evidence.probes:
@@ -244,9 +244,14 @@ class TrialPlan:
         settings = self._ranking.prediction(start)
         return self._model.predict(settings) if settings else 0.0
 
+    def _best_starts(self, size: int | None) -> list[Settings]:
+        """Return a start for each probed thread count, the most promising first. A slow step leaves time for few."""
+        starts = [with_knobs(self._start(size), intra_op_threads=count) for count in self._thread_counts(size)]
+        return sorted(starts, key=lambda start: -self._attainable(start))
+
     def _attainable_at(self, size: int | None) -> float:
         """Predict the best rate of any settings with this batch size."""
-        starts = [with_knobs(self._start(size), intra_op_threads=count) for count in self._thread_counts(size)]
+        starts = self._best_starts(size)
         rates = [
             self._attainable(with_knobs(start, persistent_workers=persistent))
             for start in starts
@@ -292,8 +297,7 @@ class TrialPlan:
 
     def _tune(self, size: int | None) -> Requests:
         """Search one batch size: its thread counts, then persistence, pinning and Optuna's proposals."""
-        starts = [with_knobs(self._start(size), intra_op_threads=count) for count in self._thread_counts(size)]
-        starts.sort(key=lambda start: -self._attainable(start))
+        starts = self._best_starts(size)
 
         def leader() -> Candidate | None:
             return self._ranking.best(lambda each: each.batch_size == size and each.num_workers > 0)

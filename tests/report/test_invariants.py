@@ -199,6 +199,32 @@ def test_in_bursts_only_runs_that_met_a_like_load_are_compared():
     assert len(confirmation.pairs) == 2 and confirmation.gain.value == pytest.approx(1.2) and confirmation.next()
 
 
+@pytest.mark.parametrize(
+    ("is_final", "our_others", "their_others", "is_faster"),
+    [(True, 1, 1, True), (False, 1, 1, False), (True, 0.5, 1, False)],
+)
+def test_a_busy_search_that_runs_out_of_time_keeps_a_large_gain_that_other_programs_cannot_explain(
+    is_final, our_others, their_others, is_faster
+):
+    ranking = in_bursts(*2 * [(SINGLE, CONFIRM, 560, our_others), (THREADED, CONFIRM, 320, their_others)])
+    assert Confirmation(ranking, SINGLE, THREADED, CONFIRM, is_final).is_faster == is_faster
+
+
+class ThreadsStall(SimulatedHost):
+    """Its step takes twice as long with more than one thread."""
+
+    def _probe(self, request):
+        probe, slowness = super()._probe(request), min(2, request.settings.intra_op_threads)
+        rate = probe.samples_per_sec / slowness
+        return dataclasses.replace(probe, samples_per_sec=rate, step_seconds=probe.step_seconds * slowness)
+
+
+def test_the_first_trial_has_the_threads_with_which_the_step_was_fastest():
+    host = ThreadsStall(World(2, cpu=0.0001, step_fixed=0.05, launch_cpu=0.049))
+    first, _ = search(host, host.workload(THREADED)).evidence.trials[0]
+    assert first.intra_op_threads == 1
+
+
 def test_a_confirmation_ends_although_no_run_finds_a_partner():
     ranking = in_bursts(*12 * [(SINGLE, CONFIRM, 420, 1), (THREADED, CONFIRM, 700, 0)])
     confirmation = Confirmation(ranking, SINGLE, THREADED, CONFIRM)
