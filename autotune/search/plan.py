@@ -302,12 +302,13 @@ class TrialPlan:
         def leader() -> Candidate | None:
             return self._ranking.best(lambda each: each.batch_size == size and each.num_workers > 0)
 
-        # Other programs disturb the probes, and stall a step's threads by far more than the model expects.
+        # Other programs stall a step's threads by far more than the model expects, so fewer may win against it.
         is_busy = any(self._evidence.cores_taken(run) for _, run in self._evidence.trials)
         for number, start in enumerate(starts[:3]):
             best = leader()
             may_win = not best or self._model.bound(start) > best.last.samples_per_sec * (1 + EQUAL - 2 * best.error)
-            if not number or may_win or is_busy:
+            has_fewer_threads = (start.intra_op_threads or 1) < (starts[0].intra_op_threads or 1)
+            if not number or may_win or (is_busy and has_fewer_threads):
                 yield from self._family(start, "predicted")
         if not (best := leader()):
             return

@@ -211,18 +211,19 @@ def test_a_busy_search_that_runs_out_of_time_keeps_a_large_gain_that_other_progr
 
 
 class ThreadsStall(SimulatedHost):
-    """Its step takes twice as long with more than one thread."""
+    """Its step takes four times as long with more than one thread."""
 
     def _probe(self, request):
-        probe, slowness = super()._probe(request), min(2, request.settings.intra_op_threads)
+        probe, slowness = super()._probe(request), 4 if request.settings.intra_op_threads > 1 else 1
         rate = probe.samples_per_sec / slowness
         return dataclasses.replace(probe, samples_per_sec=rate, step_seconds=probe.step_seconds * slowness)
 
 
-def test_the_first_trial_has_the_threads_with_which_the_step_was_fastest():
-    host = ThreadsStall(World(2, cpu=0.0001, step_fixed=0.05, launch_cpu=0.049))
-    first, _ = search(host, host.workload(THREADED)).evidence.trials[0]
-    assert first.intra_op_threads == 1
+@pytest.mark.parametrize("others", [0, 1])
+def test_no_time_goes_to_threads_with_which_the_step_alone_was_far_slower(others):
+    host = ThreadsStall(World(2, cpu=0.0001, step_fixed=0.05, launch_cpu=0.049, others=others))
+    trials = search(host, host.workload(THREADED)).evidence.trials
+    assert {each.intra_op_threads for each, _ in trials if each != THREADED} == {1}
 
 
 def test_a_confirmation_ends_although_no_run_finds_a_partner():
