@@ -15,12 +15,7 @@ from autotune.loading.building import settings_of
 from autotune.loading.engines import Engine, engine_for
 from autotune.loading.hooks import starting
 from autotune.loading.isolation import preserve_signals
-from autotune.loading.torch_internals import (
-    ignore_worker_deaths,
-    index_sampler,
-    send_kill_signals,
-    wake_reader,
-)
+from autotune.loading.torch_internals import ignore_worker_deaths, index_sampler, send_kill_signals, wake_reader
 
 _DYING_SECONDS = 0.5  # seconds; a worker's connections close before it is seen to have ended
 
