@@ -98,5 +98,5 @@ def busy_trainers(seed: int, names: list[str]) -> Iterator[str]:
     with neighbours(CORES):
         if not names:
             yield from real_trainers.trainers(seed)
-        for name in names or _LIBRARIES:
+        for name in filter(real_libraries.is_installed, names or _LIBRARIES):
             yield from real_libraries.search_and_train(name)

@@ -62,6 +62,10 @@ CASES = {
 }
 
 
+def is_installed(name: str) -> bool:
+    return importlib.util.find_spec(CASES[name][0]) is not None
+
+
 def _photos(name: str) -> Path:
     job = _TIMED.get(name, _SHORT)
     files = real_files.write_files(f"trainers-{job.size[0]}.jpg", job.photos, real_files.jpeg(*job.size, 10))
@@ -132,8 +136,8 @@ def train(name: str, flags: list[str] | None, folder: str) -> Run:
     return Run([end - start for start, end in itertools.pairwise(ends)], losses, said)
 
 
-def _limit(found: dict[str, Any]) -> str:
-    """The parts of a result that must agree: the bottleneck, the wait, the table of stages and the ceiling."""
+def _describe_bottleneck(found: dict[str, Any]) -> str:
+    """Give the parts of a result that must agree: the bottleneck, the wait, the table of stages and the ceiling."""
     measured, loop = found["measured"], {each["stage"]: each["seconds"] for each in found["stages"]["loop"]}
     training = sum(seconds for stage, seconds in loop.items() if stage not in _BESIDE_TRAINING)
     waiting = 1 - (loop["step"] + loop.get("garbage collection", 0)) / training
@@ -146,8 +150,6 @@ def _limit(found: dict[str, Any]) -> str:
 
 def search_and_train(name: str) -> Iterator[str]:
     """Search, train with the profile, and then without it."""
-    if not importlib.util.find_spec(CASES[name][0]):
-        return
     with tempfile.TemporaryDirectory() as folder:
         words = [
             sys.executable,
@@ -170,13 +172,15 @@ def search_and_train(name: str) -> Iterator[str]:
         claim += f"; {found['epoch']['speedup']:.2f}x for a whole epoch"
     yield f"{name}, search: {claim}. With its profile, later epochs {plain.later / run.later:.2f}x"
     lines = (f"{each['title']}. {each['evidence']} {each['next_step'] or ''}" for each in found["findings"])
-    yield from (f"    {line}" for line in (_limit(found), *lines, *found["notes"], *run.said.splitlines()))
+    yield from (
+        f"    {line}" for line in (_describe_bottleneck(found), *lines, *found["notes"], *run.said.splitlines())
+    )
 
 
 def libraries(seed: int, names: Sequence[str] = ()) -> Iterator[str]:
     """Each library that is installed, or those in `names`. Each run is compared with the plain runs next to it."""
     for name in names or CASES:
-        if not importlib.util.find_spec(CASES[name][0]):
+        if not is_installed(name):
             yield f"{name}: not installed"
             continue
         runs = []

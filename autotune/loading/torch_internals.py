@@ -214,7 +214,7 @@ _STUCK_LOCK_SECONDS = 2.0  # a queue's own thread holds its lock only to look at
 
 
 def send_kill_signals(iterator: Any) -> None:
-    """Send an iterator's workers the signal to die. Its pin thread then fails to read them, and prints no traceback."""
+    """Kill an iterator's workers without waiting for them, and silence the error that its pin thread then gets."""
     if thread := getattr(iterator, "_pin_memory_thread", None):
         thread._invoke_excepthook = lambda thread: None
     for process in workers_of(iterator):

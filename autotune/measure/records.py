@@ -227,7 +227,7 @@ class Measurement:
     collecting: float = 0.0  # seconds of garbage collection in the training process, for each batch
     collector: str = ""  # the user's line at which most full collections ran
     pinning: float = 0.0  # seconds for a batch
-    recording: float = 0.0  # seconds for a batch that a search took to record and read the device's events
+    event_seconds: float = 0.0  # for each batch, that a search took to record and read the GPU's timing events
     # Where later epochs come from memory, the rates are theirs.
     cache: CacheUse | None = None
     first_epoch_per_sec: float | None = None  # as it was measured, if they are projected from that

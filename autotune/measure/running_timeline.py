@@ -13,7 +13,7 @@ class RunningTimeline:
         self._meter, self._events, self.timeline = meter, events, Timeline(names)
         self.start = self._read = len(meter.events)
         self.began = meter.clock()
-        self.recording_seconds = 0.0  # that the loop has spent on the device's events, which training does not
+        self.event_seconds = 0.0  # spent on recording and reading the device's timing events. Training has none
         self._queued_at: list[float] = []  # when the loop was done with each step
         self._finished = 0  # the steps that the device is known to have finished
 
@@ -28,7 +28,7 @@ class RunningTimeline:
             self._queued_at.append(now)
             timeline.set_lag(step, self._events.mark() - now)  # until the device has finished it
             timeline.leave_out_until(recorded := self._meter.clock())
-            self.recording_seconds += recorded - now
+            self.event_seconds += recorded - now
         return len(timeline.done)
 
     def _take_finished(self) -> None:

@@ -340,7 +340,7 @@ class TrialTimer:
             sampler=sampler,
             collecting=collecting,
             collector=gc_timer.place,
-            recording=run.recording_seconds / count,
+            event_seconds=run.event_seconds / count,
             epoch_seconds=samples / measurement.samples_per_sec if samples else None,
             gpu_busy_before=self._busy_before,
             **fields | _usage_fields(used) | self._gpu.figures(busy),

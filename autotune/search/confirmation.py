@@ -110,9 +110,9 @@ class Confirmation:
             return False
         low = self.gain.low / (1 + self._recording_share)
         if self._is_busy and len(self.pairs) < _BUSY_PAIRS:
-            # With no time for more pairs, the CPU that each side was left must do as evidence.
-            has_own_gain = self.is_final and not self._adds_workers and low > _OBVIOUS_GAIN * self._cpu_advantage
-            return has_own_gain or low > CROWDED_OUT
+            # Once the budget has ended, a gain also counts if the other programs' measured load cannot explain it.
+            exceeds_their_load = not self._adds_workers and low > _OBVIOUS_GAIN * self._cpu_advantage
+            return low > CROWDED_OUT or (self.is_final and exceeds_their_load)
         if len(self.pairs) >= MIN_PAIRS:
             return low > CLEAR_GAIN * self._cpu_advantage
         return (self.is_final or self._is_obvious) and low > _OBVIOUS_GAIN
@@ -123,7 +123,7 @@ class Confirmation:
 
         That can make a loop fall behind a device that it keeps up with in training, so a gain as small may not be real.
         """
-        return statistics.fmean(run.recording / self.ranking.evidence.period(run) for _, run in self.pairs)
+        return statistics.fmean(run.event_seconds / self.ranking.evidence.period(run) for _, run in self.pairs)
 
     @property
     def _is_busy(self) -> bool:

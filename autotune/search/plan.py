@@ -244,14 +244,17 @@ class TrialPlan:
         settings = self._ranking.prediction(start)
         return self._model.predict(settings) if settings else 0.0
 
+    def _starts(self, size: int | None) -> list[Settings]:
+        """Return the settings of `_start` with each thread count that has been probed at this batch size."""
+        return [with_knobs(self._start(size), intra_op_threads=count) for count in self._thread_counts(size)]
+
     def _best_starts(self, size: int | None) -> list[Settings]:
-        """Return a start for each probed thread count, the most promising first. A slow step leaves time for few."""
-        starts = [with_knobs(self._start(size), intra_op_threads=count) for count in self._thread_counts(size)]
-        return sorted(starts, key=lambda start: -self._attainable(start))
+        """Return the `_starts` with the highest predicted rate first, as the budget may end before the others run."""
+        return sorted(self._starts(size), key=lambda start: -self._attainable(start))
 
     def _attainable_at(self, size: int | None) -> float:
         """Predict the best rate of any settings with this batch size."""
-        starts = self._best_starts(size)
+        starts = self._starts(size)
         rates = [
             self._attainable(with_knobs(start, persistent_workers=persistent))
             for start in starts
@@ -302,7 +305,7 @@ class TrialPlan:
         def leader() -> Candidate | None:
             return self._ranking.best(lambda each: each.batch_size == size and each.num_workers > 0)
 
-        # Other programs stall a step's threads by far more than the model expects, so fewer may win against it.
+        # Other programs stall a step's threads by far more than the model expects, so fewer threads get a trial anyway.
         is_busy = any(self._evidence.cores_taken(run) for _, run in self._evidence.trials)
         for number, start in enumerate(starts[:3]):
             best = leader()
@@ -400,9 +403,7 @@ class TrialPlan:
         if 0 not in self._options["num_workers"]:
             return
         for size in self._batch_sizes():
-            starts = [
-                with_knobs(self._start(size), num_workers=0, intra_op_threads=n) for n in self._thread_counts(size)
-            ]
+            starts = [with_knobs(start, num_workers=0) for start in self._starts(size)]
             for start in sorted(starts, key=lambda each: -self._model.predict(each))[:2]:
                 # Worker threads have no effect here, and pinning would be the loop's own work.
                 pin = self._space.nearest("pin_memory", self._baseline.pin_memory)

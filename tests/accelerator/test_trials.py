@@ -28,7 +28,7 @@ def test_a_loop_that_runs_ahead_is_timed_by_the_device(project):
     for measured in (probe, trial):
         assert measured.steady_per_sec < 1.1 * 4 / 0.1 and measured.error < 0.15
         assert measured.on_gpu and measured.gpu_busy > 0.7 and measured.gpu_memory
-    assert trial.steady_per_sec > 0.7 * 4 / 0.1 and 0 < trial.recording < 0.05
+    assert trial.steady_per_sec > 0.7 * 4 / 0.1 and 0 < trial.event_seconds < 0.05
 
 
 @on_device

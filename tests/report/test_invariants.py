@@ -141,6 +141,11 @@ def test_bursts_of_other_programs_are_not_taken_for_a_gain_and_leave_the_answer_
     assert wording.headline(open_ones[0]).startswith("Inconclusive")
 
 
+def slowed(probe, slowness):
+    rate = probe.samples_per_sec / slowness
+    return dataclasses.replace(probe, samples_per_sec=rate, step_seconds=probe.step_seconds * slowness)
+
+
 class DisturbedProbe(SimulatedHost):
     """Until the first trial, its probes read a third of the true ceiling."""
 
@@ -151,9 +156,7 @@ class DisturbedProbe(SimulatedHost):
         return super()._trial(request)
 
     def _probe(self, request):
-        probe, slowness = super()._probe(request), self.slowness
-        rate = probe.samples_per_sec / slowness
-        return dataclasses.replace(probe, samples_per_sec=rate, step_seconds=probe.step_seconds * slowness)
+        return slowed(super()._probe(request), self.slowness)
 
 
 @pytest.mark.parametrize("launch_cpu", [0.0, 0.019])
@@ -214,9 +217,7 @@ class ThreadsStall(SimulatedHost):
     """Its step takes four times as long with more than one thread."""
 
     def _probe(self, request):
-        probe, slowness = super()._probe(request), 4 if request.settings.intra_op_threads > 1 else 1
-        rate = probe.samples_per_sec / slowness
-        return dataclasses.replace(probe, samples_per_sec=rate, step_seconds=probe.step_seconds * slowness)
+        return slowed(super()._probe(request), 4 if request.settings.intra_op_threads > 1 else 1)
 
 
 @pytest.mark.parametrize("others", [0, 1])

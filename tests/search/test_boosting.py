@@ -54,7 +54,7 @@ class RecordingHost(BoostedHost):
 
     def _trial(self, request):
         run = super()._trial(request)
-        return dataclasses.replace(run, recording=self.recording_share * run.batch_samples / run.samples_per_sec)
+        return dataclasses.replace(run, event_seconds=self.recording_share * run.batch_samples / run.samples_per_sec)
 
 
 @pytest.mark.parametrize(("recording_share", "is_kept"), [(0.01, True), (0.3, False)])
